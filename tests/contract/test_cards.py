@@ -2,12 +2,14 @@
 
 import importlib
 import pkgutil
+import re
+from functools import partial
 
 import pytest
 import torch
 
 import gradbook as gb
-from every_op import LLAMA, OPS, Op, Size, every_op, leaves
+from every_op import LLAMA, OPS, TINY, Op, Size, every_op, leaves
 from gradbook.lab.memory import shapes_only
 
 triton = pytest.importorskip("triton")
@@ -57,6 +59,27 @@ def test_the_fast_path_can_be_forced_on_other_cards(arch):
         "fast", lambda *inputs: gb.linear_cross_entropy(*inputs, path="fast"), ("x", "weight", "target")
     )
     check_fits(forced, arch)
+
+
+@pytest.mark.parametrize("softcap", [None, 0.7])
+@pytest.mark.parametrize("name", ["logsumexp", "general", "fast", "rms_norm", "situ_glu"])
+def test_float64_kernels_round_no_option_to_float32(name, softcap):
+    """The compiler makes a float32 of a constant that is assigned or returned. The interpreter does not."""
+    squash = {"logit_scale": 0.7, "softcap": softcap}
+    op = {
+        "logsumexp": Op(name, partial(gb.logsumexp, **squash), ("logits",)),
+        "rms_norm": Op(name, partial(gb.rms_norm, eps=0.7, weight_offset=softcap or 0), ("x", "gain")),
+        "situ_glu": Op(name, partial(gb.situ_glu, gate_cap=0.7, up_cap=softcap), ("x",)),
+    }.get(name)
+    head = partial(gb.linear_cross_entropy, path=name, z_loss=0.7, **squash)
+    with offline.compile_for("sm90") as launches:
+        launch_everything(op or Op(name, head, ("x", "weight", "target")), 8, TINY, torch.float64)
+    code = "".join(compiled.kernel.asm["ttir"] for compiled in launches)
+    constants = [float(x) for x in re.findall(r"constant (?:dense<)?(-?\d+\.\d+(?:[eE][-+]\d+)?)", code)]
+    constants = torch.tensor(constants, dtype=torch.float64)
+    inexact = constants[constants != constants.bfloat16()]
+    assert len(inexact)
+    assert inexact[inexact == inexact.float()].tolist() == []
 
 
 def test_those_ops_launch_every_kernel():

@@ -87,13 +87,16 @@ def test_a_side_stream(op):
 def test_a_thousand_steps_keep_their_bits_and_leak_nothing(op):
     inputs = op.make("cuda", **RAGGED)
     upstream = upstream_for(op(*inputs))
-    want = run(op, inputs, upstream)
+    with torch.autograd.set_multithreading_enabled(False):
+        want = run(op, inputs, upstream)
     gc.disable()  # a reference cycle would hold memory until the collector happened to run
     try:
         same = torch.ones((), dtype=torch.bool, device="cuda")
         allocated = torch.cuda.memory_allocated()
         for step in range(1000):
-            got = run(op, inputs, upstream)
+            # Autograd's own thread lets go of the gradients a moment after it has returned them.
+            with torch.autograd.set_multithreading_enabled(False):
+                got = run(op, inputs, upstream)
             if step % 10 == 0:
                 same &= torch.stack([(a == b).all() for a, b in zip(got, want, strict=True)]).all()
             del got
@@ -136,7 +139,7 @@ def test_compute_sanitizer(tool, monkeypatch):
     )
     ours = ("--kernel-name", "regex=^[a-z_]+_kernel$")  # Triton's names are not mangled
     result = python(script, "compute-sanitizer", "--tool", tool, *ours, "--error-exitcode", "1")
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    assert result.returncode == 0, result.stdout[:3000] + result.stderr[:3000]
     assert "finished" in result.stdout
 
 
@@ -221,14 +224,14 @@ def test_a_float16_head_sums_in_float32_whatever_pytorch_allows(monkeypatch):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=2**-8 * theirs.abs().max().item())
 
 
-@pytest.mark.parametrize("name", ["head", "linear_logprobs"])
-def test_the_compilers_own_graphs_replay_on_new_labels(name):
-    (op,) = (op for op in OPS if op.name == name)
+@every_op
+def test_the_compilers_own_graphs_replay_on_new_data(op):
     torch.compiler.reset()
     compiled = torch.compile(lambda *inputs: op(*inputs), fullgraph=True, mode="reduce-overhead")
     for step in range(4):
         inputs = op.make("cuda", **RAGGED)
-        inputs[-1][1, : 50 * step] = -100
+        if "target" in op.inputs:
+            inputs[op.inputs.index("target")][1, : 50 * step] = -100
         want = run(op, inputs)
         torch.compiler.cudagraph_mark_step_begin()
         for ours, theirs in zip(run(compiled, inputs), want, strict=True):

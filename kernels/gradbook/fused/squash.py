@@ -1,7 +1,7 @@
 """From a raw logit z to the logit u that softmax sees: a scale, then an optional soft cap."""
 
 import triton
-import triton.language as tl  # noqa: F401  (the interpreter looks for it)
+import triton.language as tl
 
 from gradbook.fused.elementary import tanh
 
@@ -19,6 +19,6 @@ def squash(z, scale, cap):
 def slope(u, scale, cap):
     """du/dz = scale · (1 − (u / cap)²), factored so that it is exactly 0 where the cap saturates."""
     if cap is None:
-        return scale
+        return tl.full(u.shape, scale, u.dtype)  # a bare constant would come back as a float32
     else:
         return (cap - u) * (cap + u) * (scale / cap / cap)

@@ -30,12 +30,15 @@ class Op:
         settings: A NamedTuple of bools, ints, floats and strings, each of which may be optional, and of
             other such NamedTuples. Its field `fused` says which twin runs.
         differentiable: How many of the outputs, from the first, carry a gradient.
+        saves_on_host: Whether forward hands backward a CPU tensor. The compiler then keeps the op out of the
+            CUDA graphs that it records itself, which hold tensors of one device alone.
     """
 
     name: ClassVar[str]
     inputs: ClassVar[tuple[str, ...]]
     settings: ClassVar[Any]
     differentiable: ClassVar[int] = 1
+    saves_on_host: ClassVar[bool] = False
 
     def forward(self, s: Any, *inputs: Any) -> Tensors:
         """The outputs, then anything else that backward needs: new tensors that share no memory, or None."""
@@ -133,7 +136,8 @@ class Op:
 
         def define(name: str, arguments: str, real: Any, fake: Any) -> Any:
             schema = f"({arguments}, {options}) -> Tensor[]"
-            op = torch.library.custom_op(f"gradbook::{name}", real, mutates_args=(), schema=schema)
+            tags = [torch.Tag.cudagraph_unsafe] if self.saves_on_host else []
+            op = torch.library.custom_op(f"gradbook::{name}", real, mutates_args=(), schema=schema, tags=tags)
             op.register_fake(fake)
             return op
 

@@ -45,6 +45,7 @@ class RecomputedLoss(Op):
     """Forward keeps each token's statistics. Backward makes the logits again."""
 
     name = "linear_cross_entropy_recompute"
+    saves_on_host = True  # the count of tokens
     inputs = _INPUTS
     settings = LossSettings
 

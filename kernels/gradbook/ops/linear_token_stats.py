@@ -33,6 +33,7 @@ class _LogProbs(Op):
     name = "linear_logprobs"
     inputs = ("hidden", "weight", "bias", "target")
     settings = _Settings
+    saves_on_host = True  # the count of tokens
     wanted = Wanted()
     public = 1  # how many outputs are the caller's
 
