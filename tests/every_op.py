@@ -41,6 +41,7 @@ class Op(NamedTuple):
 SHAPES = {
     "x": lambda b, n, s: (b, n, s.hidden),
     "gain": lambda b, n, s: (s.hidden,),
+    "head_gain": lambda b, n, s: (s.hidden // s.heads,),
     "square": lambda b, n, s: (s.hidden, s.hidden),
     "q": lambda b, n, s: (b, s.heads, n, s.hidden // s.heads),
     "k": lambda b, n, s: (b, max(s.heads // 4, 1), n, s.hidden // s.heads),
@@ -89,6 +90,7 @@ OPS = [
     Op("rms_norm", gb.rms_norm, ("x", "gain")),
     Op("add_rms_norm", partial(gb.add_rms_norm, round_before_weight=True), ("x", "x", "gain")),
     Op("rope", gb.rope, ("q", "k", "table", "table")),
+    Op("rms_norm_rope", gb.rms_norm_rope, ("q", "k", "head_gain", "head_gain", "table", "table")),
     Op("swiglu", gb.swiglu, ("x", "x")),
     Op("geglu", gb.geglu, ("x", "x")),
     Op("geglu_exact", partial(gb.geglu, approximate="none"), ("x", "x")),

@@ -107,6 +107,7 @@ def assert_same(got, expected):
 OPS = {
     "rms_norm": "norm",
     "rope": "rope",
+    "rms_norm_rope": "norm norm rope",
     "glu_linear": "mlp",
     "swiglu": "glu",
     "geglu": "glu",
@@ -122,7 +123,7 @@ def counting():
 
     def counted(op, kind):
         def call(*args, **kwargs):
-            counts[kind] += 1
+            counts.update(kind.split())
             return op(*args, **kwargs)
 
         return call

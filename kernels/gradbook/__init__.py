@@ -13,6 +13,7 @@ from gradbook.ops.linear_cross_entropy import linear_cross_entropy
 from gradbook.ops.linear_token_stats import linear_logprobs, linear_token_stats
 from gradbook.ops.logsumexp import logsumexp
 from gradbook.ops.rms_norm import add_rms_norm, rms_norm
+from gradbook.ops.rms_norm_rope import rms_norm_rope
 from gradbook.ops.rope import rope
 from gradbook_reference.loss import LossStats
 from gradbook_reference.token_stats import TokenStats
@@ -34,6 +35,7 @@ __all__ = [
     "logsumexp",
     "nn",
     "rms_norm",
+    "rms_norm_rope",
     "rope",
     "situ_glu",
     "swiglu",

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.ops.checks import check_choice, check_flag, check_integer, check_number, check_tensor
-from gradbook.plain import Unit, glu_then
+from gradbook.plain import Unit, glu_then, project
 from gradbook_reference.glu import ACTIVATIONS
 
 __all__ = ["CrossEntropyLoss", "GatedMLP", "LinearCrossEntropyLoss", "RMSNorm", "RotaryEmbedding"]
@@ -189,7 +189,8 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `[..., hidden]` to `[..., hidden]`."""
-        return glu_then(self.down_proj, self.gate_proj(x), self.up_proj(x), Unit(self.activation))
+        gate, up = project((self.gate_proj, self.up_proj), x)
+        return glu_then(self.down_proj, gate, up, Unit(self.activation))
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}"

@@ -1,5 +1,6 @@
 """When an op may stand in for a module: only if nothing that the module's call would run is skipped."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +9,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as _every_module
 
 import gradbook as gb
+from gradbook.ops.autocast import is_autocasting
 from gradbook.ops.checks import FLOATS
+from gradbook.ops.projections import projections
 
 _ORDINARY = (Tensor, nn.Parameter, FakeTensor)
 _LINEAR_FORWARD = nn.Linear.forward
+SHARED_ELEMENTS = 2**23  # of an input: below this, a saved pass over it is worth less than the host's time
 
 
 def is_plain(x: Any) -> bool:
@@ -55,11 +59,31 @@ def is_plain_linear(module: Any) -> bool:
     )
 
 
-def autocasts(x: Tensor) -> bool:
-    """Whether autocast is on for the device of `x`."""
-    return torch.is_autocast_enabled(
-        "cuda" if x.is_cuda else "cpu" if x.is_cpu or x.is_meta else x.device.type
+def modes(x: Tensor) -> tuple[bool, torch.dtype | None]:
+    """Whether gradients are on, and autocast's dtype for `x`: a call depends on these too."""
+    return torch.is_grad_enabled(), torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else None
+
+
+def can_share(layers: Sequence[Any], x: Any) -> bool:
+    """Whether `shared_projections` may stand in for calling each layer on `x`, and is worth it."""
+    return (
+        not torch.compiler.is_compiling()
+        and is_plain(x)
+        and x.numel() >= SHARED_ELEMENTS
+        and x.requires_grad
+        and torch.is_grad_enabled()
+        and all(map(is_plain_linear, layers))
     )
+
+
+def shared_projections(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+    """Each plain linear layer's output for `x`, with one gradient of `x` for them all."""
+    return projections(x, [layer._parameters[name] for layer in layers for name in ("weight", "bias")])
+
+
+def project(layers: Sequence[Any], x: Any) -> Sequence[Any]:
+    """Each layer's output for `x`."""
+    return shared_projections(layers, x) if can_share(layers, x) else [layer(x) for layer in layers]
 
 
 class Unit(NamedTuple):

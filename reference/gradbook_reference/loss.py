@@ -6,12 +6,16 @@ with token weight t, class weights w, smoothing ε over the V classes that are n
 """
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradbook_reference.statistics import IGNORED, Classes, Slopes, Statistics, Wanted, peak
+from gradbook_reference.labels import Labels
+from gradbook_reference.statistics import IGNORED, Classes, Slopes, Statistics, Terms, Wanted, chain, peak
+
+EVERY_TOKEN = slice(None)
 
 
 class Options(NamedTuple):
@@ -55,22 +59,21 @@ class LossStats(NamedTuple):
 
 
 class Loss:
-    """One batch's loss. `target` is [tokens] and holds `IGNORED` where a token does not count."""
+    """One batch's loss."""
 
     def __init__(
         self,
         options: Options,
-        target: Tensor,
+        labels: Labels,
         vocab: int,
         dtype: torch.dtype,
         class_weights: Tensor | None = None,
         token_weights: Tensor | None = None,
     ) -> None:
-        self.options, self.target, self.dtype = options, target, dtype
-        self.counted = target != IGNORED
+        self.options, self.target, self.dtype = options, labels.target, dtype
         self.t = None if token_weights is None else token_weights.to(dtype)
         w = None if class_weights is None else class_weights.to(dtype).contiguous()
-        self.w_y = None if w is None else torch.where(self.counted, w[target], 0)
+        self.w_y = None if w is None else torch.where(self.counted, w[self.target], 0)
         excluded = options.excluded_class
         self.classes = Classes(options.logit_scale, options.softcap, excluded=excluded, weights=w)
         allowed = vocab - (excluded is not None)
@@ -78,17 +81,26 @@ class Loss:
         self.mass: Tensor | int = allowed  # Σ w[j]
         if w is not None and self.share:
             self.mass = w.sum() if excluded is None else w[:excluded].sum() + w[excluded + 1 :].sum()
-        self.divisor: Tensor | None = None
+        self.counted_weight: Tensor | None = None  # what a mean divides by
         if options.reduction == "mean":
-            divisor = (self.counted if self.w_y is None else self.w_y).sum(dtype=dtype)
-            self.divisor = divisor.masked_fill_(divisor == 0, math.inf)  # nothing counts: 0, with slopes of 0
+            self.counted_weight = labels.counted if self.w_y is None else self.w_y.sum()
 
-    def value(self, stats: Statistics) -> Tensor:
-        """The loss, reduced."""
+    @cached_property
+    def counted(self) -> Tensor:
+        return self.target != IGNORED
+
+    @cached_property
+    def divisor(self) -> Tensor | None:
+        """None but for a mean. If nothing counts it is ∞, which gives a loss of 0, with slopes of 0."""
+        weight = self.counted_weight
+        return None if weight is None else weight.to(self.dtype).masked_fill(weight == 0, math.inf)
+
+    def value(self, stats: Statistics, rows: slice | Tensor = EVERY_TOKEN) -> Tensor:
+        """The loss, reduced. `stats` are those of the tokens `rows`, which include all that count."""
         smoothing, z_loss = self.options.label_smoothing, self.options.z_loss
         loss = stats.log_sum - stats.gap  # (eq: loss)
         if self.w_y is not None:
-            loss = loss * self.w_y  # (eq: family)
+            loss = loss * self.w_y[rows]  # (eq: family)
         if stats.total is not None:
             loss = (1 - smoothing) * loss + self.share * (
                 self.mass * stats.logsumexp - stats.total
@@ -96,13 +108,13 @@ class Loss:
         if z_loss:
             loss = loss + z_loss * stats.logsumexp.square()  # (eq: family)
         if self.t is not None:
-            loss = loss * self.t  # (eq: family)
-        loss = torch.where(self.counted, loss, 0)  # selected, not multiplied: an ignored row may hold NaN
+            loss = loss * self.t[rows]  # (eq: family)
+        loss = torch.where(self.counted[rows], loss, 0)  # not multiplied: an ignored row may hold NaN
         if self.options.reduction == "none":
             return loss
         return loss.sum() if self.divisor is None else loss.sum() / self.divisor  # (eq: mean)
 
-    def slopes(self, stats: Statistics, upstream: Tensor, rows: slice | Tensor = slice(None)) -> Slopes:
+    def slopes(self, stats: Statistics, upstream: Tensor, rows: slice | Tensor = EVERY_TOKEN) -> Slopes:
         """dL/d(each statistic) for the tokens `rows`, whose statistics these are.
 
         `upstream` is the gradient of `value`: a scalar, or one number for each of those tokens.
@@ -121,6 +133,11 @@ class Loss:
             pull = l2warp / max(len(self.target), 1)
             d = d._replace(peak=upstream * pull * peak(stats, self.classes)[0])  # (eq: l2warp)
         return d
+
+    def terms(self, stats: Statistics, upstream: Tensor | None, rows: slice | Tensor = EVERY_TOKEN) -> Terms:
+        """The gradient's terms for the tokens `rows`. An upstream gradient of None stands for 1."""
+        upstream = stats.top.new_ones(()) if upstream is None else upstream
+        return chain(stats, self.slopes(stats, upstream, rows), self.classes)
 
     def report(self, stats: Statistics) -> LossStats:
         """The figures that `return_stats` asks for."""

@@ -1,5 +1,7 @@
 """The head's matrix products: summed in float32 and rounded once, whatever the operands' dtypes."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -68,7 +70,12 @@ def _library_serves(a: Tensor, b: Tensor) -> bool:
         return True
     if a.dtype == torch.float16:  # with that setting, PyTorch sums in float16 and refuses a float32 result
         return a.is_cuda and not torch.backends.cuda.matmul.allow_fp16_accumulation
-    return a.is_cuda and torch.cuda.get_device_properties(a.device).major >= 8
+    return a.is_cuda and _generation(a.get_device()) >= 8
+
+
+@functools.cache
+def _generation(gpu: int) -> int:
+    return torch.cuda.get_device_properties(gpu).major
 
 
 def _by_tiles(a: Tensor, b: Tensor, plus: Tensor | None, out: Tensor) -> Tensor:

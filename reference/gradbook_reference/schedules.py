@@ -3,17 +3,18 @@
 With G = dL/dz for a piece of the logits z = x Wᵀ + b:    dX = G W,    dW = Gᵀ X,    db = Σ over rows of G.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradbook_reference.loss import Loss
 from gradbook_reference.pieces import join, spans, take
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.products import column_sums, logits, product
 from gradbook_reference.selection import Selection
-from gradbook_reference.statistics import Classes, Slopes, Statistics, Terms, Wanted, chain, merge
+from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted, merge
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # dX, dW, db
 
@@ -74,17 +75,15 @@ def precompute(
     worker: Worker,
     head: Head,
     tokens: Selection,
-    classes: Classes,
-    wanted: Wanted,
-    slopes: Callable[[Statistics, slice | Tensor], Slopes],
+    loss: Loss,
     needs: Sequence[bool],
     *,
     chunk: int,
     pitch: int,
     fp32_dw: bool,
 ) -> tuple[Statistics, Gradients]:
-    """Statistics and gradients in one go, by chunks of tokens, for a loss whose `slopes` are known early."""
-    hidden, weight, bias = head
+    """The selected tokens' statistics, and a scalar loss's gradients, in one go, by chunks of tokens."""
+    (hidden, weight, bias), classes, wanted = head, loss.classes, loss.options.wanted
     wide = compute_dtype(hidden.dtype)
     dx = hidden.new_empty(tokens.count, hidden.shape[1]) if needs[0] else None
     dw = weight.new_empty(weight.shape, dtype=wide if fp32_dw else weight.dtype) if needs[1] else None
@@ -101,7 +100,7 @@ def precompute(
         rows = slice(rows.start, min(rows.stop, tokens.settle()))
         if rows.stop < rows.start + len(x):  # the count has arrived, and is less than the first chunk
             x, y, g, stats = x[rows], y[rows], g[rows], take(stats, rows)
-        terms = chain(stats, slopes(stats, tokens.index(rows)), classes)  # (eq: early)
+        terms = loss.terms(stats, None, tokens.index(rows))  # (eq: early)
         scale = worker.finish(g, y, classes, stats, terms)  # (eq: early)
         if dx is not None:
             worker.scaled(product(g, weight, x.new_empty(x.shape, dtype=wide)), scale, dx[rows])  # (eq: dx)
@@ -112,7 +111,7 @@ def precompute(
         parts.append(stats)
     del space, g  # before the gradients are copied into their final form
     dw, db = (None if grad is None else grad.to(weight.dtype) for grad in (dw, db))
-    return tokens.spread_all(join(parts)), (None if dx is None else tokens.spread(dx), dw, db)
+    return join(parts), (None if dx is None else tokens.spread(dx), dw, db)
 
 
 def recompute_forward(

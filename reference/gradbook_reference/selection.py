@@ -5,11 +5,10 @@ count is sent for at once but awaited as late as possible. On the fast path that
 has been queued, and the GPU never runs dry.
 """
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
+from gradbook_reference.labels import Labels
 from gradbook_reference.pieces import Record, each, has_values
 from gradbook_reference.statistics import IGNORED
 
@@ -18,9 +17,9 @@ class Selection:
     """The tokens to work on, numbered from 0 to `count`.
 
     Args:
-        target: [tokens], with `IGNORED` where a token does not count.
-        ignored: What becomes of those: "skip" leaves them out, "blank" works on zeros in their place, and
-            "keep" works on them as they are.
+        labels: Sorted, if ignored tokens are to be skipped.
+        ignored: What becomes of the tokens that do not count: "skip" leaves them out, "blank" works on zeros
+            in their place, and "keep" works on them as they are.
         count: How many tokens count, if an earlier pass has found out.
 
     Attributes:
@@ -28,12 +27,13 @@ class Selection:
         pending: Until `settle`, that number on the device. Rows beyond it need no work.
     """
 
-    def __init__(self, target: Tensor, ignored: str, count: int | None = None) -> None:
-        self.target, self.ignored, self.count = target, ignored, len(target)
+    def __init__(self, labels: Labels, ignored: str, count: int | None = None) -> None:
+        target = labels.target
+        self.labels, self.ignored = labels, ignored
+        self.total = self.count = target.shape[0]
         self.pending: Tensor | None = None
         if ignored == "skip" and has_values(target):
-            self._counted = target != IGNORED
-            self.pending = self._counted.sum()
+            self.pending = labels.counted
             # A known count is held back all the same, so that every pass has the same shapes and bits.
             self._answer = self.pending.to("cpu", non_blocking=target.is_cuda) if count is None else count
             on_its_way = count is None and target.is_cuda
@@ -49,23 +49,18 @@ class Selection:
 
     @property
     def is_everything(self) -> bool:
-        return self.pending is None and self.count == len(self.target)
-
-    @cached_property
-    def _positions(self) -> Tensor:
-        if self.target.is_cuda or self.target.is_cpu:  # a size that is given needs no waiting
-            return torch.nonzero_static(self._counted, size=self.count, fill_value=0)[:, 0]
-        return self._counted.nonzero()[:, 0]
+        return self.pending is None and self.count == self.total
 
     def index(self, rows: slice = slice(None)) -> slice | Tensor:
         """Where those of the selected tokens are among all tokens."""
-        return rows if self.is_everything else self._positions[: self.count][rows]
+        return rows if self.is_everything else self._selected(self.labels.order, rows)
 
     def take(self, hidden: Tensor, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
         """Their hidden states and targets."""
-        where = self.index(rows)
-        x = hidden[where] if isinstance(where, slice) else hidden.index_select(0, where)
-        y = self.target[where]
+        if not self.is_everything:
+            where, y = self._selected(self.labels.order, rows), self._selected(self.labels.ordered, rows)
+            return hidden.index_select(0, where), y
+        x, y = hidden[rows], self.labels.target[rows]
         if self.ignored == "blank":  # selected away, since a gradient of 0 would not cancel a NaN
             x = x.contiguous().where(y[:, None] != IGNORED, 0)
         return x, y
@@ -75,9 +70,13 @@ class Selection:
         self.settle()
         if self.is_everything:
             return x
-        everything = x.new_zeros(len(self.target), *x.shape[1:])
-        return everything.index_copy_(0, self._positions[: self.count], x[: self.count])
+        where = self._selected(self.labels.order, slice(None))
+        return x.new_zeros(self.total, *x.shape[1:]).index_copy_(0, where, x[: self.count])
 
     def spread_all(self, record: Record) -> Record:
         """`spread` for each field of a NamedTuple."""
         return each(self.spread, record)
+
+    def _selected(self, in_order: Tensor | None, rows: slice) -> Tensor:
+        assert in_order is not None
+        return in_order[slice(*rows.indices(self.count))]

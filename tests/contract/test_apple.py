@@ -48,8 +48,7 @@ def test_the_reference_needs_no_float64_and_no_missing_operator(on_mps, op, dtyp
     with Recorder() as used:
         run(op, inputs)
     assert torch.float64 not in used.dtypes
-    # `Selection` calls nonzero_static on the CPU and on CUDA alone.
-    assert not {name for name in used.names - {"nonzero_static"} if not on_mps(name)}
+    assert not {name for name in used.names if not on_mps(name)}
 
 
 @pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")

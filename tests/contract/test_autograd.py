@@ -1,6 +1,7 @@
 """What every op promises autograd and its caller."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -154,14 +155,18 @@ def test_activation_checkpointing(kernel_device, op, reentrant):
 
 @every_op
 def test_backward_keeps_forwards_backend(kernel_device, op):
-    from gradbook.fused import launch
+    from gradbook.fused import interpreter, launch
 
     inputs, launches = op.make(kernel_device, BF16), []
     fused = op(*inputs)
     with gb.backend("reference"):
         plain = op(*inputs)
-    spy = launch.stand_in(launch.card(inputs[0]), lambda *args, **kwargs: launches.append(args))
-    with spy:
+
+    def spy(kernel, grid, *args, **kwargs):
+        launches.append(kernel)
+        (kernel[grid] if inputs[0].is_cuda else partial(interpreter.interpret, kernel, grid))(*args, **kwargs)
+
+    with launch.stand_in(launch.card(inputs[0]), spy):
         torch.autograd.backward(plain, upstream_for(plain))
         assert not launches
         with gb.backend("reference"):

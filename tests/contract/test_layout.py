@@ -5,6 +5,7 @@ import importlib
 import inspect
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,13 @@ ROOT = Path(__file__).parents[2]
 TWINS = {
     "rms_norm": ["forward", "backward"],
     "rope": ["forward", "backward"],
+    "rms_norm_rope": ["forward", "backward"],
     "glu": ["forward", "backward"],
     "logsumexp": ["forward", "backward"],
     "cross_entropy": ["forward", "backward"],
     "linear_cross_entropy": ["exp_product", "fold_target", "gradient_product"],
+    "labels": ["read"],
+    "loss": ["Loss.value", "Loss.terms"],
     "scaling": ["scale_rows", "scale_in_place"],
 }
 
@@ -29,7 +33,7 @@ def test_twins_have_the_same_signatures(module):
         importlib.import_module(f"{p}.{module}") for p in ("gradbook_reference", "gradbook.fused")
     )
     for name in TWINS[module]:
-        assert inspect.signature(getattr(fused, name)) == inspect.signature(getattr(reference, name))
+        assert inspect.signature(attrgetter(name)(fused)) == inspect.signature(attrgetter(name)(reference))
 
 
 def imports(folder):

@@ -19,6 +19,13 @@ def exp(x):
 
 
 @triton.jit
+def log1p(x):
+    """log(1 + x). For a small x, the quotient gives back what the sum has rounded away."""
+    y = 1 + x
+    return tl.where(y == 1, x, tl.log(y) * tl.where(x < 1, x / (y - 1), 1))
+
+
+@triton.jit
 def tanh(x):
     """tanh, to a relative error near 1e-6 (1e-13 in float64), and ±1 where e²ˣ overflows."""
     far = 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1)  # cancels near 0, where the series takes over

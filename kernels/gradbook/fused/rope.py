@@ -29,18 +29,18 @@ def features(X, batch, seq, heads, cols):
 def load_pairs(
     X, batch, seq, heads, mask, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr
 ):
-    """The first and the second feature of every pair."""
+    """The first and the second feature of every pair, with 0 where `mask` is false."""
     i = tl.arange(0, triton.next_power_of_2(PAIRS))
     if INTERLEAVED and not COLUMN_PER_PAIR:  # one wide load, taken apart in registers
         both = tl.arange(0, 2 * i.shape[0])
-        x = upcast(tl.load(features(X, batch, seq, heads, both), mask & (both < 2 * PAIRS)))
+        x = upcast(tl.load(features(X, batch, seq, heads, both), mask & (both < 2 * PAIRS), 0))
         x1, x2 = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], i.shape[0], 2)))
     else:
-        x1 = upcast(tl.load(features(X, batch, seq, heads, i), mask & (i < PAIRS)))
+        x1 = upcast(tl.load(features(X, batch, seq, heads, i), mask & (i < PAIRS), 0))
         if COLUMN_PER_PAIR:
             x2 = x1
         else:
-            x2 = upcast(tl.load(features(X, batch, seq, heads, i + PAIRS), mask & (i < PAIRS)))
+            x2 = upcast(tl.load(features(X, batch, seq, heads, i + PAIRS), mask & (i < PAIRS), 0))
     return x1, x2
 
 
@@ -56,19 +56,29 @@ def store_pairs(Y, batch, seq, heads, y1, y2, mask, PAIRS: tl.constexpr, INTERLE
 
 
 @triton.jit
-def turn(
-    X, Y, COS, SIN, batch, seq, heads, mask,
-    PAIRS: tl.constexpr, REST: tl.constexpr, INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr,
-    TRANSPOSE: tl.constexpr,
+def rotate(
+    x1, x2, COS, SIN, batch, seq, heads, mask,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr, TRANSPOSE: tl.constexpr,
 ):  # fmt: skip
-    """Fill a tile of Y with X, each pair multiplied by [[cos1, -sin1], [sin2, cos2]] or by its transpose."""
-    x1, x2 = load_pairs(X, batch, seq, heads, mask, PAIRS, INTERLEAVED, False)  # (eq: pairs)
+    """Each pair, multiplied by [[cos1, -sin1], [sin2, cos2]] or by its transpose."""
     cos1, cos2 = load_pairs(COS, batch, seq, heads, mask, PAIRS, INTERLEAVED, COLUMN_PER_PAIR)
     sin1, sin2 = load_pairs(SIN, batch, seq, heads, mask, PAIRS, INTERLEAVED, COLUMN_PER_PAIR)
     if TRANSPOSE:
         sin1, sin2 = -sin2, -sin1  # (eq: transpose)
     y1 = x1 * cos1.to(x1.dtype) - x2 * sin1.to(x1.dtype)  # (eq: y1)
     y2 = x1 * sin2.to(x1.dtype) + x2 * cos2.to(x1.dtype)  # (eq: y2)
+    return y1, y2
+
+
+@triton.jit
+def turn(
+    X, Y, COS, SIN, batch, seq, heads, mask,
+    PAIRS: tl.constexpr, REST: tl.constexpr, INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr,
+    TRANSPOSE: tl.constexpr,
+):  # fmt: skip
+    """Fill a tile of Y with X, rotated."""
+    x1, x2 = load_pairs(X, batch, seq, heads, mask, PAIRS, INTERLEAVED, False)  # (eq: pairs)
+    y1, y2 = rotate(x1, x2, COS, SIN, batch, seq, heads, mask, PAIRS, INTERLEAVED, COLUMN_PER_PAIR, TRANSPOSE)
     store_pairs(Y, batch, seq, heads, y1, y2, mask, PAIRS, INTERLEAVED)
     if REST > 0:
         cols = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(REST))
@@ -108,13 +118,13 @@ def choose_tile(q_heads: int, k_heads: int, dim: int) -> tuple[int, int, int]:
     return vectors // heads, heads, ceil_div(q_heads, heads) + ceil_div(k_heads, heads)
 
 
-def _heads(x: Tensor, heads_dim: int) -> tuple[Any, ...]:
+def as_heads(x: Tensor, heads_dim: int) -> tuple[Any, ...]:
     strides = x.stride()
     return x, strides[0], strides[3 - heads_dim], strides[heads_dim], strides[3]
 
 
-def _table(table: Tensor, shared: bool) -> tuple[Any, ...]:
-    strides = table.stride()
+def as_table(table: Tensor) -> tuple[Any, ...]:
+    strides, shared = table.stride(), table.ndim == 2 or table.shape[0] == 1
     return table, 0 if shared else strides[0], strides[-2], 0, strides[-1]
 
 
@@ -124,14 +134,13 @@ def _run(q, k, q_out, k_out, cos, sin, interleaved, heads_dim, rotary_dim, trans
     if q is None:
         return
     k, k_out, k_heads = (q, q_out, 0) if k is None else (k, k_out, k.shape[heads_dim])
-    shape, table_shape = q.shape, cos.shape
+    shape, width = q.shape, cos.shape[-1]
     batch_size, seq_len, q_heads, dim = shape[0], shape[3 - heads_dim], shape[heads_dim], shape[3]
-    width, shared = table_shape[-1], len(table_shape) == 2 or table_shape[0] == 1
     rotary_dim = width if rotary_dim is None else rotary_dim
     tokens, heads, groups = choose_tile(q_heads, k_heads, dim)
     launch(rope_kernel, (ceil_div(seq_len, tokens) * batch_size * groups,), q)(
-        _heads(q, heads_dim), _heads(k, heads_dim), _heads(q_out, heads_dim), _heads(k_out, heads_dim),
-        _table(cos, shared), _table(sin, shared), batch_size, seq_len, q_heads, k_heads,
+        *[as_heads(x, heads_dim) for x in (q, k, q_out, k_out)],
+        as_table(cos), as_table(sin), batch_size, seq_len, q_heads, k_heads,
         rotary_dim // 2, dim - rotary_dim, interleaved, width < rotary_dim, transpose, tokens, heads,
         num_warps=1 if dim <= 1024 else 8,
     )  # fmt: skip

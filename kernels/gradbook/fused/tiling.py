@@ -9,6 +9,7 @@ from gradbook.fused.launch import INTERPRETER, card, ceil_div, next_power_of_2
 Settings = dict[str, int]
 
 WIDEST = 2**30  # columns are counted in 32 bits
+LONE_TOKENS = 2**16  # the most that one program takes: for more, PyTorch's many launches are quicker
 
 
 def _tile(x: Tensor, elements: int, threads: int) -> Settings:
@@ -38,6 +39,11 @@ def over_tiles(x: Tensor) -> tuple[tuple[int], Settings]:
     """The grid and settings for elementwise work: a program for each tile. See `this_tile`."""
     settings = _tile(x, elements=2048, threads=128)
     return (ceil_div(len(x), settings["ROWS"]) * ceil_div(x.shape[1], settings["BLOCK"]),), settings
+
+
+def alone(x: Tensor) -> tuple[tuple[int], Settings]:
+    """The grid and settings for a sum over tokens: one program walks through them all."""
+    return (1,), {"BLOCK": 2048, "num_warps": 512 // card(x).warp}
 
 
 @triton.jit

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 import gradbook as gb
-from gradbook.hf.deferred import DeferredLogits, NoLogits, Transform, unavailable
 from gradbook.hf.head_probe import probe_head
+from gradbook.hf.logits import DeferredLogits, NoLogits, Transform, unavailable
 from gradbook.hf.override import Override, Unfusable, follow
-from gradbook.plain import autocasts, has_global_hooks, has_linear_forward, is_plain
+from gradbook.plain import has_global_hooks, has_linear_forward, is_plain, modes
 
 
 class HeadCall:
@@ -35,14 +35,14 @@ class HeadCall:
         if self.hidden is not None or kwargs or len(args) != 1 or not is_plain(args[0]):
             return self.head(*args, **kwargs)
         self.hidden = hidden = args[0]
-        self.had_grad, self.autocast = _modes(hidden)
+        self.had_grad, self.autocast = modes(hidden)
         shape = (*hidden.shape[:-1], self.head.weight.shape[0])
         return DeferredLogits(self, shape, self.autocast or hidden.dtype, Transform())
 
     def is_pending(self) -> bool:
         """Whether the head has yet to run, and would run now as it would have when it was called."""
         return (
-            self.real is None and self.fused is None and (self.had_grad, self.autocast) == _modes(self.hidden)
+            self.real is None and self.fused is None and (self.had_grad, self.autocast) == modes(self.hidden)
         )
 
     def logits(self) -> Tensor:
@@ -91,10 +91,6 @@ class HeadCall:
         if not isinstance(x, DeferredLogits):
             return x
         return NoLogits() if self.fused is not None and self.real is None else x.tensor()
-
-
-def _modes(x: Tensor) -> tuple[bool, torch.dtype | None]:
-    return torch.is_grad_enabled(), torch.get_autocast_dtype(x.device.type) if autocasts(x) else None
 
 
 class FusedHead(Override):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.hf import probe
-from gradbook.hf.deferred import DeferredLogits, Transform
+from gradbook.hf.logits import DeferredLogits, Transform
 from gradbook.hf.override import Path, Unfusable, follow
 
 

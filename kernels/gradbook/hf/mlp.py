@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradbook.hf import probe
 from gradbook.hf.override import Facts, Override, Unfusable, sole_input
-from gradbook.plain import Unit, glu, glu_then, is_plain, is_plain_linear
+from gradbook.plain import Unit, glu, glu_then, is_plain, is_plain_linear, project
 from gradbook_reference.glu import ACTIVATIONS, definition
 
 _NO_GLU = "its activation is none of SwiGLU, GeGLU and SiTU-GLU"
@@ -23,7 +23,7 @@ class Wiring(NamedTuple):
 
 
 class FusedMLP(Override):
-    """Calls the projections of x as modules, whatever wraps them, and fuses what follows."""
+    """Fuses what follows the projections of x. Whatever wraps those is called as it is."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -34,8 +34,8 @@ class FusedMLP(Override):
             return self.stock(*args, **kwargs)
         inputs, up_first, down, unit = self.wiring
         children: Any = self.module._modules
-        gate = children[inputs[0]](x)
-        up = children[inputs[1]](x) if len(inputs) == 2 else None
+        layers = [children[name] for name in inputs]
+        gate, up = project(layers, x) if len(layers) == 2 else (layers[0](x), None)
         if up_first:
             gate, up = up, gate
         if is_plain(gate) and (up is None or (is_plain(up) and up.dtype == gate.dtype)):

@@ -9,7 +9,8 @@ from torch import nn
 import gradbook as gb
 from gradbook.hf import probe
 from gradbook.hf.override import Facts, Override, Unfusable, sole_input
-from gradbook.plain import autocasts, is_plain
+from gradbook.ops.autocast import is_autocasting
+from gradbook.plain import is_plain
 
 
 class Variant(NamedTuple):
@@ -26,19 +27,29 @@ class FusedNorm(Override):
         self.variant = _probe(module, self.facts)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_plain(x := sole_input(args, kwargs)) and self.obstacle() is None:
-            eps, offset, rounds, keeps_dtype = self.variant
-            weight: Any = getattr(self.module, "weight", None)
-            if not self.weighted and weight is None:
-                return gb.rms_norm(x, None, eps)
-            if (
-                self.weighted
-                and is_plain(weight)
-                and weight.shape == x.shape[-1:]
-                and (keeps_dtype or weight.dtype == x.dtype or autocasts(x))
-            ):
-                return gb.rms_norm(x, weight, eps, weight_offset=offset, round_before_weight=rounds)
-        return self.stock(*args, **kwargs)
+        return self.run(x) if self.takes(x := sole_input(args, kwargs)) else self.stock(*args, **kwargs)
+
+    @property
+    def weight(self) -> Any:
+        stored = self.module._parameters.get("weight")  # much quicker than a module's attribute
+        return getattr(self.module, "weight", None) if stored is None else stored
+
+    def takes(self, x: Any) -> bool:
+        """Whether `run(x)` is what the layer would compute just now."""
+        if not is_plain(x) or self.obstacle() is not None:
+            return False
+        weight = self.weight
+        if not self.weighted:
+            return weight is None
+        return (
+            is_plain(weight)
+            and weight.shape == x.shape[-1:]
+            and (self.variant.keeps_dtype or weight.dtype == x.dtype or is_autocasting(x))
+        )
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        eps, offset, rounds, _ = self.variant
+        return gb.rms_norm(x, self.weight, eps, weight_offset=offset, round_before_weight=rounds)
 
     def describe(self) -> str:
         eps, offset, rounds, _ = self.variant

@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -17,8 +17,12 @@ from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.hf import probe
+from gradbook.hf.attention import DeferredNorm, fused_norm, probe_approach, stand_ins
+from gradbook.hf.deferred import real
 from gradbook.hf.override import Override, Unfusable
-from gradbook.plain import autocasts, is_plain
+from gradbook.ops.autocast import is_autocasting
+from gradbook.ops.rms_norm_rope import WIDEST
+from gradbook.plain import is_plain
 
 
 class Convention(NamedTuple):
@@ -28,12 +32,21 @@ class Convention(NamedTuple):
     interleaved: bool
 
     def apply(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int) -> tuple[Tensor, Tensor]:
-        rotary_dim = self.rotary_dim(cos)
-        if self.columns == "half":
-            cos, sin = cos[..., : rotary_dim // 2], sin[..., : rotary_dim // 2]
-        return gb.rope(
-            q, k, cos, sin, interleaved=self.interleaved, heads_dim=heads_dim, rotary_dim=rotary_dim
-        )
+        tables, n = self._tables(cos, sin), self.rotary_dim(cos)
+        return gb.rope(q, k, *tables, interleaved=self.interleaved, heads_dim=heads_dim, rotary_dim=n)
+
+    def apply_with_norms(
+        self, q: DeferredNorm, k: DeferredNorm, cos: Tensor, sin: Tensor, heads_dim: int
+    ) -> tuple[Tensor, Tensor]:
+        eps, offset, rounds, _ = q.norm.variant
+        return gb.rms_norm_rope(
+            q.x, k.x, q.norm.weight, k.norm.weight, *self._tables(cos, sin), eps, weight_offset=offset,
+            round_before_weight=rounds, interleaved=self.interleaved, heads_dim=heads_dim,
+        )  # fmt: skip
+
+    def _tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        used = cos.shape[-1] // 2
+        return (cos[..., :used], sin[..., :used]) if self.columns == "half" else (cos, sin)
 
     def rotary_dim(self, cos: Tensor) -> int:
         return cos.shape[-1] * (2 if self.columns == "pairs" else 1)
@@ -89,6 +102,10 @@ class Rotation:
             self.takes_heads_dim and len(kwargs) == 1 and kwargs.get("unsqueeze_dim") in (1, 2)
         )
         heads_dim = kwargs.get("unsqueeze_dim", 1)
+        if known and not self.single and len(args) == 4 and self._fits_with_norms(args, heads_dim):
+            q, k, cos, sin = args
+            return self.convention.apply_with_norms(q, k, cos, sin, heads_dim)
+        args, kwargs = tuple(map(real, args)), {name: real(x) for name, x in kwargs.items()}
         if known and self.single and len(args) == 3 and self._fits((args[0], *args), heads_dim):
             x, cos, sin = args
             return self.convention.apply(x, x.detach().narrow(heads_dim, 0, 0), cos, sin, heads_dim)[0]
@@ -96,6 +113,15 @@ class Rotation:
             q, k, cos, sin = args
             return self.convention.apply(q, k, cos, sin, heads_dim)
         return self.stock(*args, **kwargs)
+
+    def _fits_with_norms(self, args: tuple[Any, ...], heads_dim: int) -> bool:
+        q, k, cos, sin = args
+        return (
+            all(isinstance(x, DeferredNorm) and x.is_pending() for x in (q, k))
+            and q.norm.variant == k.norm.variant
+            and self._fits((q.x, k.x, cos, sin), heads_dim)
+            and self.convention.rotary_dim(cos) == q.x.shape[3] <= WIDEST
+        )
 
     def _fits(self, args: tuple[Any, ...], heads_dim: int) -> bool:
         q, k, cos, sin = args
@@ -111,7 +137,7 @@ class Rotation:
             and (table[0] == 1 or table[0] == qs[0])
             and (rotary_dim == qs[3] or (self.partial and 0 < rotary_dim < qs[3] and rotary_dim % 2 == 0))
             and (q.dtype, cos.dtype) == (k.dtype, sin.dtype)
-            and (self.keeps_dtype or cos.dtype == q.dtype or autocasts(q))
+            and (self.keeps_dtype or cos.dtype == q.dtype or is_autocasting(q))
             and not (cos.requires_grad or sin.requires_grad)
         )
 
@@ -132,9 +158,13 @@ class _Rebound:
                 self.refused[name] = f"{name}: {reason}"
         if not self.rotations:
             raise Unfusable("; ".join(self.refused.values()))
+        self.stock = stock
+        self.forward = self.forward_with(self.rotations)
+
+    def forward_with(self, rotations: Mapping[str, Any]) -> FunctionType:
         # With `__name__`, torch.compile would look the globals up in the original module.
-        scope = {name: value for name, value in self.live.items() if name != "__name__"} | self.rotations
-        self.forward = _with_globals(stock, scope)
+        scope = {name: value for name, value in self.live.items() if name != "__name__"}
+        return _with_globals(self.stock, {**scope, **rotations})
 
     def is_current(self) -> bool:
         """Whether nobody has since replaced a global that the code reads."""
@@ -169,17 +199,24 @@ def _with_globals(function: Any, scope: dict[str, Any]) -> FunctionType:
 class FusedRope(Override):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self.rebound: _Rebound | None = _rebind(self.probed)
+        rebound = _rebind(self.probed)
+        self.rebound: _Rebound | None = rebound
+        self.approach = probe_approach(
+            module, lambda f: rebound.forward_with(dict.fromkeys(rebound.rotations, f))
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.rebound is not None and self.obstacle() is None:
+        if self.obstacle() is not None or self.rebound is None:
+            return self.stock(*args, **kwargs)
+        if torch.compiler.is_compiling():
             return self.rebound.forward(self.module, *args, **kwargs)
-        return self.stock(*args, **kwargs)
+        with stand_ins(self.module, self.approach):
+            return self.rebound.forward(self.module, *args, **kwargs)
 
     def obstacle(self) -> str | None:
-        if self.rebound is None or not self.rebound.is_current():
+        if (found := super().obstacle()) is None and (self.rebound is None or not self.rebound.is_current()):
             return "a function that it calls has been replaced"
-        return super().obstacle()
+        return found
 
     def describe(self) -> str:
         assert self.rebound is not None
@@ -187,6 +224,9 @@ class FusedRope(Override):
         name = "rope(interleaved=True)" if interleaved else "rope"
         if any(rotation.partial_differs for rotation in self.rebound.rotations.values()):
             name += " for whole heads, not parts of them"
+        norms = self.approach.norms
+        if norms and all(fused_norm(self.module._modules.get(norm)) for norm in norms):
+            name += f", which takes in {' and '.join(norms)} if whole heads turn"
         if not self.rebound.refused:
             return name
         fused, refused = ", ".join(self.rebound.rotations), ", ".join(self.rebound.refused)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 def is_autocasting(x: Tensor) -> bool:
     """Whether autocast is on for the device of `x`. The meta device has none."""
-    device = x.device.type
+    device = "cuda" if x.is_cuda else x.device.type  # the first is much the quicker question
     return device != "meta" and torch.is_autocast_enabled(device)
 
 

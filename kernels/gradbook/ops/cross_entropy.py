@@ -9,17 +9,22 @@ from torch import Tensor
 from gradbook.backends import twin, use_triton
 from gradbook.ops.binding import Op, Tensors
 from gradbook.ops.checks import check_flag, check_float
-from gradbook.ops.loss_checks import check_options, check_target, check_weights, checked_labels
+from gradbook.ops.loss_checks import check_options, check_target, check_weights, checked_labels, saved_labels
 from gradbook.ops.loss_outputs import PUBLIC, fake_outputs, public_outputs, result
+from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Loss, Options
 from gradbook_reference.precision import compute_dtype
-from gradbook_reference.statistics import Statistics, chain
+from gradbook_reference.statistics import Statistics
 
 
 class _Settings(NamedTuple):
     fused: bool
     inplace_backward: bool
     options: Options
+
+
+def _loss(s: _Settings, z: Tensor, labels: Labels, weights: Tensors) -> Loss:
+    return twin("loss", s.fused).Loss(s.options, labels, z.shape[1], compute_dtype(z.dtype), *weights)
 
 
 class _CrossEntropy(Op):
@@ -29,10 +34,10 @@ class _CrossEntropy(Op):
 
     def forward(self, s: _Settings, *inputs: Any) -> Tensors:
         z, target, *weights = inputs
-        labels = checked_labels(target, z.shape[1], s.options.ignore_index, s.options.excluded_class)
-        loss = Loss(s.options, labels, z.shape[1], compute_dtype(z.dtype), *weights)
-        stats = twin("cross_entropy", s.fused).forward(z, labels, loss.classes, s.options.wanted)
-        return *public_outputs(loss, stats), labels, *stats
+        labels = checked_labels(s.fused, target, z.shape[1], s.options.ignore_index, s.options.excluded_class)
+        loss = _loss(s, z, labels, weights)
+        stats = twin("cross_entropy", s.fused).forward(z, loss.target, loss.classes, s.options.wanted)
+        return *public_outputs(loss, stats), loss.target, *stats
 
     def saved(self, s: _Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
         return inputs[0], *inputs[2:], *outputs[PUBLIC:]
@@ -40,12 +45,11 @@ class _CrossEntropy(Op):
     def backward(
         self, s: _Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors, out: Tensor | None = None
     ) -> Tensors:
-        z, class_weights, token_weights, labels = saved[:4]
-        stats = Statistics(*saved[4:])
-        loss = Loss(s.options, labels, z.shape[1], stats.top.dtype, class_weights, token_weights)
-        terms = chain(stats, loss.slopes(stats, grads[0]), loss.classes)
+        z, *weights, target = saved[:4]
+        loss = _loss(s, z, saved_labels(s.fused, target), weights)
+        terms = loss.terms(Statistics(*saved[4:]), grads[0])
         dz = z.new_empty(z.shape) if out is None else out
-        twin("cross_entropy", s.fused).backward(z, labels, loss.classes, terms, dz)
+        twin("cross_entropy", s.fused).backward(z, target, loss.classes, terms, dz)
         return dz, None, None, None
 
     def eager_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:

@@ -11,6 +11,8 @@ from gradbook.backends import twin, use_triton
 from gradbook.ops.autocast import is_autocasting, no_autocast, product_dtype
 from gradbook.ops.checks import check_choice, check_flag, check_float, check_integer
 from gradbook_reference import planner, schedules
+from gradbook_reference.labels import Labels
+from gradbook_reference.loss import Loss
 from gradbook_reference.pieces import has_values
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.schedules import Gradients, Head, Worker
@@ -27,6 +29,11 @@ class HeadSettings(NamedTuple):
     path: str  # "fast" or "general"; "auto" if the card and the operands' layout are left to decide
     keep_ignored: bool = False
     accumulate_fp32: bool = False
+
+    @property
+    def sorts(self) -> bool:
+        """Whether a `Run` needs its labels sorted."""
+        return self.skip_ignored and not self.keep_ignored
 
 
 def check_head(op: str, hidden: Any, weight: Any, bias: Any, is_shard: bool = False) -> Head:
@@ -85,8 +92,8 @@ def problem(s: HeadSettings, head: Head, tokens: int, need_dw: bool) -> planner.
 class Run:
     """One pass over the head: the tokens to work on, and the worker. A later pass is given `count()`."""
 
-    def __init__(self, s: HeadSettings, head: Head, labels: Tensor, count: Tensor | None = None) -> None:
-        self.tokens = _select(s, labels, None if count is None else int(count))
+    def __init__(self, s: HeadSettings, head: Head, labels: Labels, count: int | None = None) -> None:
+        self.tokens = _select(s, labels, count)
         fast = self.tokens.count > 0 and _takes_fast_path(s, head)
         if fast:
             bias = None if head.bias is None else head.bias.contiguous()
@@ -98,19 +105,21 @@ class Run:
         rows, scaling = twin("cross_entropy", s.fused), twin("scaling", s.fused)
         self.worker = Worker(rows, epilogue, scaling, _logits_dtype(s, head))
 
-    def count(self) -> Tensor:
-        """What spares a later pass from waiting for the GPU again, as a CPU tensor that autograd can save."""
-        skipped = self.tokens.ignored == "skip"
-        return torch.tensor(self.tokens.settle() if skipped else _NOT_SKIPPED, device="cpu")
+    def count(self) -> int:
+        """What spares a later pass from waiting for the GPU again."""
+        return self.tokens.settle() if self.tokens.ignored == "skip" else _NOT_SKIPPED
 
-    def precompute(
-        self, classes: Classes, wanted: Wanted, slopes: Any, needs: Sequence[bool]
-    ) -> tuple[Statistics, Gradients]:
+    def count_to_save(self) -> Tensor:
+        """`count`, in a form that autograd can save."""
+        return torch.tensor(self.count(), device="cpu")
+
+    def precompute(self, loss: Loss, needs: Sequence[bool]) -> tuple[Statistics, Gradients]:
+        """The statistics are those of the selected tokens alone."""
         sizes = problem(self.s, self.head, len(self.head.hidden), needs[1])
         plan = planner.plan(sizes, self.s.workspace_bytes, "precompute")  # before the count is known
         with no_autocast(self.head.hidden):
             return schedules.precompute(
-                self.worker, self.head, self.tokens, classes, wanted, slopes, needs,
+                self.worker, self.head, self.tokens, loss, needs,
                 chunk=min(plan.step, self.tokens.count), pitch=sizes.pitch, fp32_dw=plan.fp32_dw,
             )  # fmt: skip
 
@@ -145,10 +154,12 @@ def fake_gradients(head: Sequence[Tensor | None], needs: Sequence[bool]) -> list
     ]
 
 
-def _select(s: HeadSettings, labels: Tensor, count: int | None) -> Selection:
+def _select(s: HeadSettings, labels: Labels, count: int | None) -> Selection:
     if s.keep_ignored:
         return Selection(labels, "keep")
-    capturing = labels.is_cuda and torch.cuda.is_current_stream_capturing()  # a replay has other labels
+    capturing = (
+        labels.target.is_cuda and torch.cuda.is_current_stream_capturing()
+    )  # a replay has other labels
     if not s.skip_ignored or capturing or count == _NOT_SKIPPED:
         return Selection(labels, "blank")
     return Selection(labels, "skip", count)

@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from gradbook.backends import twin
 from gradbook.ops.binding import Op, Tensors
 from gradbook.ops.head import HeadSettings, Run, fake_gradients
-from gradbook.ops.loss_checks import checked_labels
-from gradbook.ops.loss_outputs import PUBLIC, fake_outputs, public_outputs
+from gradbook.ops.loss_checks import checked_labels, saved_labels
+from gradbook.ops.loss_outputs import NO_REPORT, PUBLIC, fake_outputs, public_outputs
+from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Loss, Options
 from gradbook_reference.precision import compute_dtype, upcast
 from gradbook_reference.schedules import Head
-from gradbook_reference.statistics import Statistics, chain
+from gradbook_reference.statistics import Statistics
 
 _INPUTS = ("hidden", "weight", "bias", "target", "class_weights", "token_weights")
 _CONSTANTS = (None, None, None)  # the gradients of the last three
@@ -31,14 +30,25 @@ class LossSettings(NamedTuple):
     early: Needs  # the gradients that forward is to make
 
 
-def _loss(s: LossSettings, head: Head, labels: torch.Tensor, weights: Tensors) -> Loss:
-    return Loss(s.options, labels, len(head.weight), compute_dtype(head.hidden.dtype), *weights)
+def _begin(
+    s: LossSettings, head: Head, labels: Labels, weights: Tensors, count: int | None
+) -> tuple[Run, Loss]:
+    dtype = compute_dtype(head.hidden.dtype)
+    loss = twin("loss", s.head.fused).Loss(s.options, labels, head.weight.shape[0], dtype, *weights)
+    return Run(s.head, head, labels, count), loss
 
 
 def _start(s: LossSettings, inputs: Tensors) -> tuple[Run, Loss]:
-    head, target = Head(*inputs[:3]), inputs[3]
-    labels = checked_labels(target, len(head.weight), s.options.ignore_index, s.options.excluded_class)
-    return Run(s.head, head, labels), _loss(s, head, labels, inputs[4:])
+    head, o = Head(*inputs[:3]), s.options
+    vocab = head.weight.shape[0]
+    labels = checked_labels(s.head.fused, inputs[3], vocab, o.ignore_index, o.excluded_class, s.head.sorts)
+    return _begin(s, head, labels, inputs[4:], None)
+
+
+def _resume(s: LossSettings, saved: Tensors, count: int) -> tuple[Run, Loss]:
+    """`saved` is laid out as the inputs are, with the checked labels."""
+    labels = saved_labels(s.head.fused, saved[3], s.head.sorts)
+    return _begin(s, Head(*saved[:3]), labels, saved[4:6], count)
 
 
 class RecomputedLoss(Op):
@@ -52,21 +62,14 @@ class RecomputedLoss(Op):
     def forward(self, s: LossSettings, *inputs: Any) -> Tensors:
         run, loss = _start(s, inputs)
         stats = run.statistics(loss.classes, s.options.wanted)
-        return *public_outputs(loss, stats), loss.target, run.count(), *stats
+        return *public_outputs(loss, stats), loss.target, run.count_to_save(), *stats
 
     def saved(self, s: LossSettings, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return *inputs[:3], *inputs[4:], *outputs[PUBLIC:]
+        return *inputs[:3], outputs[PUBLIC], *inputs[4:], *outputs[PUBLIC + 1 :]
 
     def backward(self, s: LossSettings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        head, weights, (labels, count), stats = (
-            Head(*saved[:3]),
-            saved[3:5],
-            saved[5:7],
-            Statistics(*saved[7:]),
-        )
-        loss = _loss(s, head, labels, weights)
-        terms = chain(stats, loss.slopes(stats, grads[0]), loss.classes)
-        return *Run(s.head, head, labels, count).gradients(loss.classes, terms, needs), *_CONSTANTS
+        run, loss = _resume(s, saved, int(saved[6]))
+        return *run.gradients(loss.classes, loss.terms(Statistics(*saved[7:]), grads[0]), needs), *_CONSTANTS
 
     def fake_forward(self, s: LossSettings, *inputs: Any) -> Tensors:
         target = inputs[3]
@@ -90,11 +93,9 @@ class _PrecomputedLoss(Op):
         return self._run(s, *_start(s, inputs))
 
     def _run(self, s: LossSettings, run: Run, loss: Loss) -> Tensors:
-        one = loss.target.new_ones((), dtype=loss.dtype)
-        stats, gradients = run.precompute(
-            loss.classes, s.options.wanted, lambda stats, rows: loss.slopes(stats, one, rows), s.early
-        )
-        return *public_outputs(loss, stats), *gradients
+        stats, gradients = run.precompute(loss, s.early)
+        report = loss.report(run.tokens.spread_all(stats)) if s.options.return_stats else NO_REPORT
+        return loss.value(stats, run.tokens.index()), *report, *gradients
 
     def fake_forward(self, s: LossSettings, *inputs: Any) -> Tensors:
         return *fake_outputs(s.options, inputs[0], inputs[3])[0], *fake_gradients(inputs[:3], s.early)
@@ -122,9 +123,7 @@ class _PrecomputedLoss(Op):
     def eager_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
         s, gradients, ctx.gradients = ctx.settings, ctx.gradients, None
         if gradients is None:
-            head, labels = Head(*saved[:3]), saved[3]
-            run = Run(s.head, head, labels, ctx.count)
-            gradients = self._run(s, run, _loss(s, head, labels, saved[4:]))[PUBLIC:]
+            gradients = self._run(s, *_resume(s, saved, ctx.count))[PUBLIC:]
         scale = twin("scaling", s.head.fused).scale_in_place
         return *(None if x is None else scale(x, grads[0]) for x in gradients), *_CONSTANTS
 

@@ -15,7 +15,7 @@ from gradbook.ops.head import (
     fake_gradients,
     problem,
 )
-from gradbook.ops.loss_checks import check_squash, check_target, checked_labels
+from gradbook.ops.loss_checks import check_squash, check_target, checked_labels, saved_labels
 from gradbook_reference import planner, token_stats
 from gradbook_reference.schedules import Head
 from gradbook_reference.statistics import Classes, Statistics, Wanted, chain
@@ -39,19 +39,22 @@ class _LogProbs(Op):
 
     def forward(self, s: _Settings, *inputs: Any) -> Tensors:
         head, classes = Head(*inputs[:3]), Classes(s.scale, s.cap)
-        labels = checked_labels(inputs[3], len(head.weight), s.ignore_index)
+        vocab = len(head.weight)
+        labels = checked_labels(s.head.fused, inputs[3], vocab, s.ignore_index, None, s.head.sorts)
         run = Run(s.head, head, labels)
         stats = run.statistics(classes, self.wanted)
-        return *token_stats.values(stats, labels, classes, len(head.weight)), labels, run.count(), *stats
+        values = token_stats.values(stats, labels.target, classes, vocab)
+        return *values, labels.target, run.count_to_save(), *stats
 
     def saved(self, s: _Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
         return *inputs[:3], *outputs[self.public :]
 
     def backward(self, s: _Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        head, (labels, count), stats = Head(*saved[:3]), saved[3:5], Statistics(*saved[5:])
+        head, (target, count), stats = Head(*saved[:3]), saved[3:5], Statistics(*saved[5:])
         classes = Classes(s.scale, s.cap)
-        terms = chain(stats, token_stats.slopes(grads, labels, len(head.weight)), classes)
-        return *Run(s.head, head, labels, count).gradients(classes, terms, needs), None
+        terms = chain(stats, token_stats.slopes(grads, target, len(head.weight)), classes)
+        run = Run(s.head, head, saved_labels(s.head.fused, target, s.head.sorts), int(count))
+        return *run.gradients(classes, terms, needs), None
 
     def fake_forward(self, s: _Settings, *inputs: Any) -> Tensors:
         target, stats = inputs[3], Statistics.empty(inputs[0], self.wanted)

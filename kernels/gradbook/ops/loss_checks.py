@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradbook.backends import twin
 from gradbook.ops.checks import (
     check_choice,
     check_constant,
@@ -14,11 +15,13 @@ from gradbook.ops.checks import (
     check_number,
     check_tensor,
 )
+from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Options
 from gradbook_reference.pieces import has_values
 from gradbook_reference.statistics import IGNORED
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
+_LARGEST = 2**63 - 1
 
 
 def check_squash(op: str, logit_scale: Any, softcap: Any) -> tuple[float, float | None]:
@@ -100,21 +103,22 @@ def check_weights(
     return class_weights, token_weights
 
 
-def checked_labels(target: Tensor, vocab: int, ignore_index: int, excluded: int | None = None) -> Tensor:
-    """A copy of `target` with `IGNORED` for `ignore_index`, once every other label is known to be a class.
-
-    On a GPU the check is a device-side assert, which is queued before any kernel can use a bad label.
-    """
-    ignored = target == ignore_index
-    valid = target.clamp(0, vocab - 1) == target
-    if excluded is not None:
-        valid &= target != excluded
-    valid |= ignored
+def checked_labels(
+    fused: bool, target: Tensor, vocab: int, ignore_index: int, excluded: int | None, sort: bool = False
+) -> Labels:
+    """The labels, each known to be a class or `ignore_index`. On a GPU the check is a device-side assert."""
+    labels = twin("labels", fused).read(target, vocab, ignore_index, excluded, sort)
     needs = f"a class from 0 to {vocab - 1}, or ignore_index ({ignore_index})"
     if excluded is not None:
         needs += f", and not excluded_class ({excluded})"
     if target.is_cuda:
-        torch._assert_async(valid.all(), f"gradbook: each label in target must be {needs}")
-    elif has_values(target) and not valid.all():
-        raise ValueError(f"target holds the label {int(target[~valid][0])}, but each label must be {needs}")
-    return target.masked_fill(ignored, IGNORED)
+        torch._assert_async(labels.valid, f"gradbook: each label in target must be {needs}")
+    elif has_values(target) and not labels.valid:
+        bad = target[(labels.target == IGNORED) & (target != ignore_index)]
+        raise ValueError(f"target holds the label {int(bad[0])}, but each label must be {needs}")
+    return labels
+
+
+def saved_labels(fused: bool, target: Tensor, sort: bool = False) -> Labels:
+    """The labels again, from the `target` of checked ones, which is all that backward keeps of them."""
+    return twin("labels", fused).read(target, _LARGEST, IGNORED, None, sort)

@@ -38,23 +38,36 @@ class _RoPE(Op):
 ROPE = _RoPE()
 
 
-def _check_shapes(q: Size, k: Size, cos: Size, sin: Size, heads_dim: int) -> None:
+def check_operands(op: str, q: Any, k: Any, cos: Any, sin: Any, heads_dim: Any) -> int:
+    """q, k and the tables go together, whatever the tables' width. Returns `heads_dim` as an int."""
+    check_float(op, "q", q)
+    check_float(op, "k", k, q)
+    for name, table in ("cos", cos), ("sin", sin):
+        check_float(op, name, table, q)
+        check_constant(op, name, table)
+    heads_dim = check_integer(op, "heads_dim", heads_dim)
+    check_choice(op, "heads_dim", heads_dim, (1, 2))
+    _check_shapes(op, q.shape, k.shape, cos.shape, sin.shape, heads_dim)
+    return heads_dim
+
+
+def _check_shapes(op: str, q: Size, k: Size, cos: Size, sin: Size, heads_dim: int) -> None:
     form = "[batch, heads, seq, dim]" if heads_dim == 1 else "[batch, seq, heads, dim]"
     if len(q) != 4:
-        raise ValueError(f"rope: q has shape {tuple(q)}, but must have the four dimensions {form}")
+        raise ValueError(f"{op}: q has shape {tuple(q)}, but must have the four dimensions {form}")
     batch, seq = q[0], q[3 - heads_dim]
     if len(k) != 4 or k[0] != batch or k[3 - heads_dim] != seq or k[3] != q[3]:
         raise ValueError(
-            f"rope: k has shape {tuple(k)}, but must match q, {tuple(q)}, in all of {form} except heads "
+            f"{op}: k has shape {tuple(k)}, but must match q, {tuple(q)}, in all of {form} except heads "
             f"(heads_dim is {heads_dim})"
         )
     if not (len(cos) == 2 or (len(cos) == 3 and (cos[0] == 1 or cos[0] == batch))) or cos[-2] != seq:
         raise ValueError(
-            f"rope: cos has shape {tuple(cos)}, but must have shape [seq, w] or [1 or batch, seq, w], "
+            f"{op}: cos has shape {tuple(cos)}, but must have shape [seq, w] or [1 or batch, seq, w], "
             f"where q has batch {batch} and seq {seq} (is heads_dim right?)"
         )
     if sin != cos:
-        raise ValueError(f"rope: sin has shape {tuple(sin)}, but must have the shape of cos, {tuple(cos)}")
+        raise ValueError(f"{op}: sin has shape {tuple(sin)}, but must have the shape of cos, {tuple(cos)}")
 
 
 def rope(
@@ -100,17 +113,8 @@ def rope(
         >>> gb.rope(q, q, cos, sin)[0]
         tensor([[[[-2.,  1.]]]])
     """
-    check_float("rope", "q", q)
-    check_float("rope", "k", k, q)
-    check_float("rope", "cos", cos, q)
-    check_float("rope", "sin", sin, q)
-    check_constant("rope", "cos", cos)
-    check_constant("rope", "sin", sin)
-    heads_dim = check_integer("rope", "heads_dim", heads_dim)
-    check_choice("rope", "heads_dim", heads_dim, (1, 2))
-    shape, table_shape, strides = q.shape, cos.shape, q.stride()
-    _check_shapes(shape, k.shape, table_shape, sin.shape, heads_dim)
-    dim, width = shape[3], table_shape[-1]
+    heads_dim = check_operands("rope", q, k, cos, sin, heads_dim)
+    dim, width, strides = q.shape[3], cos.shape[-1], q.stride()
     n = width if rotary_dim is None else check_integer("rope", "rotary_dim", rotary_dim)
     if n % 2 != 0 or not 0 < n <= dim:
         name = "rotary_dim (by default the width of cos)" if rotary_dim is None else "rotary_dim"

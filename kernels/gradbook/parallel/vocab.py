@@ -8,20 +8,22 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from gradbook.backends import twin
 from gradbook.ops.binding import Tensors
 from gradbook.ops.checks import check_choice, check_flag, check_integer
 from gradbook.ops.head import HeadSettings, Run, check_head, check_settings, problem
 from gradbook.ops.head_loss import RecomputedLoss
 from gradbook.ops.linear_cross_entropy import fast_path_obstacle
-from gradbook.ops.loss_checks import check_options, check_target, check_weights, checked_labels
+from gradbook.ops.loss_checks import check_options, check_target, check_weights, checked_labels, saved_labels
 from gradbook.ops.loss_outputs import public_outputs, result
 from gradbook.parallel.ranks import add_up, gather, gather_sizes
 from gradbook.parallel.style import LossStyle, Spread
 from gradbook_reference import planner
+from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Loss, Options
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.schedules import Head
-from gradbook_reference.statistics import Classes, Statistics, chain, merge
+from gradbook_reference.statistics import Classes, Statistics, merge
 
 
 class VocabParallelLoss(LossStyle):
@@ -130,23 +132,26 @@ class _ShardedLoss(RecomputedLoss):
     settings = _Settings  # type: ignore[assignment]
 
     def forward(self, s: Any, *inputs: Any) -> Tensors:
-        head = Head(*inputs[:3])
-        labels = checked_labels(inputs[3], s.share.vocab, s.options.ignore_index, s.options.excluded_class)
+        head, choices = Head(*inputs[:3]), (s.options.ignore_index, s.options.excluded_class, s.head.sorts)
+        labels = checked_labels(s.head.fused, inputs[3], s.share.vocab, *choices)
         loss, classes = _loss(s, head, labels, inputs[4:])
         if len(head.weight):
             run = Run(s.head, head, labels)
-            stats, count = run.statistics(classes, s.options.wanted), run.count()
+            stats, count = run.statistics(classes, s.options.wanted), run.count_to_save()
         else:
             stats, count = _of_no_class(head.hidden, s.options), torch.tensor(0, device="cpu")
-        stats = functools.reduce(merge, _exchange(stats, labels, s.share))
-        return *public_outputs(loss, stats), labels, count, *stats
+        stats = functools.reduce(merge, _exchange(stats, labels.target, s.share))
+        return *public_outputs(loss, stats), labels.target, count, *stats
 
     def backward(self, s: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        head, (labels, count), stats = Head(*saved[:3]), saved[5:7], Statistics(*saved[7:])
-        loss, classes = _loss(s, head, labels, saved[3:5])
+        head, labels = Head(*saved[:3]), saved_labels(s.head.fused, saved[3], s.head.sorts)
+        loss, classes = _loss(s, head, labels, saved[4:6])
         if len(head.weight):
-            terms = chain(stats, loss.slopes(stats, grads[0]), loss.classes)
-            dx, dw, db = Run(s.head, head, labels, count).gradients(classes, terms, needs, wide_dx=True)
+            run, terms = (
+                Run(s.head, head, labels, int(saved[6])),
+                loss.terms(Statistics(*saved[7:]), grads[0]),
+            )
+            dx, dw, db = run.gradients(classes, terms, needs, wide_dx=True)
         else:
             dx = head.hidden.new_zeros(head.hidden.shape, dtype=loss.dtype) if needs[0] else None
             dw, db = self.fake_backward(s, (False, *needs[1:]), saved, grads)[1:3]  # they have no elements
@@ -158,9 +163,10 @@ class _ShardedLoss(RecomputedLoss):
 _SHARDED_LOSS = _ShardedLoss()
 
 
-def _loss(s: _Settings, head: Head, labels: Tensor, weights: Tensors) -> tuple[Loss, Classes]:
+def _loss(s: _Settings, head: Head, labels: Labels, weights: Tensors) -> tuple[Loss, Classes]:
     """The loss over the whole vocabulary, and this rank's classes."""
-    loss = Loss(s.options, labels, s.share.vocab, compute_dtype(head.hidden.dtype), *weights)
+    dtype = compute_dtype(head.hidden.dtype)
+    loss = twin("loss", s.head.fused).Loss(s.options, labels, s.share.vocab, dtype, *weights)
     return loss, loss.classes.block(slice(s.share.first, s.share.first + len(head.weight)))
 
 
