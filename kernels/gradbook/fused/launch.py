@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.runtime.jit import JITFunction
 
 from gradbook.fused.relaunch import relaunch
+from gradbook_reference.pieces import has_values
 
 Grid = tuple[int, ...]
 
@@ -81,7 +82,7 @@ def launch(kernel: JITFunction, grid: Grid, like: Tensor) -> Callable[..., Any]:
         return _skip
     if _stand_ins:
         run = functools.partial(_stand_ins[-1].run, kernel, grid)
-    elif type(like) is not Tensor and like.untyped_storage().device.type == "meta":
+    elif type(like) is not Tensor and not has_values(like):
         return _skip
     elif not like.is_cuda:
         from gradbook.fused.interpreter import interpret

@@ -51,11 +51,11 @@ def forward_tile(
 
 @triton.jit(do_not_specialize=["batch_size", "seq_len"])
 def forward_kernel(
-    Q, K, COS, SIN, batch_size, seq_len, eps, offset, q_heads: tl.constexpr, k_heads: tl.constexpr,
+    Q, Q_W, Q_OUT, K, K_W, K_OUT, COS, SIN, batch_size, seq_len, eps, offset,
+    q_heads: tl.constexpr, k_heads: tl.constexpr,
     ROUND: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
-    """Q and K each hold an input, its weight and its output."""
     q_groups = (q_heads + HEADS - 1) // HEADS
     groups = q_groups + (k_heads + HEADS - 1) // HEADS
     group, tile = tl.program_id(0) % groups, tl.program_id(0) // groups
@@ -63,11 +63,11 @@ def forward_kernel(
     seq = block(tile // batch_size, TOKENS)[:, None, None]
     if group < q_groups:
         heads = block(group, HEADS)[None, :, None]
-        forward_tile(Q[0], Q[1], Q[2], COS, SIN, batch, seq, heads, (seq < seq_len) & (heads < q_heads),
+        forward_tile(Q, Q_W, Q_OUT, COS, SIN, batch, seq, heads, (seq < seq_len) & (heads < q_heads),
                      eps, offset, ROUND, PAIRS, INTERLEAVED, COLUMN_PER_PAIR)  # fmt: skip
     else:
         heads = block(group - q_groups, HEADS)[None, :, None]
-        forward_tile(K[0], K[1], K[2], COS, SIN, batch, seq, heads, (seq < seq_len) & (heads < k_heads),
+        forward_tile(K, K_W, K_OUT, COS, SIN, batch, seq, heads, (seq < seq_len) & (heads < k_heads),
                      eps, offset, ROUND, PAIRS, INTERLEAVED, COLUMN_PER_PAIR)  # fmt: skip
 
 
@@ -108,24 +108,21 @@ def backward_tiles(
 
 @triton.jit(do_not_specialize=["batch_size", "seq_len"])
 def backward_kernel(
-    Q, K, COS, SIN, batch_size, seq_len, eps, offset, q_heads: tl.constexpr, k_heads: tl.constexpr,
+    Q, Q_W, DQ_OUT, DQ, Q_SHARES, K, K_W, DK_OUT, DK, K_SHARES, COS, SIN,
+    batch_size, seq_len, eps, offset, q_heads: tl.constexpr, k_heads: tl.constexpr,
     ROUND: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Q and K each hold an input, its weight, its upstream gradient, its gradient and the shares of dw."""
     q_groups = (q_heads + HEADS - 1) // HEADS
     groups = q_groups + (k_heads + HEADS - 1) // HEADS
-    group, worker, workers = (
-        tl.program_id(0) % groups,
-        tl.program_id(0) // groups,
-        tl.num_programs(0) // groups,
-    )
+    group, worker = tl.program_id(0) % groups, tl.program_id(0) // groups
+    workers = tl.num_programs(0) // groups
     if group < q_groups:
-        backward_tiles(Q[0], Q[1], Q[2], Q[3], Q[4], COS, SIN, group, worker, workers, batch_size, seq_len,
+        backward_tiles(Q, Q_W, DQ_OUT, DQ, Q_SHARES, COS, SIN, group, worker, workers, batch_size, seq_len,
                        eps, offset, q_heads, ROUND, PAIRS, INTERLEAVED, COLUMN_PER_PAIR,
                        TOKENS, HEADS, STAGES)  # fmt: skip
     else:
-        backward_tiles(K[0], K[1], K[2], K[3], K[4], COS, SIN, group - q_groups, worker, workers, batch_size,
+        backward_tiles(K, K_W, DK_OUT, DK, K_SHARES, COS, SIN, group - q_groups, worker, workers, batch_size,
                        seq_len, eps, offset, k_heads, ROUND, PAIRS, INTERLEAVED, COLUMN_PER_PAIR,
                        TOKENS, HEADS, STAGES)  # fmt: skip
 
@@ -164,8 +161,8 @@ def forward(
     tokens, heads, warps = forward_settings(shape[d], k_heads, shape[3])
     groups = ceil_div(shape[d], heads) + ceil_div(k_heads, heads)
     launch(forward_kernel, (ceil_div(shape[3 - d], tokens) * shape[0] * groups,), q)(
-        (as_heads(q, d), _weight(q_weight), as_heads(q_out, d)),
-        (as_heads(k, d), _weight(k_weight), as_heads(k_out, d)),
+        as_heads(q, d), _weight(q_weight), as_heads(q_out, d),
+        as_heads(k, d), _weight(k_weight), as_heads(k_out, d),
         *_shared(q, cos, sin, v, shape[d], k_heads), tokens, heads, num_warps=warps,
     )  # fmt: skip
     return q_out, k_out
@@ -204,7 +201,7 @@ def backward(
             (as_heads(x, d), _weight(inputs[i + 2]), as_heads(x if dy is None else dy, d), dx_heads, shares)
         )
     launch(backward_kernel, (workers * sum(groups),), q)(
-        *sides, *_shared(q, cos, sin, v, *counts), tokens, heads, stages, num_warps=warps
+        *sides[0], *sides[1], *_shared(q, cos, sin, v, *counts), tokens, heads, stages, num_warps=warps
     )
     for side, dw in zip(sides, grads[2:], strict=True):
         if dw is not None and side[4] is not None:

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.launch import INTERPRETER, card, ceil_div, next_power_of_2
+from gradbook.fused.matrix import block
 
 Settings = dict[str, int]
 
@@ -21,12 +22,12 @@ def _tile(x: Tensor, elements: int, threads: int) -> Settings:
         )
     gpu, width = card(x), max(next_power_of_2(x.shape[1]), 16)
     if gpu is INTERPRETER:  # a program costs milliseconds there, whatever its size
-        block = min(width, 4096)
-        rows = min(2**16 // block, next_power_of_2(len(x)))
+        cols = min(width, 4096)
+        rows = min(2**16 // cols, next_power_of_2(len(x)))
     else:  # not a function of the number of rows, or new lengths would compile new kernels
-        block = min(width, elements)
-        rows = min(elements // block, 64)
-    return {"ROWS": rows, "BLOCK": block, "num_warps": max(threads // gpu.warp, 1)}
+        cols = min(width, elements)
+        rows = min(elements // cols, 64)
+    return {"ROWS": rows, "BLOCK": cols, "num_warps": max(threads // gpu.warp, 1)}
 
 
 def along_rows(x: Tensor) -> tuple[tuple[int], Settings]:
@@ -49,14 +50,14 @@ def alone(x: Tensor) -> tuple[tuple[int], Settings]:
 @triton.jit
 def these_rows(ROWS: tl.constexpr):
     """This program's rows under `along_rows`, in 64 bits: row × stride can pass 2³¹."""
-    return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    return block(tl.program_id(0), ROWS)
 
 
 @triton.jit
 def this_tile(width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     """This program's rows [ROWS, 1] and columns [1, BLOCK] under `over_tiles`."""
     blocks = tl.cdiv(width, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row = block(tl.program_id(0) // blocks, ROWS)
     col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     return row[:, None], col[None, :]
 

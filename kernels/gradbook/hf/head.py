@@ -121,7 +121,7 @@ class FusedHead(Override):
     def stock(self, *args: Any, **kwargs: Any) -> Any:
         return super().stock(*args, **kwargs) if self.previous is None else self.previous(*args, **kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: Any, **kwargs: Any) -> Any:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
         trains = self.module.training and torch.is_grad_enabled()
         if labels is None or not (trains or self.fuse_evaluation) or self.obstacle() is not None:

@@ -29,7 +29,7 @@ class FusedMLP(Override):
         super().__init__(module)
         self.wiring = _probe_mlp(module, self.facts)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: Any, **kwargs: Any) -> Any:
         if (x := sole_input(args, kwargs)) is None or self.obstacle() is not None:
             return self.stock(*args, **kwargs)
         inputs, up_first, down, unit = self.wiring
@@ -60,7 +60,7 @@ class FusedExperts(Override):
         super().__init__(module)
         self.unit = _probe_experts(module, self.facts)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: Any, **kwargs: Any) -> Any:
         if is_plain(packed := sole_input(args, kwargs)) and self.obstacle() is None:
             return glu(packed, None, self.unit)
         return self.stock(*args, **kwargs)

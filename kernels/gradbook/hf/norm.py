@@ -26,7 +26,7 @@ class FusedNorm(Override):
         self.weighted = getattr(module, "weight", None) is not None
         self.variant = _probe(module, self.facts)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: Any, **kwargs: Any) -> Any:
         return self.run(x) if self.takes(x := sole_input(args, kwargs)) else self.stock(*args, **kwargs)
 
     @property

@@ -78,6 +78,13 @@ class Override:
         self.module.__dict__[self.method] = self if is_root else self.__call__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The compiler checks again at every step whatever it has seen here, so it is shown little.
+        if torch.compiler.is_compiling() and not self.fuse_compiled:
+            return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+        return self.call(*args, **kwargs)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """The op, or `stock`."""
         raise NotImplementedError
 
     def remove(self) -> None:
@@ -93,8 +100,6 @@ class Override:
         """Why the op cannot be used just now, if it cannot. Every call asks."""
         if not self.active:
             return "undone"
-        if not self.fuse_compiled and torch.compiler.is_compiling():
-            return "left to the compiler"
         if getattr(type(self.module), self.method) is not self.probed:
             return "its code has been replaced"
         return self.facts.broken(self.module)

@@ -205,7 +205,7 @@ class FusedRope(Override):
             module, lambda f: rebound.forward_with(dict.fromkeys(rebound.rotations, f))
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: Any, **kwargs: Any) -> Any:
         if self.obstacle() is not None or self.rebound is None:
             return self.stock(*args, **kwargs)
         if torch.compiler.is_compiling():
