@@ -135,7 +135,7 @@ BUGS = [
         "high > picked + HEADROOM", "picked == -INF",
         HAZARD + "logits_far_above_the_target"),
     Bug("fast: tiles with different shifts are not rescaled", FUSED + "linear_cross_entropy.py",
-        "e * keep, col < width", "e, col < width",
+        "e * keep, chosen", "e, chosen",
         HAZARD + "logits_far_above_the_target"),
     Bug("fast: ignored rows are multiplied by 0", REFERENCE + "selection.py",
         "x.contiguous().where(y[:, None] != IGNORED, 0)", "x.contiguous() * (y[:, None] != IGNORED)",

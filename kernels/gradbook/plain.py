@@ -15,7 +15,6 @@ from gradbook.ops.projections import projections
 
 _ORDINARY = (Tensor, nn.Parameter, FakeTensor)
 _LINEAR_FORWARD = nn.Linear.forward
-SHARED_ELEMENTS = 2**23  # of an input: below this, a saved pass over it is worth less than the host's time
 
 
 def is_plain(x: Any) -> bool:
@@ -65,11 +64,10 @@ def modes(x: Tensor) -> tuple[bool, torch.dtype | None]:
 
 
 def can_share(layers: Sequence[Any], x: Any) -> bool:
-    """Whether `shared_projections` may stand in for calling each layer on `x`, and is worth it."""
+    """Whether `shared_projections` may stand in for calling each layer on `x`, and x needs a gradient."""
     return (
         not torch.compiler.is_compiling()
         and is_plain(x)
-        and x.numel() >= SHARED_ELEMENTS
         and x.requires_grad
         and torch.is_grad_enabled()
         and all(map(is_plain_linear, layers))

@@ -112,8 +112,9 @@ def _largest_chunk(problem: Problem, workspace_bytes: int | None) -> tuple[int, 
     """The most tokens that a chunk may have, and whether dW then needs its float32 copy."""
     if workspace_bytes is None:
         chunk = CHUNK // 8 if problem.lean else CHUNK * (2 if problem.vocab * problem.hidden < SMALL else 1)
-        if (problem.least_chunk - chunk) * problem.token_bytes > problem.fp32_dw_bytes:
-            return chunk, True
+        longer = chunk if problem.lean else 2 * CHUNK  # a float32 dW makes each trip twice as long
+        if (problem.least_chunk - longer) * problem.token_bytes > problem.fp32_dw_bytes:
+            return longer, True
         return max(chunk, problem.least_chunk), False
     fits = workspace_bytes // problem.token_bytes
     if fits >= problem.least_chunk:

@@ -62,6 +62,12 @@ def _rope(tokens: int, width: int) -> Inputs:
     }
 
 
+def _norm_rope(tokens: int, width: int) -> Inputs:
+    q, k, *others = _rope(tokens, width).items()
+    weights = [(name, _random(q[1].shape[-1])) for name in ("q_weight", "k_weight")]
+    return dict([q, k, *weights, *others])
+
+
 def _glu(tokens: int, width: int) -> Inputs:
     d_y = _random(tokens, width, grad=False)
     return {"gate": _random(tokens, width), "up": _random(tokens, width), "d_y": d_y}
@@ -96,6 +102,9 @@ def ops() -> dict[str, Op]:
             _add_norm, 8, gb.add_rms_norm, eager.add_rms_norm, {"liger": peers.liger_add_rms_norm}
         ),
         "rope": Op(_rope, 4, gb.rope, eager.rope, {"liger": peers.liger_rope}),
+        "rms_norm_rope": Op(
+            _norm_rope, 5, gb.rms_norm_rope, eager.rms_norm_rope, {"liger": peers.liger_rms_norm_rope}
+        ),
         # Two in and one out; then three in and two out.
         "swiglu": Op(_glu, 8, gb.swiglu, eager.swiglu, {"liger": peers.liger_swiglu}),
         "geglu": Op(_glu, 8, gb.geglu, eager.geglu, {"liger": peers.liger_geglu}),
@@ -110,6 +119,7 @@ SIZES = {
     "rms_norm": [(16384, 4096), (65536, 896), (524288, 128)],
     "add_rms_norm": [(16384, 4096)],
     "rope": [(16384, (_HEADS + _KEY_HEADS) * 128)],
+    "rms_norm_rope": [(16384, (_HEADS + _KEY_HEADS) * 128)],
     "swiglu": [(16384, 14336)],
     "geglu": [(16384, 14336)],
     "situ_glu": [(16384, 14336)],
@@ -120,7 +130,7 @@ TINY_CALL_TOKENS = 16
 
 
 def shape_name(op: str, tokens: int, width: int) -> str:
-    features = f"{_HEADS}+{_KEY_HEADS}x{width // (_HEADS + _KEY_HEADS)}" if op == "rope" else width
+    features = f"{_HEADS}+{_KEY_HEADS}x{width // (_HEADS + _KEY_HEADS)}" if op.endswith("rope") else width
     return f"{tokens}x{features}"
 
 

@@ -81,6 +81,14 @@ def liger_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
     return _liger().liger_rope(q, k, cos, sin)
 
 
+def liger_rms_norm_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor
+) -> Any:
+    """Its two ops, with the norm before the transpose as in a model, where it needs no copy."""
+    q, k = (liger_rms_norm(x.transpose(1, 2), w).transpose(1, 2) for x, w in ((q, q_weight), (k, k_weight)))
+    return liger_rope(q, k, cos, sin)
+
+
 def liger_swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return _liger().liger_swiglu(gate, up)
 

@@ -123,8 +123,8 @@ def _rows(judge: _Judge) -> Iterator[Verdict]:
 
 
 def _layers(judge: _Judge) -> Iterator[Verdict]:
-    shares = {"rms_norm": 0.88, "add_rms_norm": 0.88, "rope": 0.92, "swiglu": 0.98, "geglu": 0.98}
-    for case, least in (shares | {"situ_glu": 0.92}).items():
+    shares = {"rms_norm": 0.88, "add_rms_norm": 0.88, "rms_norm_rope": 0.88, "rope": 0.92}
+    for case, least in (shares | {"swiglu": 0.98, "geglu": 0.98, "situ_glu": 0.92}).items():
         shapes = [layers.shape_name(case, *size) for size in layers.SIZES[case]]
         share = judge.figure(case, "share_of_floor")
         yield from judge(f"{case}: share of copy rate", shapes, share, f"≥ {least}")

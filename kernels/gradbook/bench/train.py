@@ -199,7 +199,7 @@ class Training:
         step()  # the first with the optimizer's state in memory: the allocator is still growing
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        self._times += timing.back_to_back_ms(step, device, 8 if self.batch == 1 else 3)
+        self._times += timing.back_to_back_ms(step, device, 12 if self.batch == 1 else 6)
         if device == "cuda":
             self._metrics["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
 

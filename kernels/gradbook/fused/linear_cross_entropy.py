@@ -46,6 +46,7 @@ def exp_tiles_kernel(
     X, W, E, n_rows, width, hidden, BIAS, TARGET, PICKED, SUMS, SHIFTS, LIVE, classes,
     ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
+    slots = tl.cast(n_rows, tl.int64)  # of each tile, in SUMS and SHIFTS
     if LIVE is not None:
         n_rows = tl.minimum(n_rows, tl.load(LIVE).to(tl.int32))
     pairs = pair_count(n_rows, width, ROWS, TILE)
@@ -64,38 +65,59 @@ def exp_tiles_kernel(
             high = tl.max(others, 1)  # (eq: shift)
             shift = tl.where(high > picked + HEADROOM, high, picked)  # (eq: shift)
             e = exp(others - finite(shift)[:, None])  # (eq: exp)
-            slot = row.to(tl.int64) * tl.cdiv(width, TILE) + first // TILE
+            if E is not None:  # first, so that the tile is on its way while its rows are summed
+                E.store([m, first], (e * slope(u, 1.0, classes.cap)).to(E.dtype))  # (eq: exp)
+            slot = first // TILE * slots + row
             tl.store(SUMS + slot, tl.sum(e, 1), (row < n_rows) & (first < width))  # (eq: rest)
             tl.store(SHIFTS + slot, shift, (row < n_rows) & (first < width))
-            if E is not None:
-                E.store([m, first], (e * slope(u, 1.0, classes.cap)).to(E.dtype))  # (eq: exp)
 
 
 @triton.jit
-def add_tiles_kernel(SUMS, SHIFTS, E, LIVE, out, width, pitch, TILE: tl.constexpr, BLOCK: tl.constexpr):
-    row, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(width, TILE)
+def lift(E, SHIFTS, row, chosen, top, n_rows, width, pitch, TILE: tl.constexpr):
+    """Bring every tile of the chosen rows of E to its row's shift, `top`."""
+    row, chosen, top = row[:, None, None], chosen[:, None, None], top[:, None, None]
+    for start in range(0, tl.cdiv(width, TILE), 16):
+        tile = start + tl.arange(0, 16).to(tl.int64)[None, :, None]
+        keep = exp(tl.load(SHIFTS + tile * n_rows + row, chosen & (tile * TILE < width)) - top)  # (eq: lift)
+        col = tile * TILE + tl.arange(0, TILE)[None, None, :]
+        e = upcast(tl.load(E + row * pitch + col, chosen & (col < width)))
+        tl.store(E + row * pitch + col, e * keep, chosen & (col < width))  # (eq: lift)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def add_tiles_kernel(
+    SUMS,
+    SHIFTS,
+    E,
+    LIVE,
+    out,
+    n_rows,
+    width,
+    pitch,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row, tiles = these_rows(ROWS), tl.cdiv(width, TILE)
+    inside = row < n_rows
     if LIVE is not None:
-        if row >= tl.load(LIVE):
-            return
-    picked = tl.load(out.picked + row)
+        inside &= row < tl.load(LIVE)
+    picked = tl.load(out.picked + row, inside, 0)
     top, rest = picked, tl.zeros_like(picked)
     for start in range(0, tiles, BLOCK):  # the online-logsumexp merge, over tiles
-        tile = start + tl.arange(0, BLOCK)
-        shifts = tl.load(SHIFTS + row * tiles + tile, tile < tiles, -INF)
-        sums = tl.load(SUMS + row * tiles + tile, tile < tiles, 0)
-        new_top = tl.maximum(top, tl.max(shifts))  # (eq: lift)
-        rest = rest * exp(top - finite(new_top)) + tl.sum(sums * exp(shifts - finite(new_top)))  # (eq: rest)
+        tile = start + tl.arange(0, BLOCK).to(tl.int64)[:, None]
+        shifts = tl.load(SHIFTS + tile * n_rows + row, inside & (tile < tiles), -INF)
+        sums = tl.load(SUMS + tile * n_rows + row, inside & (tile < tiles), 0)
+        new_top = tl.maximum(top, tl.max(shifts, 0))  # (eq: lift)
+        rest = rest * exp(top - finite(new_top)) + tl.sum(
+            sums * exp(shifts - finite(new_top)), 0
+        )  # (eq: rest)
         top = new_top
-    tl.store(out.top + row, top)
-    tl.store(out.rest + row, rest)
+    tl.store(out.top + row, top, inside)
+    tl.store(out.rest + row, rest, inside)
     if E is not None:
-        if top > picked:  # rare: some tile of this row took a shift of its own
-            for start in range(0, tiles, 16):
-                some = start + tl.arange(0, 16)[:, None]
-                keep = exp(tl.load(SHIFTS + row * tiles + some, some < tiles, 0) - finite(top))  # (eq: lift)
-                col = some * TILE + tl.arange(0, TILE)[None, :]
-                e = upcast(tl.load(E + row * pitch + col, col < width))
-                tl.store(E + row * pitch + col, e * keep, col < width)  # (eq: lift)
+        if tl.sum((top > picked).to(tl.int32)) > 0:  # rare: some tile took a shift of its own
+            lift(E, SHIFTS, row, top > picked, finite(top), n_rows, width, pitch, TILE)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -145,15 +167,16 @@ def exp_product(
     launch(target_logit_kernel, grid, x)(
         x, weight, bias, target, stats.picked, classes, n_rows, width, hidden, pitches, **settings
     )
-    sums, shifts = (stats.top.new_empty(n_rows, ceil_div(width, reference.TILE)) for _ in range(2))
+    sums, shifts = (stats.top.new_empty(ceil_div(width, reference.TILE), n_rows) for _ in range(2))
     grid, operands, settings = tiled_product.arguments(x, weight, E)
     launch(exp_tiles_kernel, grid, x)(
         *operands, bias, target, stats.picked, sums, shifts, live, classes, **settings
     )
-    pitch, warps = 0 if E is None else E.stride(0), 128 // card(x).warp
-    launch(add_tiles_kernel, (n_rows,), x)(
-        sums, shifts, E, live, stats, width, pitch, TILE=reference.TILE, BLOCK=1024, num_warps=warps
-    )
+    pitch, rows = 0 if E is None else E.stride(0), 8
+    launch(add_tiles_kernel, (ceil_div(n_rows, rows),), x)(
+        sums, shifts, E, live, stats, n_rows, width, pitch,
+        ROWS=rows, TILE=reference.TILE, BLOCK=512, num_warps=256 // card(x).warp,
+    )  # fmt: skip
     return stats
 
 

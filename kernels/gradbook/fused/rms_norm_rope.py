@@ -15,7 +15,7 @@ from torch import Tensor
 from gradbook.fused.launch import card, ceil_div, launch, next_power_of_2
 from gradbook.fused.matrix import block, count_blocks, rounded
 from gradbook.fused.rms_norm import sum_partials
-from gradbook.fused.rope import as_heads, as_table, choose_tile, load_pairs, rotate, store_pairs
+from gradbook.fused.rope import as_heads, as_table, load_pairs, rotate, store_pairs
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.rms_norm_rope import Variant
 
@@ -30,7 +30,7 @@ def normalise(X, batch, seq, heads, mask, eps, PAIRS: tl.constexpr, INTERLEAVED:
 
 @triton.jit
 def load_weight(W, seq, heads, offset, dtype: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
-    w1, w2 = load_pairs(W, 0, seq, heads, seq >= 0, PAIRS, INTERLEAVED, False)
+    w1, w2 = load_pairs((W, 0, 0, 0, 1), 0, seq, heads, seq >= 0, PAIRS, INTERLEAVED, False)
     return w1.to(dtype) + offset, w2.to(dtype) + offset
 
 
@@ -128,7 +128,9 @@ def backward_kernel(
 
 
 def forward_settings(q_heads: int, k_heads: int, dim: int) -> tuple[int, int, int]:
-    return *choose_tile(q_heads, k_heads, dim)[:2], 1
+    vectors = max(512 // next_power_of_2(dim), 1)
+    heads = min(next_power_of_2(k_heads or q_heads), vectors)
+    return vectors // heads, heads, 1
 
 
 @functools.cache
@@ -136,11 +138,7 @@ def backward_settings(q_heads: int, k_heads: int, dim: int) -> tuple[int, int, i
     """A tile's tokens, heads and warps; the loop's stages; and the programs for each processor."""
     vectors = max(2048 // next_power_of_2(dim), 1)
     heads = min(next_power_of_2(k_heads or q_heads), vectors)
-    return vectors // heads, heads, 4, 1, 4
-
-
-def _weight(weight: Tensor) -> tuple[Any, ...]:
-    return weight, 0, 0, 0, weight.stride(0)
+    return vectors // heads, heads, 4, 3, 2
 
 
 def _shared(q: Tensor, cos: Tensor, sin: Tensor, v: Variant, q_heads: int, k_heads: int) -> tuple[Any, ...]:
@@ -161,8 +159,8 @@ def forward(
     tokens, heads, warps = forward_settings(shape[d], k_heads, shape[3])
     groups = ceil_div(shape[d], heads) + ceil_div(k_heads, heads)
     launch(forward_kernel, (ceil_div(shape[3 - d], tokens) * shape[0] * groups,), q)(
-        as_heads(q, d), _weight(q_weight), as_heads(q_out, d),
-        as_heads(k, d), _weight(k_weight), as_heads(k_out, d),
+        as_heads(q, d), q_weight.contiguous(), as_heads(q_out, d),
+        as_heads(k, d), k_weight.contiguous(), as_heads(k_out, d),
         *_shared(q, cos, sin, v, shape[d], k_heads), tokens, heads, num_warps=warps,
     )  # fmt: skip
     return q_out, k_out
@@ -198,7 +196,13 @@ def backward(
         )
         dx_heads = None if dx is None else as_heads(dx, d)
         sides.append(
-            (as_heads(x, d), _weight(inputs[i + 2]), as_heads(x if dy is None else dy, d), dx_heads, shares)
+            (
+                as_heads(x, d),
+                inputs[i + 2].contiguous(),
+                as_heads(x if dy is None else dy, d),
+                dx_heads,
+                shares,
+            )
         )
     launch(backward_kernel, (workers * sum(groups),), q)(
         *sides[0], *sides[1], *_shared(q, cos, sin, v, *counts), tokens, heads, stages, num_warps=warps

@@ -24,7 +24,7 @@ from gradbook.plain import can_share, has_hooks, modes, shared_projections
 class Approach(NamedTuple):
     """The children that lie on the way to the rotation."""
 
-    projections: tuple[str, ...] = ()  # those of the layer's input, if there are several
+    projections: tuple[str, ...] = ()  # those of one input, if there are several
     norms: tuple[str, ...] = ()  # those whose outputs go straight to the rotation, for q and for k
 
 
@@ -127,13 +127,12 @@ def probe_approach(module: nn.Module, forward_with: Callable[[Callable[..., Any]
     """
     widths = (getattr(child, "in_features", 0) for child in module.children())
     x = torch.zeros(1, 2, next(filter(None, widths), 1))
-    projections: list[str] = []
+    inputs: dict[str, Tensor] = {}  # of the projections, in the order of their calls
     norms: list[str] = []
 
     def imitation(name: str, child: Any) -> Callable[[Tensor], Any]:
         def project(given: Tensor) -> Tensor:
-            if given is x:
-                projections.append(name)
+            inputs.setdefault(name, given)
             return torch.empty(*given.shape[:-1], child.out_features)
 
         return project if hasattr(child, "out_features") else lambda given: DeferredNorm(_Name(name), given)
@@ -153,5 +152,5 @@ def probe_approach(module: nn.Module, forward_with: Callable[[Callable[..., Any]
         keywords["position_embeddings"] = torch.ones(2, 1, 2, 2).unbind()
     with contextlib.suppress(Unfusable):
         probe.run(forward_with(rotation), twin, x, **keywords)
-    shared = tuple(dict.fromkeys(projections))
+    shared = tuple(name for name, given in inputs.items() if given is next(iter(inputs.values())))
     return Approach(shared if len(shared) > 1 else (), tuple(norms))

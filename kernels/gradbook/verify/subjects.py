@@ -17,6 +17,7 @@ from gradbook_reference import (
     linear_cross_entropy,
     logsumexp,
     rms_norm,
+    rms_norm_rope,
     rope,
     token_stats,
 )
@@ -71,6 +72,11 @@ def _rope(s: Size) -> list[Tensor]:
     angles = (torch.rand(s.tokens, s.head_dim // 2) * 2 * torch.pi).repeat(1, 2)
     q, k = (_leaf(1, heads, s.tokens, s.head_dim) for heads in (s.heads, max(s.heads // 4, 1)))
     return [q, k, angles.cos(), angles.sin()]
+
+
+def _norm_rope(s: Size) -> list[Tensor]:
+    q, k, *tables = _rope(s)
+    return [q, k, _leaf(s.head_dim), _leaf(s.head_dim), *tables]
 
 
 def _glu(s: Size) -> list[Tensor]:
@@ -166,6 +172,13 @@ def _layers() -> list[Subject]:
             "add_rms_norm", lambda s: _norm(s)[:1] + _norm(s), gb.add_rms_norm, add_norm, eager.add_rms_norm
         ),
         Subject("rope", _rope, gb.rope, rope.definition, eager.rope),
+        Subject(
+            "rms_norm_rope",
+            _norm_rope,
+            gb.rms_norm_rope,
+            partial(rms_norm_rope.definition, v=rms_norm_rope.Variant()),
+            eager.rms_norm_rope,
+        ),
         Subject("swiglu", _glu, gb.swiglu, unit("swiglu"), eager.swiglu),
         Subject("geglu: tanh", _glu, gb.geglu, unit("geglu"), eager.geglu),
         Subject("geglu: exact", _glu, *exact_geglu),

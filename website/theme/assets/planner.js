@@ -15,7 +15,7 @@ export function plan({ tokens, hidden, vocab, logitBytes, partialSums, fast }, w
   function largestChunk() {
     if (workspace === null) {
       const chunk = CHUNK * (vocab * hidden < SMALL ? 2 : 1);
-      return (leastChunk - chunk) * tokenBytes > fp32DwBytes ? [chunk, true] : [Math.max(chunk, leastChunk), false];
+      return (leastChunk - 2 * CHUNK) * tokenBytes > fp32DwBytes ? [2 * CHUNK, true] : [Math.max(chunk, leastChunk), false];
     }
     const fits = Math.floor(workspace / tokenBytes);
     return fits >= leastChunk ? [fits, false] : [Math.floor((workspace - fp32DwBytes) / tokenBytes), true];

@@ -1,0 +1,142 @@
+"""The stand-ins on the way to the rotation: they save work where they can, and change nothing."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
+
+import gradbook as gb
+import gradbook.hf
+from tiny_models import assert_same, batch, step, tiny
+
+
+def nodes(y):
+    """The names of the autograd nodes behind `y`."""
+    seen, waiting = set(), [y.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [node.name() for node in seen]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "switches", "joined"),
+    [
+        ("qwen3", {"attention_bias": True}, {}, 1),
+        ("gemma3_text", {}, {}, 1),
+        ("qwen3", {}, {"norm": False}, 0),
+        ("olmo2", {}, {}, 0),  # its norms span all heads
+        ("glm4_moe", {"use_qk_norm": True}, {}, 0),  # half of each head turns
+        ("olmo", {"clip_qkv": 0.5}, {}, 0),  # it clamps q, k and v in place
+    ],
+)
+def test_what_is_joined(model_type, settings, switches, joined):
+    model = tiny(model_type, num_hidden_layers=1, **settings)
+    expected = step(model)
+    patch = gb.hf.patch(model, **switches)
+    assert_same(step(model), expected)
+    names = nodes(model(**batch()).loss)
+    assert (names.count("RMSNormRoPEBackward"), names.count("_ProjectionsBackward")) == (joined, 2)
+    assert ("takes in q_norm and k_norm" in str(patch)) == (joined or model_type == "glm4_moe")
+
+
+@pytest.mark.parametrize("child", ["q_proj", "v_proj", "q_norm", "k_norm"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_hook_on_a_child_runs_once(child, when):
+    model = tiny("qwen3", num_hidden_layers=1)
+    plain, hook = copy.deepcopy(model), mock.Mock(side_effect=lambda module, args, y: y.flip(-1))
+    patch = gb.hf.patch(model) if when == "after" else None
+    for each in model, plain:
+        getattr(each.model.layers[0].self_attn, child).register_forward_hook(hook)
+    patch = patch or gb.hf.patch(model)
+    assert_same(step(model), step(plain))
+    assert hook.call_count == 2
+    assert ("takes in" in str(patch)) == child.endswith("proj")
+
+
+class Attention(nn.Module):
+    """Like Qwen3's until `twist` is set, which the probe has then not seen."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.k = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.q_norm, self.k_norm = Qwen3RMSNorm(4), Qwen3RMSNorm(4)
+        self.twist = None
+
+    def forward(self, x, position_embeddings):
+        twist, x = self.twist, x + 0
+        q = self.q(x.clone() if twist == "another input" else x).view(1, -1, 2, 4)
+        if twist == "a changed input":
+            x.mul_(2)
+        with torch.set_grad_enabled(twist != "a projection without gradients"):
+            k = self.k(x).view(1, -1, 2, 4)
+        if twist == "a second call":
+            k = k + self.k(x).view(1, -1, 2, 4).mul_(3)
+        with torch.set_grad_enabled(twist != "a norm without gradients"):
+            q = self.q_norm(q)
+        q, k = q.transpose(1, 2), self.k_norm(k).transpose(1, 2)
+        if twist == "a norm's output changed in place":
+            q *= 2
+            k.neg_()
+        extra = torch.cat([q, 2 - k]).sum() if twist == "a norm's output used twice" else 0
+        if twist == "an error":
+            raise KeyError
+        if twist == "keywords":
+            return sum(apply_rotary_pos_emb(q=q, k=k, cos=position_embeddings[0], sin=position_embeddings[1]))
+        return sum(apply_rotary_pos_emb(q, k, *position_embeddings)) + extra
+
+
+@pytest.mark.parametrize(
+    "twist",
+    [
+        None,
+        "another input",
+        "a changed input",
+        "a projection without gradients",
+        "a second call",
+        "a norm without gradients",
+        "a norm's output changed in place",
+        "a norm's output used twice",
+        "keywords",
+        "two epsilons",
+    ],
+)
+def test_any_other_use_gets_what_the_child_would_give(twist):
+    plain = Attention()
+    plain.q.requires_grad_(twist != "a changed input")  # or autograd would refuse the change
+    plain.k_norm.variance_epsilon = 0.5 if twist == "two epsilons" else 1e-6
+    patched = copy.deepcopy(plain)
+    gb.hf.patch(patched)
+    x, tables, results = torch.randn(1, 3, 8, requires_grad=True), torch.randn(2, 1, 3, 4).unbind(), []
+    for layer in plain, patched:
+        layer.twist = twist
+        y = layer(x, tables)
+        leaves = [x, *(p for p in layer.parameters() if p.requires_grad)]
+        results.append((y, torch.autograd.grad(y.square().sum(), leaves, allow_unused=True)))
+    assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert twist or {"RMSNormRoPEBackward", "_ProjectionsBackward"} <= set(nodes(y))
+
+
+def test_an_error_leaves_no_stand_in_behind():
+    layer = Attention()
+    gb.hf.patch(layer)
+    layer.twist = "an error"
+    with pytest.raises(KeyError):
+        layer(torch.ones(1, 3, 8, requires_grad=True), None)
+    assert [type(layer.k), type(layer.k_norm)] == [nn.Linear, Qwen3RMSNorm]
+
+
+def test_threads_may_share_a_model():
+    model = tiny("qwen3", use_cache=False).eval()
+    batches = [batch(seed=seed)["input_ids"] for seed in range(24)]
+    expected = [model(ids).logits for ids in batches]
+    gb.hf.patch(model)
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(list(pool.map(lambda ids: model(ids).logits, batches)), expected, rtol=1e-4, atol=1e-5)
+    assert type(model.model.layers[0].self_attn.q_proj) is nn.Linear

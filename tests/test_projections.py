@@ -1,0 +1,62 @@
+"""Projections that share their input's gradient are `F.linear` in every other way."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from gradbook.ops.projections import projections
+from layer_checks import assert_only_needed_gradients, random, saved_by
+
+
+def shared(x, *parameters):
+    return projections(x, parameters)
+
+
+def apart(x, *parameters):
+    return tuple(F.linear(x, *parameters[i : i + 2]) for i in range(0, len(parameters), 2))
+
+
+def operands(device, leading=(2, 3), dtype=torch.float64, layout="contiguous"):
+    shapes = (*leading, 4), (5, 4), (5,), (2, 4), None, (3, 4), (3,)
+    return [shape and random(shape, dtype, device, layout).requires_grad_() for shape in shapes]
+
+
+def results(op, inputs, used=(0, 1, 2)):
+    outputs = op(*inputs)
+    outputs[0].mul_(2)  # a caller may change an output in place
+    loss = sum(outputs[i].square().sum() for i in used)
+    return outputs, torch.autograd.grad(loss, [x for x in inputs if x is not None], allow_unused=True)
+
+
+@pytest.mark.parametrize("leading", [(), (0,), (2, 3)])
+@pytest.mark.parametrize("layout", ["contiguous", "stepped"])
+@pytest.mark.parametrize("used", [(0, 1, 2), (1,)])
+def test_values_and_gradients(kernel_device, leading, layout, used):
+    inputs = operands(kernel_device, leading, layout=layout)
+    assert_close(results(shared, inputs, used), results(apart, inputs, used))
+
+
+def test_only_needed_gradients():
+    x, weight, bias, other, *_ = operands("cpu")
+    assert_only_needed_gradients(lambda *inputs: shared(*inputs, None), x, weight, bias, other)
+
+
+def test_frozen_weights_keep_no_input():
+    x, weight, *_ = operands("cpu")
+    assert [t.shape for t in saved_by(shared, x, weight.detach(), None)] == [weight.shape]
+
+
+def test_second_derivatives():
+    x, weight, bias, other, *_ = operands("cpu")
+    assert torch.autograd.gradgradcheck(lambda *inputs: shared(*inputs, None), (x, weight, bias, other))
+
+
+def test_autocast_rounds_and_keeps_the_input_once(kernel_device):
+    inputs = operands(kernel_device, dtype=torch.float32)
+    with torch.autocast(kernel_device.type, torch.bfloat16):
+        (ours, our_grads), (theirs, their_grads) = results(shared, inputs), results(apart, inputs)
+        assert [t.dtype for t in saved_by(shared, *inputs) if t.shape == inputs[0].shape] == [torch.bfloat16]
+    assert_close(ours, theirs)
+    for got, want in zip(our_grads, their_grads, strict=True):
+        assert_close(got, want, rtol=0, atol=2**-7 * want.abs().max().item())
