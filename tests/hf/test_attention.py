@@ -109,7 +109,8 @@ class Attention(nn.Module):
 )
 def test_any_other_use_gets_what_the_child_would_give(twist):
     plain = Attention()
-    plain.q.requires_grad_(twist != "a changed input")  # or autograd would refuse the change
+    for layer in plain.q, plain.k:
+        layer.weight.requires_grad_(twist != "a changed input")  # or autograd would refuse the change
     plain.k_norm.variance_epsilon = 0.5 if twist == "two epsilons" else 1e-6
     patched = copy.deepcopy(plain)
     gb.hf.patch(patched)
@@ -121,6 +122,16 @@ def test_any_other_use_gets_what_the_child_would_give(twist):
         results.append((y, torch.autograd.grad(y.square().sum(), leaves, allow_unused=True)))
     assert_close(*results, rtol=1e-4, atol=1e-4)
     assert twist or {"RMSNormRoPEBackward", "_ProjectionsBackward"} <= set(nodes(y))
+
+
+def test_the_probe_sees_an_input_that_changes_between_projections():
+    layer = Attention()
+    layer.twist = "a changed input"
+    layer.q.requires_grad_(False)
+    gb.hf.patch(layer)
+    y = layer(torch.ones(1, 3, 8, requires_grad=True), torch.ones(2, 1, 3, 4).unbind())
+    y.sum().backward()
+    assert "_ProjectionsBackward" not in nodes(y)
 
 
 def test_an_error_leaves_no_stand_in_behind():

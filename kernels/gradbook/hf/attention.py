@@ -127,12 +127,12 @@ def probe_approach(module: nn.Module, forward_with: Callable[[Callable[..., Any]
     """
     widths = (getattr(child, "in_features", 0) for child in module.children())
     x = torch.zeros(1, 2, next(filter(None, widths), 1))
-    inputs: dict[str, Tensor] = {}  # of the projections, in the order of their calls
+    inputs: dict[str, tuple[Tensor, int]] = {}  # of the projections, in the order of their calls
     norms: list[str] = []
 
     def imitation(name: str, child: Any) -> Callable[[Tensor], Any]:
         def project(given: Tensor) -> Tensor:
-            inputs.setdefault(name, given)
+            inputs.setdefault(name, (given, given._version))
             return torch.empty(*given.shape[:-1], child.out_features)
 
         return project if hasattr(child, "out_features") else lambda given: DeferredNorm(_Name(name), given)
@@ -152,5 +152,6 @@ def probe_approach(module: nn.Module, forward_with: Callable[[Callable[..., Any]
         keywords["position_embeddings"] = torch.ones(2, 1, 2, 2).unbind()
     with contextlib.suppress(Unfusable):
         probe.run(forward_with(rotation), twin, x, **keywords)
-    shared = tuple(name for name, given in inputs.items() if given is next(iter(inputs.values())))
+    seen = [(name, id(given), version) for name, (given, version) in inputs.items()]
+    shared = tuple(name for name, *which in seen if tuple(which) == seen[0][1:])
     return Approach(shared if len(shared) > 1 else (), tuple(norms))
