@@ -203,7 +203,7 @@ def test_training_steps_agree_with_the_stock_model():
     results = run(suites=("train",), cases=("qwen3-0.6b",), candidates=("gradbook",), rounds=13)
     assert results.measured().values("candidate") == ["eager", "gradbook"]
     ours = results.one(candidate="gradbook")
-    assert ours.rounds == 6 and 0 < ours["error"] < 0.05
+    assert ours.rounds == 12 and 0 < ours["error"] < 0.05
     assert ours["tokens_per_s"] == pytest.approx(32 / ours.ms * 1e3)
 
 
