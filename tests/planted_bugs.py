@@ -14,6 +14,7 @@ class Bug(NamedTuple):
 FUSED, OPS, REFERENCE = "kernels/gradbook/fused/", "kernels/gradbook/ops/", "reference/gradbook_reference/"
 HAZARD, FAMILY = "losses/test_hazards.py::test_", "losses/test_family.py::test_"
 NORM, ROPE, GLU = "test_rms_norm.py::test_", "test_rope.py::test_", "test_glu.py::test_"
+JOINED, LABELS = "test_rms_norm_rope.py::test_", "losses/test_labels.py::test_"
 ADDRESSES = "contract/test_addresses.py::test_"
 
 # fmt: off
@@ -48,6 +49,12 @@ BUGS = [
     Bug("rope: every sample uses the first table", FUSED + "rope.py",
         "0 if shared else strides[0]", "0",
         ROPE + "each_sample_uses_its_own_table"),
+    Bug("norm and rope: groups of heads write the same share of dw", FUSED + "rms_norm_rope.py",
+        "(group * workers + worker)", "(worker)",
+        JOINED + "many_tiles"),
+    Bug("norm and rope: rows beyond the edge make NaN when eps is 0", FUSED + "rms_norm_rope.py",
+        "tl.where(mask, tl.rsqrt(", "tl.where(True, tl.rsqrt(",
+        JOINED + "round_before_weight"),
     Bug("rope: a sign", REFERENCE + "rope.py",
         "x1 * cos1 - x2 * sin1", "x1 * cos1 + x2 * sin1",
         ROPE + "quarter_turn_of_each_pairing"),
@@ -65,7 +72,7 @@ BUGS = [
         "tl.cast(index, tl.int64) * SIZE", "index * SIZE",
         ADDRESSES + "offsets_past_32_bits[rms_norm]"),
     Bug("addresses: the losses' rows have 32 bits", FUSED + "tiling.py",
-        "tl.program_id(0).to(tl.int64) * ROWS", "tl.program_id(0) * ROWS",
+        "block(tl.program_id(0), ROWS)", "tl.program_id(0) * ROWS + tl.arange(0, ROWS)",
         ADDRESSES + "offsets_past_32_bits[logsumexp]"),
     Bug("addresses: the count of blocks overflows", FUSED + "scaling.py",
         "count_blocks(size, BLOCK)", "tl.cdiv(size, BLOCK)",
@@ -102,6 +109,18 @@ BUGS = [
     Bug("cross-entropy: backward always writes over the logits", OPS + "cross_entropy.py",
         "dz = z.new_empty(z.shape) if out is None", "dz = z.data if out is None",
         HAZARD + "logits_that_another_backward_needs_are_left_alone"),
+    Bug("labels: each block's ranks start from 0", FUSED + "labels.py",
+        "before = earlier + ", "before = ",
+        LABELS + "counted_tokens_come_first_and_keep_their_order"),
+    Bug("labels: only the last block is checked", FUSED + "labels.py",
+        "bad += ", "bad = ",
+        LABELS + "a_bad_label_is_noticed_and_reaches_no_kernel"),
+    Bug("loss: a small sum is added to 1", FUSED + "loss.py",
+        "log1p(rest + (exp(gap) - 1))", "tl.log(rest + exp(gap))",
+        LABELS + "a_small_loss_keeps_its_digits"),
+    Bug("loss: the mean keeps only its last block", FUSED + "loss.py",
+        "sums += loss", "sums = loss",
+        LABELS + "many_tokens"),
     # The head's schedules
     Bug("head: blocks merge without rescaling", REFERENCE + "statistics.py",
         "a.rest * keep_a + b.rest * keep_b", "a.rest + b.rest * keep_b",
@@ -128,8 +147,8 @@ BUGS = [
     Bug("fast: padded columns are not masked", FUSED + "linear_cross_entropy.py",
         "if first + TILE > width:", "if first > width:",
         HAZARD + "padding_stays_out"),
-    Bug("fast: the target's term is 1 - p, which cancels", REFERENCE + "statistics.py",
-        "share * stats.rest", "share * (S - e)",
+    Bug("fast: the target's term is 1 - p, which cancels", FUSED + "loss.py",
+        "share * rest", "share * (S - exp(gap))",
         HAZARD + "a_confident_row_keeps_its_gradient[kernel-fast-precompute]"),
     Bug("fast: no tile takes a shift of its own", FUSED + "linear_cross_entropy.py",
         "high > picked + HEADROOM", "picked == -INF",

@@ -9,6 +9,11 @@ from torch import Tensor
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
+def ceil_div(a: int, b: int) -> int:
+    """How many pieces of b cover a."""
+    return (a + b - 1) // b
+
+
 def spans(total: int, step: int) -> list[slice]:
     """Slices of `step` that cover `total`. The last may be shorter."""
     step = max(step, 1)

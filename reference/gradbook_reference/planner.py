@@ -8,9 +8,11 @@ logits again in the backward pass: four products, very little memory, and any up
 from typing import NamedTuple
 
 from gradbook_reference.linear_cross_entropy import TILE
+from gradbook_reference.pieces import ceil_div
 
 CHUNK = 2048  # tokens: enough arithmetic in a chunk to hide its trip through dW
 SMALL = 2**26  # weights: such a head finishes a chunk before the host has queued the next, so it takes two
+LONG = 8 * CHUNK  # tokens: beside such a batch a double chunk is small, and it halves the trips
 BREAK_EVEN = 512  # tokens: below this, a fourth product costs less than those trips
 WORKSPACE = 128 * 2**20  # bytes, for recompute
 BLOCK = 2048  # classes: enough arithmetic in a block to hide its trip through dX
@@ -41,7 +43,7 @@ class Problem(NamedTuple):
     @property
     def token_bytes(self) -> int:
         """The scratch memory that precompute needs for each token of a chunk."""
-        return self.pitch * self.logit_bytes + _ceil_div(self.vocab, TILE) * self.tile_bytes
+        return self.pitch * self.logit_bytes + ceil_div(self.vocab, TILE) * self.tile_bytes
 
     @property
     def fp32_dw_bytes(self) -> int:
@@ -54,7 +56,7 @@ class Problem(NamedTuple):
     @property
     def least_chunk(self) -> int:
         """The smallest chunk that keeps a 16-bit dW within its partial sums."""
-        return 1 if self.partial_sums is None else max(_ceil_div(self.tokens, self.partial_sums), 1)
+        return 1 if self.partial_sums is None else max(ceil_div(self.tokens, self.partial_sums), 1)
 
 
 class Plan(NamedTuple):
@@ -70,7 +72,7 @@ def plan(problem: Problem, workspace_bytes: int | None = None, schedule: str = "
         return _recompute(problem, workspace_bytes)
     most, fp32_dw = _largest_chunk(problem, workspace_bytes)
     # The same number of chunks, evened out, in whole tiles of 128 tokens where that fits.
-    chunk = _ceil_div(problem.tokens, max(_ceil_div(problem.tokens, most), 1))
+    chunk = ceil_div(problem.tokens, max(ceil_div(problem.tokens, most), 1))
     if _round_up(chunk, 128) <= min(most, problem.tokens):
         chunk = _round_up(chunk, 128)
     return Plan("precompute", chunk, chunk * problem.token_bytes + fp32_dw * problem.fp32_dw_bytes, fp32_dw)
@@ -111,10 +113,10 @@ def statistics_step(problem: Problem, recompute: Plan) -> int:
 def _largest_chunk(problem: Problem, workspace_bytes: int | None) -> tuple[int, bool]:
     """The most tokens that a chunk may have, and whether dW then needs its float32 copy."""
     if workspace_bytes is None:
-        chunk = CHUNK // 8 if problem.lean else CHUNK * (2 if problem.vocab * problem.hidden < SMALL else 1)
-        longer = chunk if problem.lean else 2 * CHUNK  # a float32 dW makes each trip twice as long
-        if (problem.least_chunk - longer) * problem.token_bytes > problem.fp32_dw_bytes:
-            return longer, True
+        doubled = problem.vocab * problem.hidden < SMALL or problem.tokens >= LONG
+        chunk = CHUNK // 8 if problem.lean else CHUNK * (2 if doubled else 1)
+        if (problem.least_chunk - chunk) * problem.token_bytes > problem.fp32_dw_bytes:
+            return chunk, True
         return max(chunk, problem.least_chunk), False
     fits = workspace_bytes // problem.token_bytes
     if fits >= problem.least_chunk:
@@ -133,9 +135,5 @@ def _recompute(problem: Problem, workspace_bytes: int | None) -> Plan:
     return Plan("recompute", block, block * problem.tokens * problem.logit_bytes)
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
-
-
 def _round_up(a: int, multiple: int) -> int:
-    return _ceil_div(a, multiple) * multiple
+    return ceil_div(a, multiple) * multiple

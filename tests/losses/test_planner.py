@@ -17,7 +17,8 @@ LLAMA = Problem(8192, 4096, 128_256)
 
 def test_llama_3():
     assert plan(LLAMA)[:2] == ("precompute", 2048)
-    assert plan(LLAMA._replace(tokens=32_768))[:2] == ("precompute", 4096)
+    assert plan(LLAMA._replace(tokens=16_384))[:2] == ("precompute", 4096)
+    assert plan(LLAMA._replace(tokens=65_536))[:2] == ("precompute", 8192)
     assert plan(LLAMA, 128 * MIB)[:2] == ("recompute", 8192)
     assert plan(LLAMA._replace(partial_sums=None), 256 * MIB).schedule == "precompute"
     endless = plan(LLAMA._replace(tokens=2**20))

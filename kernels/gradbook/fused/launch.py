@@ -116,11 +116,6 @@ def _with_exact_floats(run: Callable[..., Any], *args: Any, **kwargs: Any) -> No
     run(*map(exact, args), **{name: exact(value) for name, value in kwargs.items()})
 
 
-def ceil_div(a: int, b: int) -> int:
-    """`triton.cdiv` for the host, without its microseconds of overhead."""
-    return -(-a // b)
-
-
 def next_power_of_2(n: int) -> int:
     """The least power of two that is at least `n`, and at least 1."""
     return 1 << max(n - 1, 0).bit_length()

@@ -10,12 +10,13 @@ from torch import Tensor
 from gradbook.fused import tiled_product
 from gradbook.fused.cross_entropy import IGNORED, column_of, gradient
 from gradbook.fused.elementary import exp, upcast
-from gradbook.fused.launch import card, ceil_div, launch
+from gradbook.fused.launch import card, launch
 from gradbook.fused.logsumexp import INF, finite
 from gradbook.fused.squash import slope, squash
 from gradbook.fused.tiled_product import pair_corner, pair_count, pair_of_logits
 from gradbook.fused.tiling import along_rows, these_rows
 from gradbook_reference import linear_cross_entropy as reference
+from gradbook_reference.pieces import ceil_div
 from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
 
 HEADROOM = tl.constexpr(reference.HEADROOM)

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from gradbook.fused.cross_entropy import IGNORED
 from gradbook.fused.elementary import exp, log1p
-from gradbook.fused.launch import ceil_div, launch
+from gradbook.fused.launch import launch
 from gradbook.fused.logsumexp import INF
 from gradbook.fused.matrix import block
 from gradbook.fused.tiling import LONE_TOKENS, alone
 from gradbook_reference import loss as reference
 from gradbook_reference.loss import EVERY_TOKEN
+from gradbook_reference.pieces import ceil_div
 from gradbook_reference.statistics import Statistics, Terms
 
 

@@ -3,7 +3,6 @@
 The tiles and the addresses are those of `rope`. A weight is read as a table whose rows are all the same.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gradbook.fused.launch import card, ceil_div, launch, next_power_of_2
+from gradbook.fused.launch import card, launch
 from gradbook.fused.matrix import block, count_blocks, rounded
 from gradbook.fused.rms_norm import sum_partials
-from gradbook.fused.rope import as_heads, as_table, load_pairs, rotate, store_pairs
+from gradbook.fused.rope import as_heads, as_table, choose_tile, load_pairs, rotate, store_pairs
+from gradbook_reference.pieces import ceil_div
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.rms_norm_rope import Variant
+
+TILE = 512  # elements for a warp: half of RoPE's, since each needs more registers here
+WARPS = 8  # on each processor in backward, each fetching the tiles of its next two turns
 
 
 @triton.jit
@@ -127,27 +130,19 @@ def backward_kernel(
                        TOKENS, HEADS, STAGES)  # fmt: skip
 
 
-def forward_settings(q_heads: int, k_heads: int, dim: int) -> tuple[int, int, int]:
-    vectors = max(512 // next_power_of_2(dim), 1)
-    heads = min(next_power_of_2(k_heads or q_heads), vectors)
-    return vectors // heads, heads, 1
-
-
-@functools.cache
-def backward_settings(q_heads: int, k_heads: int, dim: int) -> tuple[int, int, int, int, int]:
-    """A tile's tokens, heads and warps; the loop's stages; and the programs for each processor."""
-    vectors = max(2048 // next_power_of_2(dim), 1)
-    heads = min(next_power_of_2(k_heads or q_heads), vectors)
-    return vectors // heads, heads, 4, 3, 2
-
-
-def _shared(q: Tensor, cos: Tensor, sin: Tensor, v: Variant, q_heads: int, k_heads: int) -> tuple[Any, ...]:
-    """The arguments that the two kernels have in common."""
+def _plan(
+    q: Tensor, cos: Tensor, sin: Tensor, v: Variant, q_heads: int, k_heads: int
+) -> tuple[int, list[int], tuple[Any, ...], int]:
+    """The tiles of tokens, the groups of heads in q and in k, the arguments in common, and the warps."""
     shape = q.shape
-    return (
-        as_table(cos), as_table(sin), shape[0], shape[3 - v.heads_dim], v.eps, v.weight_offset,
-        q_heads, k_heads, v.round_before_weight, shape[3] // 2, v.interleaved, cos.shape[-1] < shape[3],
+    batch_size, seq_len, dim = shape[0], shape[3 - v.heads_dim], shape[3]
+    tokens, heads, _ = choose_tile(q_heads, k_heads, dim, TILE)
+    common = (
+        as_table(cos), as_table(sin), batch_size, seq_len, v.eps, v.weight_offset, q_heads, k_heads,
+        v.round_before_weight, dim // 2, v.interleaved, cos.shape[-1] < dim, tokens, heads,
     )  # fmt: skip
+    groups = [ceil_div(q_heads, heads), ceil_div(k_heads, heads)]
+    return batch_size * ceil_div(seq_len, tokens), groups, common, ceil_div(dim, TILE)
 
 
 def forward(
@@ -155,13 +150,10 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """q and k normalised and turned, in new tensors that keep their order in memory."""
     q_out, k_out, d = torch.empty_like(q), torch.empty_like(k), v.heads_dim
-    shape, k_heads = q.shape, k.shape[d]
-    tokens, heads, warps = forward_settings(shape[d], k_heads, shape[3])
-    groups = ceil_div(shape[d], heads) + ceil_div(k_heads, heads)
-    launch(forward_kernel, (ceil_div(shape[3 - d], tokens) * shape[0] * groups,), q)(
+    tiles, groups, common, warps = _plan(q, cos, sin, v, q.shape[d], k.shape[d])
+    launch(forward_kernel, (tiles * sum(groups),), q)(
         as_heads(q, d), q_weight.contiguous(), as_heads(q_out, d),
-        as_heads(k, d), k_weight.contiguous(), as_heads(k_out, d),
-        *_shared(q, cos, sin, v, shape[d], k_heads), tokens, heads, num_warps=warps,
+        as_heads(k, d), k_weight.contiguous(), as_heads(k_out, d), *common, num_warps=warps,
     )  # fmt: skip
     return q_out, k_out
 
@@ -177,37 +169,29 @@ def backward(
 
     Each is None unless `needs` asks for it and its upstream gradient is there.
     """
-    (q, k, *_, cos, sin), d, upstream = inputs, v.heads_dim, (dq_out, dk_out)
-    grads = [
+    (q, k, q_weight, k_weight, cos, sin), d = inputs, v.heads_dim
+    dq, dk, dq_weight, dk_weight = grads = [
         torch.empty_like(x) if need and dy is not None else None
-        for x, need, dy in zip(inputs, needs, upstream * 2, strict=False)
+        for x, need, dy in zip(inputs[:4], needs, (dq_out, dk_out) * 2, strict=True)
     ]
-    counts = [0 if grads[i] is None and grads[i + 2] is None else inputs[i].shape[d] for i in range(2)]
-    shape = q.shape
-    tokens, heads, warps, stages, density = backward_settings(shape[d], k.shape[d], shape[3])
-    groups = [ceil_div(n, heads) for n in counts]
-    most = max(density * card(q).processors // max(sum(groups), 1), 1)
-    workers = min(shape[0] * ceil_div(shape[3 - d], tokens), most)
-    sides = []
-    for i, (x, dy) in enumerate(zip((q, k), upstream, strict=True)):
-        dx, dw = grads[i::2]
-        shares = (
-            None if dw is None else x.new_empty(groups[i] * workers, shape[3], dtype=compute_dtype(x.dtype))
-        )
-        dx_heads = None if dx is None else as_heads(dx, d)
-        sides.append(
-            (
-                as_heads(x, d),
-                inputs[i + 2].contiguous(),
-                as_heads(x if dy is None else dy, d),
-                dx_heads,
-                shares,
-            )
-        )
+    q_heads = 0 if dq is None and dq_weight is None else q.shape[d]
+    k_heads = 0 if dk is None and dk_weight is None else k.shape[d]
+    tiles, groups, common, warps = _plan(q, cos, sin, v, q_heads, k_heads)
+    workers = min(tiles, max(WARPS * card(q).processors // max(warps * sum(groups), 1), 1))
+    q_shares, k_shares = shares = [
+        None if dw is None else q.new_empty((n * workers, q.shape[3]), dtype=compute_dtype(q.dtype))
+        for n, dw in zip(groups, grads[2:], strict=True)
+    ]
+
+    def side(x: Tensor, weight: Tensor, dy: Tensor | None, dx: Tensor | None) -> tuple[Any, ...]:
+        dy = x if dy is None else dy  # then it has no heads, and is not read
+        return as_heads(x, d), weight.contiguous(), as_heads(dy, d), None if dx is None else as_heads(dx, d)
+
     launch(backward_kernel, (workers * sum(groups),), q)(
-        *sides[0], *sides[1], *_shared(q, cos, sin, v, *counts), tokens, heads, stages, num_warps=warps
-    )
-    for side, dw in zip(sides, grads[2:], strict=True):
-        if dw is not None and side[4] is not None:
-            sum_partials(side[4], dw)
+        *side(q, q_weight, dq_out, dq), q_shares, *side(k, k_weight, dk_out, dk), k_shares,
+        *common, STAGES=3, num_warps=warps,
+    )  # fmt: skip
+    for partial_dw, dw in zip(shares, grads[2:], strict=True):
+        if partial_dw is not None and dw is not None:
+            sum_partials(partial_dw, dw)
     return grads

@@ -14,8 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.elementary import upcast
-from gradbook.fused.launch import ceil_div, launch, next_power_of_2
+from gradbook.fused.launch import launch, next_power_of_2
 from gradbook.fused.matrix import block
+from gradbook_reference.pieces import ceil_div
 from gradbook_reference.rope import empty_gradient
 
 
@@ -111,9 +112,9 @@ def rope_kernel(
 
 
 @functools.cache
-def choose_tile(q_heads: int, k_heads: int, dim: int) -> tuple[int, int, int]:
+def choose_tile(q_heads: int, k_heads: int, dim: int, elements: int = 1024) -> tuple[int, int, int]:
     """The tokens and the heads of a one-warp program, and how many such groups of heads a token has."""
-    vectors = max(1024 // next_power_of_2(dim), 1)
+    vectors = max(elements // next_power_of_2(dim), 1)
     heads = min(next_power_of_2(k_heads or q_heads), vectors)
     return vectors // heads, heads, ceil_div(q_heads, heads) + ceil_div(k_heads, heads)
 

@@ -5,9 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.elementary import upcast
-from gradbook.fused.launch import card, ceil_div, launch
+from gradbook.fused.launch import card, launch
 from gradbook.fused.matrix import count_blocks
 from gradbook.fused.tiling import at, over_tiles, this_tile
+from gradbook_reference.pieces import ceil_div
 
 
 @triton.jit(do_not_specialize=["n_rows"])

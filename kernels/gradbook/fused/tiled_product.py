@@ -12,9 +12,9 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gradbook.fused.elementary import upcast
-from gradbook.fused.launch import INTERPRETER, card, ceil_div
+from gradbook.fused.launch import INTERPRETER, card
 from gradbook_reference.linear_cross_entropy import TILE
-from gradbook_reference.pieces import has_values
+from gradbook_reference.pieces import ceil_div, has_values
 
 GROUP = tl.constexpr(16)  # rows of tiles that advance together, so that the cache keeps their operands
 

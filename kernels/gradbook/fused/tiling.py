@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gradbook.fused.launch import INTERPRETER, card, ceil_div, next_power_of_2
+from gradbook.fused.launch import INTERPRETER, card, next_power_of_2
 from gradbook.fused.matrix import block
+from gradbook_reference.pieces import ceil_div
 
 Settings = dict[str, int]
 

@@ -1,6 +1,6 @@
 // gradbook_reference/planner.py, for a scalar loss on a GPU. A test compares the two over many shapes.
 
-const TILE = 128, CHUNK = 2048, SMALL = 2 ** 26, BREAK_EVEN = 512, NARROWEST = 16;
+const TILE = 128, CHUNK = 2048, SMALL = 2 ** 26, LONG = 8 * CHUNK, BREAK_EVEN = 512, NARROWEST = 16;
 export const PARTIAL_SUMS = 8;
 
 const roundUp = (a, multiple) => Math.ceil(a / multiple) * multiple;
@@ -14,8 +14,8 @@ export function plan({ tokens, hidden, vocab, logitBytes, partialSums, fast }, w
 
   function largestChunk() {
     if (workspace === null) {
-      const chunk = CHUNK * (vocab * hidden < SMALL ? 2 : 1);
-      return (leastChunk - 2 * CHUNK) * tokenBytes > fp32DwBytes ? [2 * CHUNK, true] : [Math.max(chunk, leastChunk), false];
+      const chunk = CHUNK * (vocab * hidden < SMALL || tokens >= LONG ? 2 : 1);
+      return (leastChunk - chunk) * tokenBytes > fp32DwBytes ? [chunk, true] : [Math.max(chunk, leastChunk), false];
     }
     const fits = Math.floor(workspace / tokenBytes);
     return fits >= leastChunk ? [fits, false] : [Math.floor((workspace - fp32DwBytes) / tokenBytes), true];
