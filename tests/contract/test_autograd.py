@@ -1,6 +1,7 @@
 """What every op promises autograd and its caller."""
 
 import itertools
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -102,8 +103,14 @@ def test_each_gradient_alone(device, op):
         torch.testing.assert_close(got, want, rtol=1e-12, atol=1e-12)
 
 
+@contextmanager
+def gradients_asked_for_in_inference_mode():
+    with torch.inference_mode(), torch.enable_grad():
+        yield
+
+
 @every_op
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, gradients_asked_for_in_inference_mode])
 def test_without_gradients(device, op, mode):
     inputs = op.make(device)
     with mode():

@@ -6,8 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
 import gradbook as gb
@@ -60,6 +62,10 @@ def test_a_hook_on_a_child_runs_once(child, when):
     assert ("takes in" in str(patch)) == child.endswith("proj")
 
 
+def is_linear(layer):
+    return isinstance(layer, nn.Linear)
+
+
 class Attention(nn.Module):
     """Like Qwen3's until `twist` is set, which the probe has then not seen."""
 
@@ -71,7 +77,16 @@ class Attention(nn.Module):
 
     def forward(self, x, position_embeddings):
         twist, x = self.twist, x + 0
-        q = self.q(x.clone() if twist == "another input" else x).view(1, -1, 2, 4)
+        if twist == "a checkpoint":
+            q = checkpoint(lambda x: self.q(x), x, use_reentrant=False).view(1, -1, 2, 4)
+        else:
+            q = self.q(x.clone() if twist == "another input" else x).view(1, -1, 2, 4)
+        if twist == "a child's type and attributes":
+            self.k.factor = 2 if is_linear(self.k) else 3
+            q = q + self._modules["k"].factor
+        if twist == "another thread":
+            with ThreadPoolExecutor(1) as pool:
+                assert pool.submit(self.k, x).result().grad_fn.name() != "_ProjectionsBackward"
         if twist == "a changed input":
             x.mul_(2)
         with torch.set_grad_enabled(twist != "a projection without gradients"):
@@ -79,8 +94,16 @@ class Attention(nn.Module):
         if twist == "a second call":
             k = k + self.k(x).view(1, -1, 2, 4).mul_(3)
         with torch.set_grad_enabled(twist != "a norm without gradients"):
-            q = self.q_norm(q)
-        q, k = q.transpose(1, 2), self.k_norm(k).transpose(1, 2)
+            given, normed = q, self.q_norm(q)
+        q, k = normed.transpose(1, 2), self.k_norm(k).transpose(1, 2)
+        if twist == "a change before the transpose's use":
+            normed.mul_(2)
+        if twist == "a norm's input changed":
+            given.detach().zero_()
+        if twist == "an autograd function":
+            q = checkpoint(torch.sin, q, use_reentrant=True)
+        if twist == "no rotation":
+            return q
         if twist == "a norm's output changed in place":
             q *= 2
             k.neg_()
@@ -103,6 +126,11 @@ class Attention(nn.Module):
         "a norm without gradients",
         "a norm's output changed in place",
         "a norm's output used twice",
+        "a change before the transpose's use",
+        "a checkpoint",
+        "a child's type and attributes",
+        "another thread",
+        "no rotation",
         "keywords",
         "two epsilons",
     ],
@@ -132,6 +160,36 @@ def test_the_probe_sees_an_input_that_changes_between_projections():
     y = layer(torch.ones(1, 3, 8, requires_grad=True), torch.ones(2, 1, 3, 4).unbind())
     y.sum().backward()
     assert "_ProjectionsBackward" not in nodes(y)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize(
+    ("twist", "message"),
+    [("a norm's input changed", "changed a norm's input in place"), ("an autograd function", "norm=False")],
+)
+def test_a_use_that_cannot_be_served_is_named(twist, message):
+    layer = Attention()
+    gb.hf.patch(layer)
+    layer.twist = twist
+    with pytest.raises(RuntimeError, match=message):
+        layer(torch.ones(1, 3, 8, requires_grad=True), torch.ones(2, 1, 3, 4).unbind())
+
+
+def test_a_layer_that_does_not_rotate_gets_real_tensors():
+    seen = []
+
+    def attention(module, q, k, *args, **kwargs):
+        seen.extend([type(q), type(k)])
+        return transformers.AttentionInterface()["sdpa"](module, q, k, *args, **kwargs)
+
+    transformers.AttentionInterface.register("watched", attention)
+    model = tiny("exaone4", layer_types=["sliding_attention", "full_attention"], sliding_window=4)
+    model.config._attn_implementation = "watched"
+    expected = step(model)
+    gb.hf.patch(model)
+    assert_same(step(model), expected)
+    assert set(seen) == {torch.Tensor}
+    assert nodes(model(**batch()).loss).count("RMSNormRoPEBackward") == 1
 
 
 def test_an_error_leaves_no_stand_in_behind():

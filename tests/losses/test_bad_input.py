@@ -28,6 +28,7 @@ LOSSES = {
         ({"excluded_class": 3}, ValueError, "excluded_class is 3"),
         ({"excluded_class": -1}, ValueError, "excluded_class is -1"),
         ({"ignore_index": 1.5}, TypeError, "ignore_index is of type float"),
+        ({"ignore_index": 2**63}, ValueError, "must fit in int64"),
         ({"reduction": "avg"}, ValueError, "reduction is 'avg'"),
         ({"label_smoothing": 1.5}, ValueError, "label_smoothing is 1.5"),
         ({"z_loss": -1}, ValueError, "z_loss is -1"),

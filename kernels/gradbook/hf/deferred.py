@@ -1,8 +1,9 @@
 """A stand-in for a tensor that has not been computed yet, in the hope that an op can do without it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
@@ -16,9 +17,24 @@ OPERATORS = [f"__{name}__" for name in _NAMES.split()]
 class Deferred:
     """Any use computes the tensor first, apart from the uses that a subclass takes note of."""
 
+    switch: ClassVar[str]  # the argument of `patch` that turns it off
+    had_grad: bool  # whether gradients were on when it was put off
+    value: Tensor | None
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
+
     def tensor(self) -> Tensor:
         """The real thing."""
-        raise NotImplementedError
+        if self.had_grad and not torch.is_grad_enabled() and _is_inside_a_function():
+            raise RuntimeError(
+                f"gradbook.hf.patch: the model handed a {type(self).__name__} to a torch.autograd.Function, "
+                f"which would lose its gradient; patch it with {self.switch}=False"
+            )
+        if self.value is None:
+            with torch.set_grad_enabled(self.had_grad):
+                self.value = self.compute()
+        return self.value
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(Tensor, name):
@@ -28,6 +44,11 @@ class Deferred:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*tree_map(real, args), **tree_map(real, kwargs or {}))
+
+
+def _is_inside_a_function() -> bool:
+    """Its forward turns off both modes of differentiation, where `no_grad` turns off one."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def real(x: Any) -> Any:

@@ -62,27 +62,26 @@ class DeferredLogits(Deferred):
         source: What this was made from, and how: None for the head's own output.
     """
 
+    switch = "head"
+
     def __init__(
         self, call: Any, shape: Any, dtype: torch.dtype, transform: Transform, source: Any = None
     ) -> None:
         self.call, self.shape, self.dtype = call, torch.Size(shape), dtype
         self.transform, self.source = transform, source
         self.device, self.ndim = call.hidden.device, len(shape)
-        self.value: Any = None
+        self.had_grad, self.value = call.had_grad, None
 
-    def tensor(self) -> Tensor:
-        if self.value is None and self.source is None:
-            self.value = self.call.logits()
-        elif self.value is None:
-            source, step = self.source
-            with torch.set_grad_enabled(self.call.had_grad):
-                self.value = step(source.tensor())
-        return self.value
+    def compute(self) -> Tensor:
+        if self.source is None:
+            return self.call.logits()
+        source, step = self.source
+        return step(source.tensor())
 
     def _then(
         self, step: Callable[[Tensor], Tensor], shape: Any = None, dtype: Any = None, to: Any = None
     ) -> Any:
-        if self.call.real is not None or torch.is_grad_enabled() != self.call.had_grad:
+        if self.call.real is not None or torch.is_grad_enabled() != self.had_grad:
             return step(self.tensor())
         return DeferredLogits(
             self.call, shape or self.shape, dtype or self.dtype, to or self.transform, (self, step)

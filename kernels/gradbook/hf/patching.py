@@ -93,7 +93,7 @@ def patch(
     Args:
         model: A Hugging Face model, or a module that holds one, such as a PEFT or DDP wrapper.
         norm: Fuse RMSNorm layers.
-        rope: Fuse the rotary embedding in attention layers.
+        rope: Fuse the rotary embedding in attention layers, and save passes over memory on the way to it.
         mlp: Fuse the activation of gated MLPs and of experts.
         head: Fuse the output projection with the loss, in training mode when the model is given labels.
             Such a step has no logits: using `output.logits` raises `LogitsUnavailableError`.

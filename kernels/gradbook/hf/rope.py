@@ -10,14 +10,15 @@ import itertools
 import re
 from collections.abc import Callable, Mapping
 from types import CellType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.hf import probe
-from gradbook.hf.attention import DeferredNorm, fused_norm, probe_approach, stand_ins
+from gradbook.hf.attention import Approach, DeferredNorm, call_with_stand_ins, fused_norm
+from gradbook.hf.attention_probe import probe_approach
 from gradbook.hf.deferred import real
 from gradbook.hf.override import Override, Unfusable
 from gradbook.ops.autocast import is_autocasting
@@ -199,19 +200,27 @@ def _with_globals(function: Any, scope: dict[str, Any]) -> FunctionType:
 class FusedRope(Override):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        rebound = _rebind(self.probed)
-        self.rebound: _Rebound | None = rebound
-        self.approach = probe_approach(
-            module, lambda f: rebound.forward_with(dict.fromkeys(rebound.rotations, f))
-        )
+        self.rebound: _Rebound | None = _rebind(self.probed)
+        self.approach = self._probe_approach()
+
+    def _probe_approach(self) -> Approach:
+        rebound: Any = self.rebound
+        attention = {name: None for name, _ in rebound.used if "attention" in name.lower()}  # never to run
+
+        def forward_with(rotation: Any) -> FunctionType:
+            return rebound.forward_with(attention | dict.fromkeys(rebound.rotations, rotation))
+
+        return probe_approach(self.module, forward_with)
+
+    def for_sibling(self, module: nn.Module) -> Self | None:
+        if (sibling := super().for_sibling(module)) is not None:
+            sibling.approach = sibling._probe_approach()  # some layers of a model may not rotate at all
+        return sibling
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if self.obstacle() is not None or self.rebound is None:
             return self.stock(*args, **kwargs)
-        if torch.compiler.is_compiling():
-            return self.rebound.forward(self.module, *args, **kwargs)
-        with stand_ins(self.module, self.approach):
-            return self.rebound.forward(self.module, *args, **kwargs)
+        return call_with_stand_ins(self.rebound.forward, self.module, self.approach, args, kwargs)
 
     def obstacle(self) -> str | None:
         if (found := super().obstacle()) is None and (self.rebound is None or not self.rebound.is_current()):

@@ -72,7 +72,7 @@ class Op:
         inputs = _as_stored(inputs)
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             return self._function.apply(s, *inputs)  # it refuses what `forward` would silently drop
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             for x in inputs:
                 if x is not None and x.requires_grad:
                     return self._apply(s, *inputs)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gradbook.ops.checks import check_float, check_integer, check_tensor
 from gradbook.ops.linear_cross_entropy import linear_cross_entropy
-from gradbook.ops.loss_checks import check_integers
+from gradbook.ops.loss_checks import check_ignore_index, check_integers
 
 
 def causal_lm_loss(
@@ -83,7 +83,7 @@ def causal_lm_loss(
         check_tensor(op, "token_weights", token_weights, hidden)
         if token_weights.shape == labels.shape:
             token_weights = token_weights[..., first : first + length]
-    counted = target != check_integer(op, "ignore_index", ignore_index)
+    counted = target != check_ignore_index(op, ignore_index)
     if norm is not None:  # a NaN in an ignored token must not reach the norm's own gradients
         scored = norm(scored if l2warp else scored.where(counted[..., None], 1))
     loss_sum = linear_cross_entropy(

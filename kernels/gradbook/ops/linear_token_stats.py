@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradbook.ops.binding import Op, Tensors
-from gradbook.ops.checks import check_integer, check_number
+from gradbook.ops.checks import check_number
 from gradbook.ops.head import (
     HeadSettings,
     Run,
@@ -15,7 +15,13 @@ from gradbook.ops.head import (
     fake_gradients,
     problem,
 )
-from gradbook.ops.loss_checks import check_squash, check_target, checked_labels, saved_labels
+from gradbook.ops.loss_checks import (
+    check_ignore_index,
+    check_squash,
+    check_target,
+    checked_labels,
+    saved_labels,
+)
 from gradbook_reference import planner, token_stats
 from gradbook_reference.schedules import Head
 from gradbook_reference.statistics import Classes, Statistics, Wanted, chain
@@ -88,7 +94,7 @@ class _LogProbs(Op):
         planner.choose(problem(s, head, flat_target.shape[0], False), s.workspace_bytes, "recompute")
         # c·tanh(s·z/c)/T is the same map with the scale s/T and the cap c/T.
         cap = None if cap is None else cap / temperature
-        settings = _Settings(s, check_integer(op, "ignore_index", ignore_index), scale / temperature, cap)
+        settings = _Settings(s, check_ignore_index(op, ignore_index), scale / temperature, cap)
         return [x.view(target.shape) for x in self(settings, *head, flat_target)[: self.public]]
 
 

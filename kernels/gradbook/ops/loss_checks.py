@@ -33,6 +33,14 @@ def check_squash(op: str, logit_scale: Any, softcap: Any) -> tuple[float, float 
     return scale, cap
 
 
+def check_ignore_index(op: str, value: Any) -> int:
+    """`value` as an int that a label can be compared with."""
+    index = check_integer(op, "ignore_index", value)
+    if not -_LARGEST - 1 <= index <= _LARGEST:
+        raise ValueError(f"{op}: ignore_index is {index}, but must fit in int64")
+    return index
+
+
 def check_options(op: str, given: Options, vocab: int | None = None) -> Options:
     """`given`, with plain Python values. Without `vocab`, the excluded class is only checked from below."""
     check_choice(op, "reduction", given.reduction, ("mean", "sum", "none"))
@@ -48,7 +56,7 @@ def check_options(op: str, given: Options, vocab: int | None = None) -> Options:
     if l2warp != 0 and given.reduction == "none":
         raise ValueError(f"{op}: l2warp needs a scalar loss, but reduction is 'none'; use 'mean' or 'sum'")
     return Options(
-        check_integer(op, "ignore_index", given.ignore_index),
+        check_ignore_index(op, given.ignore_index),
         given.reduction,
         check_number(op, "label_smoothing", given.label_smoothing, low=0, high=1),
         *check_squash(op, given.logit_scale, given.softcap),
