@@ -374,10 +374,12 @@ def plain_ops(mesh):
     x, square, row, y = torch.randn(4, 4), torch.randn(4, 4), torch.rand(4), torch.arange(4)
     head = {"hidden": x, "weight": square, "bias": row}
     weights = {"class_weights": row, "token_weights": row}
+    heads = {"q": x.expand(2, 2, 4, 4), "k": x.expand(2, 2, 4, 4), "cos": x, "sin": x}
     calls = {
         gb.rms_norm: {"x": x, "weight": row},
         gb.add_rms_norm: {"x": x, "residual": x, "weight": row},
-        gb.rope: {"q": x.expand(2, 2, 4, 4), "k": x.expand(2, 2, 4, 4), "cos": x, "sin": x},
+        gb.rope: heads,
+        gb.rms_norm_rope: heads | {"q_weight": row, "k_weight": row},
         gb.swiglu: {"gate": x, "up": x},
         gb.geglu: {"gate": x, "up": x},
         gb.situ_glu: {"gate": x, "up": x},

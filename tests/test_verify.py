@@ -88,7 +88,7 @@ def test_speed_times_both():
 
 def test_without_triton_it_checks_the_reference_and_says_so():
     code = "import sys; sys.modules['triton'] = None; from gradbook.cli import main; sys.exit(main())"
-    command = [sys.executable, "-c", code, "verify", "--op", "rope,fast path"]
+    command = [sys.executable, "-c", code, "verify", "--op", "swiglu,fast path"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Triton is not installed" in result.stdout and result.stdout.split().count("ok") == 2

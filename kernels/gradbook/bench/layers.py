@@ -125,7 +125,7 @@ SIZES = {
     "situ_glu": [(16384, 14336)],
 }
 ROW_SIZES = {"cross_entropy": [(8192, 128256)], "logsumexp": [(8192, 128256)]}
-_TINY_SIZE = (8, 80)
+_TINY_SIZE = (8, 640)  # heads of 16 features: a norm over fewer cancels too much to compare
 TINY_CALL_TOKENS = 16
 
 
