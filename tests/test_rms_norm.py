@@ -73,6 +73,8 @@ def test_add_rms_norm_matches_definition(
         ((23, 769), F32),
         ((901, 64), BF16),
         ((7, 5120), BF16),
+        ((7, 12288), BF16),
+        ((7, 20480), BF16),
         ((7, WIDE), BF16),
         ((2, WIDE), F64),
     ],
@@ -86,7 +88,17 @@ def test_every_kind_of_tile(device, shape, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [(40001, 128), (4001, 896), (3001, 769), (1501, 4096), (701, 5120), (301, WIDE - 5)]
+    "shape",
+    [
+        (40001, 128),
+        (4001, 896),
+        (3001, 769),
+        (1501, 4096),
+        (701, 5120),
+        (401, 12288),
+        (601, 20480),
+        (301, WIDE - 5),
+    ],
 )
 def test_programs_that_take_many_turns(shape):
     """On a GPU, the pipeline of backward's loop fills only when the rows far outnumber the programs."""

@@ -82,6 +82,11 @@ def test_float64_kernels_round_no_option_to_float32(name, softcap):
     assert inexact[inexact == inexact.float()].tolist() == []
 
 
+@pytest.mark.parametrize("arch", offline.TARGETS)
+def test_the_widest_norm_that_holds_its_rows(arch):
+    check_fits(OPS[0], arch, size=LLAMA._replace(hidden=16384))
+
+
 def test_those_ops_launch_every_kernel():
     launched = set()
     with launch.stand_in(offline.TARGETS["sm90"].card, lambda kernel, *args, **kwargs: launched.add(kernel)):

@@ -17,6 +17,8 @@ from gradbook.fused.matrix import block, count_blocks, load, matrices, rounded, 
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.precision import compute_dtype
 
+ROOMY = tl.constexpr(8192)  # the widest row beside which backward can keep the weight in registers
+
 
 @triton.jit
 def load_weight(W, cols, n_cols, like):
@@ -55,22 +57,29 @@ def backward_kernel(
     program, programs = tl.program_id(0), tl.num_programs(0)
     cols = tl.arange(0, COLS)[None, :]
     dw = tl.zeros((ROWS, COLS), RSTD[0].dtype.element_ty)
-    w = 1.0 if W is None else load_weight(W, cols, n_cols, dw) + weight_offset
+    w = 1.0
+    if W is not None and COLS <= ROOMY:
+        w = load_weight(W, cols, n_cols, dw) + weight_offset
     for tile in tl.range(program, count_blocks(n_rows, ROWS), programs, num_stages=STAGES):
         rows = block(tile, ROWS)[:, None]
         mask = (rows < n_rows) & (cols < n_cols)
         rstd = load(RSTD, rows, 0, rows < n_rows)
         x_hat = load(X, rows, cols, mask) * rstd  # (eq: x-hat)
         dy = load(DY, rows, cols, mask)
+        x_met = rounded(x_hat, DY) if ROUND_BEFORE_WEIGHT else x_hat  # as the weight met it
+        if PARTIAL_DW is not None and COLS > ROOMY:  # first, which frees the registers of dy
+            dw += dy * x_met  # (eq: dw)
         if DX is not None:
             dx_hat = dy * w  # (eq: dx-hat)
+            if W is not None and COLS > ROOMY:  # no registers to keep it in, so it comes from the cache
+                dx_hat *= load_weight(W, cols, n_cols, dw) + weight_offset
             along = tl.sum(dx_hat * x_hat, 1, keep_dims=True) / n_cols  # (eq: along)
             dx = rstd * (dx_hat - along * x_hat)  # (eq: dx)
             if DTOTAL is not None:
                 dx += load(DTOTAL, rows, cols, mask)  # (eq: dtotal)
             store(DX, rows, cols, dx, mask)
-        if PARTIAL_DW is not None:
-            dw += dy * (rounded(x_hat, DY) if ROUND_BEFORE_WEIGHT else x_hat)  # (eq: dw)
+        if PARTIAL_DW is not None and COLS <= ROOMY:
+            dw += dy * x_met  # (eq: dw)
     if PARTIAL_DW is not None:
         share = PARTIAL_DW + program.to(tl.int64) * n_cols + cols
         tl.store(share, tl.sum(dw, 0, keep_dims=True), cols < n_cols)
@@ -109,6 +118,9 @@ def backward_tile(n_cols: int, itemsize: int, inputs: int, gpu: Card) -> tuple[T
     aligned = n_cols % 16 == 0 and itemsize < 8
     size = 4096 if aligned else 2048  # the elements of a tile for 256 threads
     cols = next_power_of_2(n_cols)
+    if aligned and cols > ROOMY.value:  # such rows are enough loads by themselves
+        rows, cols = (1, cols) if cols == 2 * ROOMY.value else (2, size)
+        return Tile(rows, cols, rows * cols // (16 * gpu.warp)), 1, gpu.processors
     if cols > (size if itemsize == 8 else 2 * size):
         cols = size
     rows = max(size // cols, 1)

@@ -157,9 +157,8 @@ def fake_gradients(head: Sequence[Tensor | None], needs: Sequence[bool]) -> list
 def _select(s: HeadSettings, labels: Labels, count: int | None) -> Selection:
     if s.keep_ignored:
         return Selection(labels, "keep")
-    capturing = (
-        labels.target.is_cuda and torch.cuda.is_current_stream_capturing()
-    )  # a replay has other labels
+    on_gpu = labels.target.is_cuda
+    capturing = on_gpu and torch.cuda.is_current_stream_capturing()  # a replay has other labels
     if not s.skip_ignored or capturing or count == _NOT_SKIPPED:
         return Selection(labels, "blank")
     return Selection(labels, "skip", count)
