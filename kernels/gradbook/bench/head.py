@@ -64,6 +64,11 @@ def three_products(inputs: Inputs) -> tuple[Tensor, Tensor]:
     return logits @ inputs["aligned_weight"], logits.T @ inputs["hidden"].detach()
 
 
+def _three_products_in_pieces(inputs: Inputs) -> None:
+    for hidden in inputs["hidden"].detach().chunk(16):
+        three_products({**inputs, "hidden": hidden})
+
+
 def _loss(
     name: str,
     arguments: tuple[str, ...] = _HEAD,
@@ -139,8 +144,10 @@ def head(settings: Settings) -> Iterator[Contest]:
         yield _contest("head", shape, cases, settings, {LONG: 2 / 3, SHORT: 2, ODD: 2}.get(shape, 1))
 
     ours = (Entry("gradbook", gb.linear_cross_entropy),)
-    endless = Case("long_sequence", _HEAD, ("d_loss",), _eager_in_pieces, ours)
-    yield _contest("head", TINY if settings.tiny else ENDLESS, [endless], settings, 1 / 6)
+    endless = Case(
+        "long_sequence", _HEAD, ("d_loss",), _eager_in_pieces, ours, Floor(_three_products_in_pieces)
+    )
+    yield _contest("head", TINY if settings.tiny else ENDLESS, [endless], settings, 1 / 3)
     tiny_call = replace(_loss("tiny_head", others=rivals[:1]), floor=None)
     yield replace(_contest("head", TINY if settings.tiny else FEW, [tiny_call], settings, 1 / 3), wall=True)
 

@@ -169,7 +169,7 @@ def _contest(
         floor=None if wall else Floor(copy, moved / (2 * copied)),
         metrics={} if wall else {"moved_mib": moved * torch.bfloat16.itemsize / 2**20},
     )
-    shape, rounds = shape_name(name, tokens, width), 2 / 3 if wall else 4 / 3
+    shape, rounds = shape_name(name, tokens, width), 2 if wall else 4 / 3  # the host's time varies most
     return Contest(suite, shape, make_inputs, (case,), settings, rounds, wall, make_floor_inputs=make_buffers)
 
 
