@@ -77,13 +77,10 @@ def _head(judge: _Judge) -> Iterator[Verdict]:
         frozen, default = (judge.row(case, shape)["memory_mib"] for case in ("frozen_weight", "default"))
         return max(frozen - default, 0) * 2**20 / (2 * hidden * vocab)
 
-    def growth(shape: str) -> float:
-        """Each against its bare products: a long call throttles the card, and a short one does not."""
-        long, usual = (
-            judge.row("long_sequence", shape),
-            judge.row("default", str(head.ENDLESS._replace(tokens=8192))),
-        )
-        return long["times_floor"] / usual["times_floor"]
+    def time_per_token(shape: str) -> float:
+        usual = head.ENDLESS._replace(tokens=8192)
+        ratio = judge.row("long_sequence", shape)["ms"] / judge.row("default", str(usual))["ms"]
+        return ratio * usual.tokens / head.ENDLESS.tokens
 
     def speed_over_liger(shape: str) -> float:
         return 1 / judge.over("workspace_128mib", "liger", rival_case="default")(shape)
@@ -99,7 +96,7 @@ def _head(judge: _Judge) -> Iterator[Verdict]:
     yield from judge("frozen weight: dW allocated (0 or 1)", _MAIN, copies_of_dw, "< 0.5")
     yield from judge("softcap: time / compile's", _MAIN, judge.over("softcap", "compile"), "≤ 1")
     yield from judge("odd vocabulary: time / compile's", [odd], time, "≤ 1")
-    yield from judge("time / three products, over that at 8,192", [str(head.ENDLESS)], growth, "≤ 1.10")
+    yield from judge("time for each token / that at 8,192", [str(head.ENDLESS)], time_per_token, "≤ 1.10")
 
 
 def _losses(judge: _Judge) -> Iterator[Verdict]:
