@@ -174,9 +174,10 @@ def exp_product(
         *operands, bias, target, stats.picked, sums, shifts, live, classes, **settings
     )
     pitch, rows = 0 if E is None else E.stride(0), 8
+    threads = 256 if width % 16 == 0 else 512  # `lift` keeps an address for each element of a ragged row
     launch(add_tiles_kernel, (ceil_div(n_rows, rows),), x)(
         sums, shifts, E, live, stats, n_rows, width, pitch,
-        ROWS=rows, TILE=reference.TILE, BLOCK=512, num_warps=256 // card(x).warp,
+        ROWS=rows, TILE=reference.TILE, BLOCK=512, num_warps=threads // card(x).warp,
     )  # fmt: skip
     return stats
 
