@@ -87,18 +87,9 @@ def lift(E, SHIFTS, row, chosen, top, n_rows, width, pitch, TILE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n_rows"])
 def add_tiles_kernel(
-    SUMS,
-    SHIFTS,
-    E,
-    LIVE,
-    out,
-    n_rows,
-    width,
-    pitch,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+    SUMS, SHIFTS, E, LIVE, out, n_rows, width, pitch,
+    ROWS: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     row, tiles = these_rows(ROWS), tl.cdiv(width, TILE)
     inside = row < n_rows
     if LIVE is not None:
@@ -110,9 +101,8 @@ def add_tiles_kernel(
         shifts = tl.load(SHIFTS + tile * n_rows + row, inside & (tile < tiles), -INF)
         sums = tl.load(SUMS + tile * n_rows + row, inside & (tile < tiles), 0)
         new_top = tl.maximum(top, tl.max(shifts, 0))  # (eq: lift)
-        rest = rest * exp(top - finite(new_top)) + tl.sum(
-            sums * exp(shifts - finite(new_top)), 0
-        )  # (eq: rest)
+        shift = finite(new_top)
+        rest = rest * exp(top - shift) + tl.sum(sums * exp(shifts - shift), 0)  # (eq: rest)
         top = new_top
     tl.store(out.top + row, top, inside)
     tl.store(out.rest + row, rest, inside)

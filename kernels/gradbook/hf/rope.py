@@ -223,9 +223,9 @@ class FusedRope(Override):
         return call_with_stand_ins(self.rebound.forward, self.module, self.approach, args, kwargs)
 
     def obstacle(self) -> str | None:
-        if (found := super().obstacle()) is None and (self.rebound is None or not self.rebound.is_current()):
+        if self.rebound is None or not self.rebound.is_current():
             return "a function that it calls has been replaced"
-        return found
+        return super().obstacle()
 
     def describe(self) -> str:
         assert self.rebound is not None

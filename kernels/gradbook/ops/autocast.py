@@ -1,5 +1,6 @@
 """What autocast means for the ops that multiply matrices."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,6 +19,11 @@ def product_dtype(x: Tensor) -> torch.dtype:
     if x.dtype != torch.float64 and is_autocasting(x):
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
+
+
+def product_operands(tensors: Iterable[Any]) -> list[Any]:
+    """Each tensor as `F.linear` would cast it. None stays None."""
+    return [x if x is None else x.to(product_dtype(x)) for x in tensors]
 
 
 def no_autocast(x: Tensor) -> AbstractContextManager[Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradbook.backends import twin, use_triton
-from gradbook.ops.autocast import is_autocasting, no_autocast, product_dtype
+from gradbook.ops.autocast import is_autocasting, no_autocast, product_operands
 from gradbook.ops.checks import check_choice, check_flag, check_float, check_integer
 from gradbook_reference import planner, schedules
 from gradbook_reference.labels import Labels
@@ -55,7 +55,7 @@ def check_head(op: str, hidden: Any, weight: Any, bias: Any, is_shard: bool = Fa
         if bias.shape != (vocab,):
             raise ValueError(f"{op}: bias has shape {tuple(bias.shape)}, but must have shape ({vocab},)")
     if is_autocasting(hidden):
-        hidden, weight, bias = [x if x is None else x.to(product_dtype(x)) for x in (hidden, weight, bias)]
+        hidden, weight, bias = product_operands((hidden, weight, bias))
     for name, x in (("weight", weight), ("bias", bias)):
         if x is not None and x.dtype != hidden.dtype:
             raise TypeError(f"{op}: {name} has dtype {x.dtype}, but must have hidden's dtype, {hidden.dtype}")

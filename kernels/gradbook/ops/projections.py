@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradbook.ops.autocast import is_autocasting, no_autocast, product_dtype
+from gradbook.ops.autocast import is_autocasting, no_autocast, product_operands
 
 
 class _Projections(torch.autograd.Function):
@@ -21,10 +21,9 @@ class _Projections(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.shape = x.shape
         ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
-        outputs = map(F.linear, [x] * len(weights), weights, biases)
-        return tuple(
-            y.detach() if y._is_view() else y for y in outputs
-        )  # a view could not be changed in place
+        outputs = [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+        # A caller could not change a view in place.
+        return tuple(y.detach() if y._is_view() else y for y in outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -50,5 +49,5 @@ def projections(x: Tensor, parameters: Sequence[Tensor | None]) -> tuple[Tensor,
     """`F.linear(x, weight, bias)` for each weight and bias, which alternate in `parameters`."""
     inputs = [x, *parameters]
     if is_autocasting(x):  # x is rounded and saved once, not once for each projection
-        inputs = [t if t is None else t.to(product_dtype(t)) for t in inputs]
+        inputs = product_operands(inputs)
     return _Projections.apply(*inputs)

@@ -147,10 +147,8 @@ class _ShardedLoss(RecomputedLoss):
         head, labels = Head(*saved[:3]), saved_labels(s.head.fused, saved[3], s.head.sorts)
         loss, classes = _loss(s, head, labels, saved[4:6])
         if len(head.weight):
-            run, terms = (
-                Run(s.head, head, labels, int(saved[6])),
-                loss.terms(Statistics(*saved[7:]), grads[0]),
-            )
+            terms = loss.terms(Statistics(*saved[7:]), grads[0])
+            run = Run(s.head, head, labels, int(saved[6]))
             dx, dw, db = run.gradients(classes, terms, needs, wide_dx=True)
         else:
             dx = head.hidden.new_zeros(head.hidden.shape, dtype=loss.dtype) if needs[0] else None
