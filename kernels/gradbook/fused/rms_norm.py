@@ -86,8 +86,12 @@ def backward_kernel(
 
 
 @triton.jit(do_not_specialize=["programs"])
-def sum_partials_kernel(PARTIAL_DW, DW, programs, n_cols, ROWS: tl.constexpr, COLS: tl.constexpr):
+def sum_partials_kernel(
+    PARTIAL_DW, DW, programs, n_cols, ROWS: tl.constexpr, COLS: tl.constexpr, EARLY: tl.constexpr = False
+):
     """The second stage of dw: the programs' shares, added in a fixed order and rounded once."""
+    if EARLY:  # it has started while the first stage was still ending
+        tl.extra.cuda.gdc_wait()
     cols = block(tl.program_id(0), COLS)
     dw = tl.zeros((ROWS, COLS), PARTIAL_DW.dtype.element_ty)
     for tile in range(count_blocks(programs, ROWS)):
@@ -131,6 +135,16 @@ def backward_tile(n_cols: int, itemsize: int, inputs: int, gpu: Card) -> tuple[T
         ahead = round(52 * 1024 / (n_cols * column_bytes))
         return tile, 1 + min(max(ahead, 2), room), gpu.processors
     return tile, 1, gpu.processors * (512 // threads)
+
+
+@functools.cache
+def second_stage(n_cols: int, gpu: Card) -> tuple[int, dict[str, int]]:
+    """The programs and the settings of `sum_partials_kernel`."""
+    cols = min(max(next_power_of_2(n_cols // gpu.processors), 8), 4096)
+    settings = {"ROWS": 8192 // cols, "COLS": cols, "EARLY": False, "num_warps": 256 // gpu.warp}
+    if gpu.arch == "sm90":  # a programmatic dependent launch: it need not wait for the kernel before it
+        settings |= {"EARLY": True, "launch_pdl": True}
+    return ceil_div(n_cols, cols), settings
 
 
 def forward(
@@ -195,8 +209,5 @@ def backward(
 def sum_partials(partial_dw: Tensor, dw: Tensor) -> None:
     """Fill dw with the sum of the rows of partial_dw."""
     programs, n_cols = partial_dw.shape
-    gpu = card(dw)
-    cols = min(max(next_power_of_2(n_cols // gpu.processors), 8), 4096)
-    launch(sum_partials_kernel, (ceil_div(n_cols, cols),), dw)(
-        partial_dw, dw, programs, n_cols, 8192 // cols, cols, num_warps=256 // gpu.warp
-    )
+    blocks, settings = second_stage(n_cols, card(dw))
+    launch(sum_partials_kernel, (blocks,), dw)(partial_dw, dw, programs, n_cols, **settings)

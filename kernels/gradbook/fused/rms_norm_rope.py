@@ -13,8 +13,17 @@ from torch import Tensor
 
 from gradbook.fused.launch import card, launch
 from gradbook.fused.matrix import block, count_blocks, rounded
-from gradbook.fused.rms_norm import sum_partials
-from gradbook.fused.rope import as_heads, as_table, choose_tile, load_pairs, rotate, store_pairs
+from gradbook.fused.rms_norm import second_stage, sum_partials_kernel
+from gradbook.fused.rope import (
+    as_heads,
+    as_table,
+    choose_tile,
+    load_pairs,
+    rotate,
+    store_pairs,
+    this_group,
+    tokens_of,
+)
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.rms_norm_rope import Variant
@@ -59,17 +68,13 @@ def forward_kernel(
     ROUND: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
-    q_groups = (q_heads + HEADS - 1) // HEADS
-    groups = q_groups + (k_heads + HEADS - 1) // HEADS
-    group, tile = tl.program_id(0) % groups, tl.program_id(0) // groups
-    batch = (tile % batch_size).to(tl.int64)
-    seq = block(tile // batch_size, TOKENS)[:, None, None]
-    if group < q_groups:
-        heads = block(group, HEADS)[None, :, None]
+    in_q, group, tile, _ = this_group(q_heads, k_heads, HEADS)
+    batch, seq = tokens_of(tile, batch_size, TOKENS)
+    heads = block(group, HEADS)[None, :, None]
+    if in_q:
         forward_tile(Q, Q_W, Q_OUT, COS, SIN, batch, seq, heads, (seq < seq_len) & (heads < q_heads),
                      eps, offset, ROUND, PAIRS, INTERLEAVED, COLUMN_PER_PAIR)  # fmt: skip
     else:
-        heads = block(group - q_groups, HEADS)[None, :, None]
         forward_tile(K, K_W, K_OUT, COS, SIN, batch, seq, heads, (seq < seq_len) & (heads < k_heads),
                      eps, offset, ROUND, PAIRS, INTERLEAVED, COLUMN_PER_PAIR)  # fmt: skip
 
@@ -86,8 +91,7 @@ def backward_tiles(
     w1, w2 = load_weight(W, first, heads, offset, dtype, PAIRS, INTERLEAVED)
     dw1, dw2 = tl.zeros_like(w1), tl.zeros_like(w2)
     for tile in tl.range(worker, batch_size * count_blocks(seq_len, TOKENS), workers, num_stages=STAGES):
-        batch = tl.cast(tile % batch_size, tl.int64)
-        seq = block(tile // batch_size, TOKENS)[:, None, None]
+        batch, seq = tokens_of(tile, batch_size, TOKENS)
         mask = (seq < seq_len) & (heads < n_heads)
         dy1, dy2 = load_pairs(DY, batch, seq, heads, mask, PAIRS, INTERLEAVED, False)
         x1, x2, rstd = normalise(X, batch, seq, heads, mask, eps, PAIRS, INTERLEAVED)
@@ -116,18 +120,28 @@ def backward_kernel(
     ROUND: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, COLUMN_PER_PAIR: tl.constexpr,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    q_groups = (q_heads + HEADS - 1) // HEADS
-    groups = q_groups + (k_heads + HEADS - 1) // HEADS
-    group, worker = tl.program_id(0) % groups, tl.program_id(0) // groups
-    workers = tl.num_programs(0) // groups
-    if group < q_groups:
+    in_q, group, worker, workers = this_group(q_heads, k_heads, HEADS)
+    if in_q:
         backward_tiles(Q, Q_W, DQ_OUT, DQ, Q_SHARES, COS, SIN, group, worker, workers, batch_size, seq_len,
                        eps, offset, q_heads, ROUND, PAIRS, INTERLEAVED, COLUMN_PER_PAIR,
                        TOKENS, HEADS, STAGES)  # fmt: skip
     else:
-        backward_tiles(K, K_W, DK_OUT, DK, K_SHARES, COS, SIN, group - q_groups, worker, workers, batch_size,
-                       seq_len, eps, offset, k_heads, ROUND, PAIRS, INTERLEAVED, COLUMN_PER_PAIR,
+        backward_tiles(K, K_W, DK_OUT, DK, K_SHARES, COS, SIN, group, worker, workers, batch_size, seq_len,
+                       eps, offset, k_heads, ROUND, PAIRS, INTERLEAVED, COLUMN_PER_PAIR,
                        TOKENS, HEADS, STAGES)  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["q_rows", "k_rows"])
+def sum_shares_kernel(
+    Q_SHARES, DQ_W, q_rows, K_SHARES, DK_W, k_rows, dim,
+    ROWS: tl.constexpr, COLS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """RMSNorm's second stage, for both weights in one launch."""
+    if tl.program_id(1) == 0:
+        if DQ_W is not None:
+            sum_partials_kernel(Q_SHARES, DQ_W, q_rows, dim, ROWS, COLS, EARLY)
+    elif DK_W is not None:
+        sum_partials_kernel(K_SHARES, DK_W, k_rows, dim, ROWS, COLS, EARLY)
 
 
 def _plan(
@@ -178,7 +192,7 @@ def backward(
     k_heads = 0 if dk is None and dk_weight is None else k.shape[d]
     tiles, groups, common, warps = _plan(q, cos, sin, v, q_heads, k_heads)
     workers = min(tiles, max(WARPS * card(q).processors // max(warps * sum(groups), 1), 1))
-    q_shares, k_shares = shares = [
+    q_shares, k_shares = [
         None if dw is None else q.new_empty((n * workers, q.shape[3]), dtype=compute_dtype(q.dtype))
         for n, dw in zip(groups, grads[2:], strict=True)
     ]
@@ -191,7 +205,10 @@ def backward(
         *side(q, q_weight, dq_out, dq), q_shares, *side(k, k_weight, dk_out, dk), k_shares,
         *common, STAGES=3, num_warps=warps,
     )  # fmt: skip
-    for partial_dw, dw in zip(shares, grads[2:], strict=True):
-        if partial_dw is not None and dw is not None:
-            sum_partials(partial_dw, dw)
+    if dq_weight is not None or dk_weight is not None:
+        blocks, settings = second_stage(q.shape[3], card(q))
+        launch(sum_shares_kernel, (blocks, 2), q)(
+            q_shares, dq_weight, groups[0] * workers, k_shares, dk_weight, groups[1] * workers, q.shape[3],
+            **settings,
+        )  # fmt: skip
     return grads

@@ -88,6 +88,22 @@ def turn(
         tl.store(features(Y, batch, seq, heads, cols), rest, mask)  # (eq: rest)
 
 
+@triton.jit
+def this_group(q_heads: tl.constexpr, k_heads: tl.constexpr, HEADS: tl.constexpr):
+    """Whether this program's heads are in q; their group there; its rank in that group, and of how many."""
+    q_groups = (q_heads + HEADS - 1) // HEADS
+    groups = q_groups + (k_heads + HEADS - 1) // HEADS
+    group, rank = tl.program_id(0) % groups, tl.program_id(0) // groups
+    in_q = group < q_groups
+    return in_q, tl.where(in_q, group, group - q_groups), rank, tl.num_programs(0) // groups
+
+
+@triton.jit
+def tokens_of(tile, batch_size, TOKENS: tl.constexpr):
+    """The sample and the positions of a tile of tokens."""
+    return tl.cast(tile % batch_size, tl.int64), block(tile // batch_size, TOKENS)[:, None, None]
+
+
 @triton.jit(do_not_specialize=["batch_size", "seq_len"])
 def rope_kernel(
     Q, K, Q_OUT, K_OUT, COS, SIN, batch_size, seq_len, q_heads: tl.constexpr, k_heads: tl.constexpr,
@@ -95,18 +111,14 @@ def rope_kernel(
     TRANSPOSE: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
     """Forward; and with TRANSPOSE, backward. Programs that share rows of the tables are neighbours."""
-    q_groups = (q_heads + HEADS - 1) // HEADS
-    groups = q_groups + (k_heads + HEADS - 1) // HEADS
-    group, tile = tl.program_id(0) % groups, tl.program_id(0) // groups
-    batch = (tile % batch_size).to(tl.int64)
-    seq = block(tile // batch_size, TOKENS)[:, None, None]
+    in_q, group, tile, _ = this_group(q_heads, k_heads, HEADS)
+    batch, seq = tokens_of(tile, batch_size, TOKENS)
+    heads = block(group, HEADS)[None, :, None]
     live = seq < seq_len
-    if group < q_groups:
-        heads = block(group, HEADS)[None, :, None]
+    if in_q:
         turn(Q, Q_OUT, COS, SIN, batch, seq, heads, live & (heads < q_heads),
              PAIRS, REST, INTERLEAVED, COLUMN_PER_PAIR, TRANSPOSE)  # fmt: skip
     else:
-        heads = block(group - q_groups, HEADS)[None, :, None]
         turn(K, K_OUT, COS, SIN, batch, seq, heads, live & (heads < k_heads),
              PAIRS, REST, INTERLEAVED, COLUMN_PER_PAIR, TRANSPOSE)  # fmt: skip
 
