@@ -81,6 +81,8 @@ class Attention(nn.Module):
             q = checkpoint(lambda x: self.q(x), x, use_reentrant=False).view(1, -1, 2, 4)
         else:
             q = self.q(x.clone() if twist == "another input" else x).view(1, -1, 2, 4)
+        if twist == "a skipped projection":
+            return q
         if twist == "a child's type and attributes":
             self.k.factor = 2 if is_linear(self.k) else 3
             q = q + self._modules["k"].factor
@@ -131,6 +133,7 @@ class Attention(nn.Module):
         "a child's type and attributes",
         "another thread",
         "no rotation",
+        "a skipped projection",
         "keywords",
         "two epsilons",
     ],
@@ -150,6 +153,17 @@ def test_any_other_use_gets_what_the_child_would_give(twist):
         results.append((y, torch.autograd.grad(y.square().sum(), leaves, allow_unused=True)))
     assert_close(*results, rtol=1e-4, atol=1e-4)
     assert twist or {"RMSNormRoPEBackward", "_ProjectionsBackward"} <= set(nodes(y))
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize(("twist", "calls"), [(None, 1), ("a skipped projection", 0)])
+def test_a_hook_on_a_parameter_runs_only_for_a_gradient(name, twist, calls):
+    layer, hook = Attention(), mock.Mock(side_effect=torch.neg)
+    gb.hf.patch(layer)
+    layer.twist = twist
+    getattr(layer.k, name).register_hook(hook)
+    layer(torch.ones(1, 3, 8, requires_grad=True), torch.ones(2, 1, 3, 4).unbind()).sum().backward()
+    assert hook.call_count == calls
 
 
 def test_the_probe_sees_an_input_that_changes_between_projections():

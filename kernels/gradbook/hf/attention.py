@@ -88,6 +88,11 @@ class _StandIn:
         return self._child(*args, **kwargs) if output is None else output
 
 
+def _watches_gradients(layer: nn.Module) -> bool:
+    """If this call went on to skip the layer, a hook on one of its parameters would be handed None."""
+    return any(p is not None and p._backward_hooks for p in layer._parameters.values())
+
+
 class _Siblings:
     """The projections of one input. The first to be called computes them all."""
 
@@ -98,7 +103,7 @@ class _Siblings:
         self.outputs: dict[nn.Module, Tensor] = {}
 
     def answer(self, layer: nn.Module, x: Any) -> Tensor | None:
-        if self.x is None and can_share(self.layers, x):
+        if self.x is None and can_share(self.layers, x) and not any(map(_watches_gradients, self.layers)):
             self.x, self.state = x, (x._version, modes(x))
             self.outputs = dict(zip(self.layers, shared_projections(self.layers, x), strict=True))
         elif layer not in self.outputs or x is not self.x or self.state != (x._version, modes(x)):
