@@ -68,7 +68,8 @@ class _Judge:
 
 
 def _head(judge: _Judge) -> Iterator[Verdict]:
-    short, long, odd = map(str, (head.SHORT, head.LONG, head.ODD))
+    short, long, odd, endless = map(str, (head.SHORT, head.LONG, head.ODD, head.ENDLESS))
+    usual = head.ENDLESS._replace(tokens=8192)
     time, memory = judge.over("default", "compile"), judge.over("default", "compile", "memory_mib")
     over_default = partial(judge.over, rival="gradbook", rival_case="default")
 
@@ -77,10 +78,11 @@ def _head(judge: _Judge) -> Iterator[Verdict]:
         frozen, default = (judge.row(case, shape)["memory_mib"] for case in ("frozen_weight", "default"))
         return max(frozen - default, 0) * 2**20 / (2 * hidden * vocab)
 
+    def growth(figure: str, shape: str) -> float:
+        return judge.row("long_sequence", shape)[figure] / judge.row("default", str(usual))[figure]
+
     def time_per_token(shape: str) -> float:
-        usual = head.ENDLESS._replace(tokens=8192)
-        ratio = judge.row("long_sequence", shape)["ms"] / judge.row("default", str(usual))["ms"]
-        return ratio * usual.tokens / head.ENDLESS.tokens
+        return growth("ms", shape) * usual.tokens / head.ENDLESS.tokens
 
     def speed_over_liger(shape: str) -> float:
         return 1 / judge.over("workspace_128mib", "liger", rival_case="default")(shape)
@@ -96,7 +98,9 @@ def _head(judge: _Judge) -> Iterator[Verdict]:
     yield from judge("frozen weight: dW allocated (0 or 1)", _MAIN, copies_of_dw, "< 0.5")
     yield from judge("softcap: time / compile's", _MAIN, judge.over("softcap", "compile"), "≤ 1")
     yield from judge("odd vocabulary: time / compile's", [odd], time, "≤ 1")
-    yield from judge("time for each token / that at 8,192", [str(head.ENDLESS)], time_per_token, "≤ 1.10")
+    yield from judge("time for each token / that at 8,192", [endless], time_per_token, "≤ 1.10")
+    over_floor = partial(growth, "times_floor")
+    yield from judge("time / three products, over that at 8,192", [endless], over_floor, "≤ 1.10")
 
 
 def _losses(judge: _Judge) -> Iterator[Verdict]:
