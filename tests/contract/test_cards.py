@@ -89,6 +89,16 @@ def test_the_widest_norm_that_holds_its_rows(arch):
     check_fits(OPS[0], arch, size=LLAMA._replace(hidden=16384))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rounds", [False, True])
+@pytest.mark.parametrize("hidden", [16, 64, 512, 896, 2304])
+@pytest.mark.parametrize("function", [gb.rms_norm, gb.add_rms_norm])
+def test_norms_whose_tiles_have_several_rows(function, hidden, rounds):
+    inputs = ("x", "gain") if function is gb.rms_norm else ("x", "x", "gain")
+    norm = Op("norm", partial(function, round_before_weight=rounds), inputs)
+    check_fits(norm, "sm90", tokens=16384, size=Size(hidden, 16, 1))
+
+
 def test_those_ops_launch_every_kernel():
     launched = set()
     with launch.stand_in(offline.TARGETS["sm90"].card, lambda kernel, *args, **kwargs: launched.add(kernel)):

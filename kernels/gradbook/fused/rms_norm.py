@@ -129,6 +129,8 @@ def backward_tile(n_cols: int, itemsize: int, inputs: int, gpu: Card) -> tuple[T
         cols = size
     rows = max(size // cols, 1)
     threads = 256 * rows * cols // size
+    if aligned and itemsize == 2 and cols <= size and gpu.arch == "sm90":
+        rows *= 2  # still no spill, and half as many turns wait for their sums
     tile, column_bytes = Tile(rows, cols, threads // gpu.warp), rows * itemsize * inputs
     room = 128 * 1024 // (cols * column_bytes)
     if aligned and 0 < n_cols <= cols and room >= 2 and gpu.arch in ("sm80", "sm90", "sm100"):
