@@ -130,7 +130,7 @@ def backward_tile(n_cols: int, itemsize: int, inputs: int, gpu: Card) -> tuple[T
     rows = max(size // cols, 1)
     threads = 256 * rows * cols // size
     if aligned and itemsize == 2 and cols <= size and gpu.arch == "sm90":
-        rows *= 2  # still no spill, and half as many turns wait for their sums
+        rows *= 2  # the registers allow it, and half as many turns wait for their sums
     tile, column_bytes = Tile(rows, cols, threads // gpu.warp), rows * itemsize * inputs
     room = 128 * 1024 // (cols * column_bytes)
     if aligned and 0 < n_cols <= cols and room >= 2 and gpu.arch in ("sm80", "sm90", "sm100"):
@@ -144,7 +144,7 @@ def second_stage(n_cols: int, gpu: Card) -> tuple[int, dict[str, int]]:
     """The programs and the settings of `sum_partials_kernel`."""
     cols = min(max(next_power_of_2(n_cols // gpu.processors), 8), 4096)
     settings = {"ROWS": 8192 // cols, "COLS": cols, "EARLY": False, "num_warps": 256 // gpu.warp}
-    if gpu.arch == "sm90":  # a programmatic dependent launch: it need not wait for the kernel before it
+    if gpu.arch == "sm90":  # a programmatic dependent launch: it may start before the first stage ends
         settings |= {"EARLY": True, "launch_pdl": True}
     return ceil_div(n_cols, cols), settings
 
