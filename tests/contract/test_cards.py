@@ -34,7 +34,8 @@ def check_fits(op, arch, **how):
     assert launches
     for compiled in {compiled.kernel.hash: compiled for compiled in launches}.values():
         assert compiled.kernel.metadata.shared <= offline.TARGETS[arch].shared_bytes, compiled.name
-        assert compiled.grid[1:] in ((), (2,))  # those axes stop at 65,535, so no size may lie on them
+        # The other two axes stop at 65,535, so no size may lie on them. One kernel picks q or k there.
+        assert compiled.grid[1:] == ((2,) if compiled.name == "sum_shares_kernel" else ()), compiled.name
         starts_early = getattr(compiled.kernel.metadata, "launch_pdl", False)
         assert starts_early == ("griddepcontrol.wait" in compiled.kernel.asm.get("ptx", "")), compiled.name
         if arch == "sm90":
