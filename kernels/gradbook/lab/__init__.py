@@ -19,15 +19,8 @@ from gradbook.lab.figures import INK, figure
 from gradbook.lab.memory import MemoryMeter, measure, shapes_only
 from gradbook.lab.naming import GiB, KiB, MiB, format_bytes
 from gradbook.lab.output import BLUE, GRAY, GREEN, ORANGE, PALETTE, PURPLE, RED, have_triton
-from gradbook.lab.plots import (
-    H100,
-    plot_bars,
-    plot_memory,
-    plot_programs,
-    plot_roofline,
-    plot_saved,
-    plot_traffic,
-)
+from gradbook.lab.plots import plot_bars, plot_memory, plot_programs, plot_saved, plot_traffic
+from gradbook.lab.roofline import H100, plot_roofline
 from gradbook.lab.source import panes
 from gradbook.lab.tables import Noisy, table
 from gradbook.lab.traffic import run_kernel, trace
