@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import gradbook as gb
 from every_op import OPS, assert_same_bits, every_op, leaves, run, upstream_for
@@ -158,6 +158,39 @@ def test_activation_checkpointing(kernel_device, op, reentrant):
     outputs = checkpoint(lambda *xs: tuple(op(*xs)), *inputs, use_reentrant=reentrant)
     torch.autograd.backward(outputs, upstream_for(outputs))
     assert_same_bits([x.grad for x in leaves(inputs)], want[len(outputs) :])
+
+
+@every_op
+@pytest.mark.parametrize("mutation", [False, True])
+def test_selective_checkpointing_that_keeps_every_matmul(device, op, mutation):
+    def policy(ctx, function, *args, **kwargs):
+        keeps = function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
+        return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
+
+    def region(*xs):  # its backward needs the op's outputs
+        return [y.tanh() for y in op(*xs)]
+
+    inputs = op.make(device)
+    contexts = partial(create_selective_checkpoint_contexts, policy, allow_cache_entry_mutation=mutation)
+    got = run(partial(checkpoint, region, use_reentrant=False, context_fn=contexts), inputs)
+    assert_same_bits(got, run(region, inputs))
+
+
+@every_op
+@pytest.mark.parametrize("layout", ["stepped", "reversed"])
+def test_a_saved_tensor_hook_may_return_other_strides(device, op, layout):
+    def unpack(x):
+        if layout == "stepped":
+            return torch.stack([x, torch.full_like(x, 7)], -1)[..., 0]
+        backwards = list(reversed(range(x.ndim)))
+        return x.permute(backwards).contiguous().permute(backwards)
+
+    inputs = op.make(device, torch.float64)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+        outputs = op(*inputs)
+    upstream = upstream_for(outputs)
+    got = torch.autograd.grad(outputs, leaves(inputs), upstream)
+    torch.testing.assert_close(got, run(op, inputs)[len(outputs) :], rtol=1e-12, atol=1e-12)
 
 
 @every_op

@@ -1,12 +1,15 @@
 """Small inputs on which a plausible loss kernel is silently wrong, each with its right value."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gradbook as gb
 from gradbook.backends import use_triton
+from gradbook.lab.memory import MemoryMeter
 from gradbook_reference import linear_cross_entropy
 from gradbook_reference.statistics import Classes, Terms
 
@@ -323,3 +326,46 @@ def test_more_tokens_than_one_group_of_tiles(kernel_device):
     zero, out = x.new_zeros(len(x)), x.new_zeros(len(x), len(weight))
     gradient_product(x, weight, None, zero.long(), Classes(), Terms(zero, zero + 1, zero), out)
     torch.testing.assert_close(out[:, 1:], torch.exp(x @ weight[1:].T), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_sum_divided_by_a_count_of_zero_has_zero_gradients(device, how, compiled):
+    inputs = [leaf(torch.randn(shape), device) for shape in ((2, 8), (3, 8), (3,))]
+    target = torch.full((2,), -100, device=device)
+
+    def mean(x, weight, bias):  # as transformers takes it
+        total = gb.linear_cross_entropy(x, weight, target, bias=bias, reduction="sum", **how)
+        return total / (target != -100).sum()
+
+    torch._dynamo.reset()
+    loss = (torch.compile(mean, backend="aot_eager", fullgraph=True) if compiled else mean)(*inputs)
+    assert not any(grad.any() for grad in torch.autograd.grad(loss, inputs))
+
+
+def test_an_infinite_upstream_gradient_still_shows_where_a_token_counts(device, how):
+    x, weight = (leaf(torch.randn(shape), device) for shape in ((2, 8), (3, 8)))
+    loss = gb.linear_cross_entropy(x, weight, torch.tensor([1, -100], device=device), **how)
+    dx, dw = torch.autograd.grad(loss * math.inf, (x, weight))
+    assert not dx[0].isfinite().any() and not dw.isfinite().any() and not dx[1].any()
+
+
+def test_precomputed_gradients_are_dropped_and_offloaded_like_any_saved_tensor(device):
+    x, weight = (leaf(torch.randn(shape), device) for shape in ((2, 64), (512, 64)))
+    loss = partial(gb.linear_cross_entropy, target=torch.tensor([0, 1], device=device))
+    with MemoryMeter() as meter:
+        total = sum(checkpoint(loss, x, weight, use_reentrant=False) for _ in range(20))
+    assert meter.live < weight.nbytes / 8
+    torch.testing.assert_close(*(torch.autograd.grad(y, weight) for y in (total, 20 * loss(x, weight))))
+
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: shapes.append(saved.shape), lambda _: None):
+        loss(x, weight)
+    assert shapes == [x.shape, weight.shape]
+
+
+def test_the_last_backward_makes_no_copy_of_dw(device):
+    x, weight = (leaf(torch.randn(shape), device) for shape in ((2, 64), (512, 64)))
+    loss = gb.linear_cross_entropy(x, weight, torch.tensor([0, 1], device=device))
+    address = loss.grad_fn.saved_tensors[1].data_ptr()
+    (loss / 4).backward()
+    assert weight.grad.data_ptr() == address

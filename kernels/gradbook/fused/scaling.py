@@ -27,7 +27,8 @@ def scale_in_place_kernel(X, FACTOR, size, BLOCK: tl.constexpr):
     if factor != 1:  # the usual factor costs no traffic, and the host never has to know
         for block in range(tl.program_id(0), count_blocks(size, BLOCK), tl.num_programs(0)):
             i = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-            tl.store(X + i, upcast(tl.load(X + i, i < size)) * factor, i < size)  # (eq: late)
+            x = upcast(tl.load(X + i, i < size))
+            tl.store(X + i, tl.where(x == 0, 0, x * factor), i < size)  # (eq: late)
 
 
 def scale_rows(x: Tensor, scale: Tensor, out: Tensor) -> Tensor:

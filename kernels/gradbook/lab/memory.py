@@ -69,7 +69,6 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-@functools.cache  # one mode for all blocks, so that they can share tensors
 @functools.cache  # one mode for all blocks: another would copy an earlier block's tensors, and count them
 def shapes_only() -> FakeTensorMode:
     """A `with` block whose new tensors have shapes and dtypes but no memory, so that any size is free.

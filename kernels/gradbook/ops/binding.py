@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from gradbook.ops.checks import is_pending
 
@@ -32,6 +33,8 @@ class Op:
         differentiable: How many of the outputs, from the first, carry a gradient.
         saves_on_host: Whether forward hands backward a CPU tensor. The compiler then keeps the op out of the
             CUDA graphs that it records itself, which hold tensors of one device alone.
+        reuses_buffers: Whether forward writes its matmuls into a workspace. Selective checkpointing would
+            cache such a result and skip the write, so it is shown the custom op instead.
     """
 
     name: ClassVar[str]
@@ -39,6 +42,7 @@ class Op:
     settings: ClassVar[Any]
     differentiable: ClassVar[int] = 1
     saves_on_host: ClassVar[bool] = False
+    reuses_buffers: ClassVar[bool] = False
 
     def forward(self, s: Any, *inputs: Any) -> Tensors:
         """The outputs, then anything else that backward needs: new tensors that share no memory, or None."""
@@ -67,7 +71,7 @@ class Op:
         self.custom_op = self._bind_custom_op()
 
     def __call__(self, s: Any, *inputs: Any) -> Tensors:
-        if is_tracing():
+        if is_tracing() or (self.reuses_buffers and _is_checkpointing_selectively()):
             return _from_list(self.custom_op(*inputs, *flatten(s)))
         inputs = _as_stored(inputs)
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
@@ -86,13 +90,8 @@ class Op:
         if len(outputs) > self.differentiable:
             ctx.mark_non_differentiable(*[x for x in outputs[self.differentiable :] if x is not None])
 
-    def eager_forward(self, ctx: Any, s: Any, inputs: Tensors) -> Tensors:
-        """Forward outside the compiler. An op that manages its own buffers overrides these three."""
-        outputs = self.forward(s, *inputs)
-        self.remember(ctx, s, inputs, outputs)
-        return outputs
-
     def eager_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
+        """Backward outside the compiler. An op that writes over what it saved overrides this."""
         return self.backward(ctx.settings, needs, saved, grads)
 
     def traced_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
@@ -104,7 +103,10 @@ class Op:
         grads = _as_stored(tuple(grads[: self.differentiable]))
         if grads[0] is None and all(grad is None for grad in grads):
             return [None] * len(needs)
-        saved = ctx.saved_tensors
+        # A saved-tensor hook may return any strides. Kernels take a matrix's strides, but not a vector's.
+        saved = _as_stored(
+            tuple(x if x is None or x.ndim != 1 else x.contiguous() for x in ctx.saved_tensors)
+        )
         if not torch.is_grad_enabled():
             return backward(ctx, needs, saved, grads)
         with torch.no_grad():  # create_graph=True
@@ -113,7 +115,9 @@ class Op:
 
     def _bind_function(self) -> Any:
         def forward(ctx: Any, s: Any, *inputs: Any) -> Tensors:
-            return tuple(self.eager_forward(ctx, s, inputs))
+            outputs = self.forward(s, *inputs)
+            self.remember(ctx, s, inputs, outputs)
+            return tuple(outputs)
 
         def backward(ctx: Any, *grads: Any) -> Tensors:
             return None, *self._differentiate(self.eager_backward, ctx, ctx.needs_input_grad[1:], grads)
@@ -164,6 +168,17 @@ def is_tracing() -> bool:
     return torch.compiler.is_compiling() or (
         torch._C._len_torch_dispatch_stack() > 0 and get_proxy_mode() is not None
     )
+
+
+def _is_checkpointing_selectively() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0 and any(
+        type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()
+    )
+
+
+def graph_is_retained() -> bool:
+    """Whether the backward pass that is running may be followed by another over the same graph."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def flatten(s: Any) -> list[Any]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gradbook.backends import twin, use_triton
@@ -24,13 +25,8 @@ class _GLULinear(Op):
     def forward(self, s: Settings, *inputs: Any) -> Tensors:
         gate, up, weight, bias = inputs
         h = twin("glu", s.fused).forward(gate, up, *s[1:]).to(weight.dtype)
-        # F.linear may return a view, which a caller could not then add to in place.
-        y = h.new_empty((*h.shape[:-1], weight.shape[0]))
-        if bias is None:
-            torch.mm(_rows(h), weight.t(), out=_rows(y))
-        else:
-            torch.addmm(bias, _rows(h), weight.t(), out=_rows(y))
-        return (y,)
+        y = F.linear(_rows(h), weight, bias).view(*h.shape[:-1], weight.shape[0])
+        return (y.detach(),)  # autograd would not let a caller change a view in place
 
     def saved(self, s: Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
         return inputs[:3]

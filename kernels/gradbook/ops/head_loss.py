@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from gradbook.backends import twin
-from gradbook.ops.binding import Op, Tensors
+from gradbook.ops.binding import Op, Tensors, graph_is_retained
 from gradbook.ops.head import HeadSettings, Run, fake_gradients
 from gradbook.ops.loss_checks import checked_labels, saved_labels
 from gradbook.ops.loss_outputs import NO_REPORT, PUBLIC, fake_outputs, public_outputs
 from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Loss, Options
-from gradbook_reference.precision import compute_dtype, upcast
+from gradbook_reference.precision import compute_dtype
+from gradbook_reference.scaling import scaled
 from gradbook_reference.schedules import Head
 from gradbook_reference.statistics import Statistics
 
@@ -56,6 +60,7 @@ class RecomputedLoss(Op):
 
     name = "linear_cross_entropy_recompute"
     saves_on_host = True  # the count of tokens
+    reuses_buffers = True
     inputs = _INPUTS
     settings = LossSettings
 
@@ -83,16 +88,15 @@ class RecomputedLoss(Op):
 
 
 class _PrecomputedLoss(Op):
-    """Forward makes the gradients, for an upstream gradient of 1. Backward only scales them."""
+    """Forward makes the gradients, for an upstream gradient of 1, and saves them. Backward scales them."""
 
     name = "linear_cross_entropy_precompute"
+    reuses_buffers = True
     inputs = _INPUTS
     settings = LossSettings
 
     def forward(self, s: LossSettings, *inputs: Any) -> Tensors:
-        return self._run(s, *_start(s, inputs))
-
-    def _run(self, s: LossSettings, run: Run, loss: Loss) -> Tensors:
+        run, loss = _start(s, inputs)
         stats, gradients = run.precompute(loss, s.early)
         report = loss.report(run.tokens.spread_all(stats)) if s.options.return_stats else NO_REPORT
         return loss.value(stats, run.tokens.index()), *report, *gradients
@@ -100,32 +104,20 @@ class _PrecomputedLoss(Op):
     def fake_forward(self, s: LossSettings, *inputs: Any) -> Tensors:
         return *fake_outputs(s.options, inputs[0], inputs[3])[0], *fake_gradients(inputs[:3], s.early)
 
-    # Compiled, the gradients are ordinary saved tensors, and the compiler reuses their memory where it may.
-
     def saved(self, s: LossSettings, inputs: Tensors, outputs: Tensors) -> Tensors:
         return outputs[PUBLIC:]
 
     def traced_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        return *(None if x is None else (upcast(x) * grads[0]).to(x.dtype) for x in saved), *_CONSTANTS
-
-    # Eagerly, scaling into a copy would double dW's memory. So the first backward scales the buffers in place
-    # and gives them away, and a later one makes them again from the inputs.
-
-    def eager_forward(self, ctx: Any, s: LossSettings, inputs: Tensors) -> Tensors:
-        run, loss = _start(s, inputs)
-        outputs = self._run(s, run, loss)
-        ctx.settings, ctx.gradients, ctx.count = s, outputs[PUBLIC:], run.count()
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[:3], loss.target, *inputs[4:])
-        ctx.mark_non_differentiable(*[x for x in outputs[1:PUBLIC] if x is not None])
-        return outputs[:PUBLIC]
+        return *(None if x is None else scaled(x, grads[0]).to(x.dtype) for x in saved), *_CONSTANTS
 
     def eager_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        s, gradients, ctx.gradients = ctx.settings, ctx.gradients, None
-        if gradients is None:
-            gradients = self._run(s, *_resume(s, saved, ctx.count))[PUBLIC:]
-        scale = twin("scaling", s.head.fused).scale_in_place
-        return *(None if x is None else scale(x, grads[0]) for x in gradients), *_CONSTANTS
+        """A scaled copy would double dW's memory, so a graph's last backward scales the saved tensors."""
+        scale, copy = twin("scaling", ctx.settings.head.fused).scale_in_place, graph_is_retained()
+
+        def finish(x: Tensor) -> Tensor:
+            return scale(x.clone(memory_format=torch.contiguous_format) if copy else x.contiguous(), grads[0])
+
+        return *(None if x is None else finish(x) for x in saved), *_CONSTANTS
 
 
 RECOMPUTED_LOSS = RecomputedLoss()

@@ -40,6 +40,7 @@ class _LogProbs(Op):
     inputs = ("hidden", "weight", "bias", "target")
     settings = _Settings
     saves_on_host = True  # the count of tokens
+    reuses_buffers = True
     wanted = Wanted()
     public = 1  # how many outputs are the caller's
 
