@@ -76,6 +76,7 @@ def precompute(
     head: Head,
     tokens: Selection,
     loss: Loss,
+    wanted: Wanted,
     needs: Sequence[bool],
     *,
     chunk: int,
@@ -83,7 +84,7 @@ def precompute(
     fp32_dw: bool,
 ) -> tuple[Statistics, Gradients]:
     """The selected tokens' statistics, and a scalar loss's gradients, in one go, by chunks of tokens."""
-    (hidden, weight, bias), classes, wanted = head, loss.classes, loss.options.wanted
+    (hidden, weight, bias), classes = head, loss.classes
     wide = compute_dtype(hidden.dtype)
     dx = hidden.new_empty(tokens.count, hidden.shape[1]) if needs[0] else None
     dw = weight.new_empty(weight.shape, dtype=wide if fp32_dw else weight.dtype) if needs[1] else None

@@ -113,13 +113,13 @@ class Run:
         """`count`, in a form that autograd can save."""
         return torch.tensor(self.count(), device="cpu")
 
-    def precompute(self, loss: Loss, needs: Sequence[bool]) -> tuple[Statistics, Gradients]:
+    def precompute(self, loss: Loss, wanted: Wanted, needs: Sequence[bool]) -> tuple[Statistics, Gradients]:
         """The statistics are those of the selected tokens alone."""
         sizes = problem(self.s, self.head, len(self.head.hidden), needs[1])
         plan = planner.plan(sizes, self.s.workspace_bytes, "precompute")  # before the count is known
         with no_autocast(self.head.hidden):
             return schedules.precompute(
-                self.worker, self.head, self.tokens, loss, needs,
+                self.worker, self.head, self.tokens, loss, wanted, needs,
                 chunk=min(plan.step, self.tokens.count), pitch=sizes.pitch, fp32_dw=plan.fp32_dw,
             )  # fmt: skip
 

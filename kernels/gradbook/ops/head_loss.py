@@ -97,7 +97,7 @@ class _PrecomputedLoss(Op):
 
     def forward(self, s: LossSettings, *inputs: Any) -> Tensors:
         run, loss = _start(s, inputs)
-        stats, gradients = run.precompute(loss, s.early)
+        stats, gradients = run.precompute(loss, s.options.wanted, s.early)
         report = loss.report(run.tokens.spread_all(stats)) if s.options.return_stats else NO_REPORT
         return loss.value(stats, run.tokens.index()), *report, *gradients
 
@@ -105,7 +105,7 @@ class _PrecomputedLoss(Op):
         return *fake_outputs(s.options, inputs[0], inputs[3])[0], *fake_gradients(inputs[:3], s.early)
 
     def saved(self, s: LossSettings, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return outputs[PUBLIC:]
+        return outputs[-3:]
 
     def traced_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
         return *(None if x is None else scaled(x, grads[0]).to(x.dtype) for x in saved), *_CONSTANTS
