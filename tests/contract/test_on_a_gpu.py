@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def python(script, *before):
-    paths = [str(ROOT / folder) for folder in ("kernels", "reference", "tests")]
+    paths = [str(ROOT / folder) for folder in ("kernels", "reference", "tests/support")]
     command = [*before, sys.executable, "-c", f"import sys; sys.path[:0] = {paths}\n{script}"]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
-LESSONS = sorted((Path(__file__).parents[1] / "lessons").glob("*.ipynb"))
+LESSONS = sorted((Path(__file__).parents[2] / "lessons").glob("*.ipynb"))
 FOLDED = {"folded", "checker", "solution"}
 EQUATION = re.compile(r"(?:<!-- eq: ([^>]*?) -->\n\n)?^\$\$\n(.*?)\n\$\$$", re.MULTILINE | re.DOTALL)
 

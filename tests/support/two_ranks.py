@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 PATIENCE = 300  # seconds
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 class Pair:
@@ -27,7 +27,7 @@ class Pair:
 
     def start(self):
         store = self.folders.mktemp("ranks") / "store"
-        paths = [str(ROOT / name) for name in ("kernels", "reference", "tests")]
+        paths = [str(ROOT / name) for name in ("kernels", "reference", "tests/support")]
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join([*paths, *filter(None, [os.environ.get("PYTHONPATH")])]),
             "OMP_NUM_THREADS": "1",

@@ -48,7 +48,7 @@ def test_it_is_caught(bug, tmp_path):
 @needs_triton
 @pytest.mark.parametrize(("wrong", "breaks"), [("import triton  #", False), ("import tritton  #", True)])
 def test_neither_a_harmless_edit_nor_an_import_error_counts_as_caught(wrong, breaks, tmp_path):
-    test = "test_glu.py::test_situ_saturates"
+    test = "ops/test_glu.py::test_situ_saturates"
     outcome = plant(Bug("", FUSED + "elementary.py", "import triton\n", wrong + "\n", test), tmp_path)
     assert not outcome.failed
     assert bool(outcome.broken) == breaks

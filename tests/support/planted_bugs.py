@@ -12,9 +12,9 @@ class Bug(NamedTuple):
 
 
 FUSED, OPS, REFERENCE = "kernels/gradbook/fused/", "kernels/gradbook/ops/", "reference/gradbook_reference/"
-HAZARD, FAMILY = "losses/test_hazards.py::test_", "losses/test_family.py::test_"
-NORM, ROPE, GLU = "test_rms_norm.py::test_", "test_rope.py::test_", "test_glu.py::test_"
-JOINED, LABELS = "test_rms_norm_rope.py::test_", "losses/test_labels.py::test_"
+HAZARD, FAMILY = "ops/losses/test_hazards.py::test_", "ops/losses/test_family.py::test_"
+NORM, ROPE, GLU = "ops/test_rms_norm.py::test_", "ops/test_rope.py::test_", "ops/test_glu.py::test_"
+JOINED, LABELS = "ops/test_rms_norm_rope.py::test_", "ops/losses/test_labels.py::test_"
 ADDRESSES = "contract/test_addresses.py::test_"
 
 # fmt: off
@@ -92,10 +92,10 @@ BUGS = [
     # Rows of logits
     Bug("logsumexp: the running sum is not rescaled", FUSED + "logsumexp.py",
         "total * exp(top - shift) +", "total +",
-        "losses/test_logsumexp.py::test_a_maximum_that_rises_from_block_to_block"),
+        "ops/losses/test_logsumexp.py::test_a_maximum_that_rises_from_block_to_block"),
     Bug("logsumexp: a block of -inf makes NaN", FUSED + "logsumexp.py",
         "tl.where(tl.abs(top) == INF, 0, top)", "top",
-        "losses/test_logsumexp.py::test_infinities_and_nan"),
+        "ops/losses/test_logsumexp.py::test_infinities_and_nan"),
     Bug("cross-entropy: padding lanes join the sum", FUSED + "cross_entropy.py",
         "tl.where(allowed & (lane != y[:, None] - start), u", "tl.where(lane != y[:, None] - start, u",
         HAZARD + "padding_stays_out"),
@@ -148,7 +148,7 @@ BUGS = [
         HAZARD + "float16_gradients_meet_the_loss_scale_before_they_are_rounded"),
     Bug("head: labels are shifted by one too few", OPS + "causal_lm_loss.py",
         "labels[..., first : first + length]", "labels[..., first - 1 : first - 1 + length]",
-        "losses/test_causal_lm_loss.py::test_each_position_predicts_the_next_label"),
+        "ops/losses/test_causal_lm_loss.py::test_each_position_predicts_the_next_label"),
     # The fast path's five safeguards
     Bug("fast: padded columns are not masked", FUSED + "linear_cross_entropy.py",
         "if first + TILE > width:", "if first > width:",
@@ -167,7 +167,7 @@ BUGS = [
         HAZARD + "an_ignored_token_may_hold_nan"),
     Bug("fast: the scale does not take up the target's rounding", FUSED + "linear_cross_entropy.py",
         "tl.where(upcast(entry) != 0, wanted / upcast(entry), a)", "a",
-        "losses/test_accuracy.py::test_uniform_rows_do_not_all_round_the_same_way"),
+        "ops/losses/test_accuracy.py::test_uniform_rows_do_not_all_round_the_same_way"),
     Bug("fast: the last group of rows is taken to be full", FUSED + "tiled_product.py",
         "tl.minimum(tl.cdiv(n_rows, ROWS) - first, GROUP)", "tl.minimum(tl.cdiv(n_rows, ROWS), GROUP)",
         HAZARD + "more_tokens_than_one_group_of_tiles"),

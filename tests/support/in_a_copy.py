@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from torch.autograd.gradcheck import GradcheckError
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PRELOAD = ["torch._dynamo", "torch.distributed.tensor", "triton", "hypothesis.strategies", "pytest"]
 FAILED_CHECKS = (AssertionError, GradcheckError, pytest.fail.Exception)
 

@@ -1,6 +1,6 @@
 """Patches every causal LM in transformers that can be built tiny, and tabulates what was fused.
 
-python tests/model_table.py > docs/models.md
+python tests/support/model_table.py > docs/models.md
 """
 
 import sys
@@ -60,7 +60,7 @@ PAGE = """\
 
 What [`gradbook.hf.patch`](hugging-face.md) fuses in each causal LM of transformers {transformers}. The patch
 has no list of models: this page records what its probes found. It is made by
-`python tests/model_table.py > docs/models.md`, and `make test-full` runs the same check.
+`python tests/support/model_table.py > docs/models.md`, and `make test-full` runs the same check.
 
 Each model is built tiny, with random weights and otherwise its config's defaults. It takes one float32
 training step on the CPU (torch {torch}, reference backend), unpatched and then patched. A real checkpoint's
