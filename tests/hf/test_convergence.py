@@ -7,8 +7,6 @@ import math
 import pytest
 import torch
 
-pytest.importorskip("transformers")
-
 import gradbook as gb
 import gradbook.hf
 from tiny_models import counting, error, tiny

@@ -1,8 +1,8 @@
 """Triton's interpreter, switched on for one launch.
 
 `TRITON_INTERPRET=1` would do it for the whole process and stop all real compilation. This module instead
-patches Triton for the length of a launch, which takes private APIs. They are all used here and nowhere
-else, and `tests/runtime/test_interpreter.py` says so when Triton changes them. Another thread must not compile a
+patches Triton for the length of a launch, which takes private APIs. They are all used here and nowhere else,
+and `tests/runtime/test_interpreter.py` says so when Triton changes them. Another thread must not compile a
 Triton kernel meanwhile.
 """
 

@@ -11,12 +11,13 @@ from gradbook.ops.binding import Op, Tensors, graph_is_retained
 from gradbook.ops.head import HeadSettings, Run, fake_gradients
 from gradbook.ops.loss_checks import checked_labels, saved_labels
 from gradbook.ops.loss_outputs import NO_REPORT, PUBLIC, fake_outputs, public_outputs
+from gradbook_reference import token_stats
 from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Loss, Options
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.scaling import scaled
 from gradbook_reference.schedules import Head
-from gradbook_reference.statistics import Statistics
+from gradbook_reference.statistics import Classes, Statistics
 
 _INPUTS = ("hidden", "weight", "bias", "target", "class_weights", "token_weights")
 _CONSTANTS = (None, None, None)  # the gradients of the last three
@@ -120,5 +121,22 @@ class _PrecomputedLoss(Op):
         return *(None if x is None else finish(x) for x in saved), *_CONSTANTS
 
 
+class _LossWithStats(_PrecomputedLoss):
+    """The precomputed loss, with the fields of `TokenStats` in place of its report."""
+
+    name = "linear_loss_with_stats"
+
+    def forward(self, s: LossSettings, *inputs: Any) -> Tensors:
+        run, loss = _start(s, inputs)
+        stats, gradients = run.precompute(loss, token_stats.WANTED, s.early)
+        values = token_stats.values(run.tokens.spread_all(stats), loss.target, loss.classes, len(inputs[1]))
+        return loss.value(stats._replace(total=None), run.tokens.index()), *values, *gradients
+
+    def fake_forward(self, s: LossSettings, *inputs: Any) -> Tensors:
+        values = token_stats.values(Statistics.empty(inputs[0], token_stats.WANTED), inputs[3], Classes(), 1)
+        return values[0].new_empty(()), *values, *fake_gradients(inputs[:3], s.early)
+
+
+LOSS_WITH_STATS = _LossWithStats()
 RECOMPUTED_LOSS = RecomputedLoss()
 PRECOMPUTED_LOSS = _PrecomputedLoss()

@@ -104,7 +104,7 @@ def linear_cross_entropy(
         keep_ignored=options.l2warp != 0, accumulate_fp32=check_flag(op, "accumulate_fp32", accumulate_fp32)
     )
     needs = Needs(*[x is not None and x.requires_grad and torch.is_grad_enabled() for x in head])
-    if _precomputes(op, s, head, options, needs, schedule):
+    if precomputes(op, s, head, options, needs, schedule):
         outputs = PRECOMPUTED_LOSS(LossSettings(s, options, needs), *head, flat_target, *weights)
     else:
         outputs = RECOMPUTED_LOSS(LossSettings(s, options, Needs()), *head, flat_target, *weights)
@@ -122,7 +122,7 @@ def fast_path_obstacle(options: Options) -> str | None:
     return "return_stats" if options.return_stats else None
 
 
-def _precomputes(op: str, s: HeadSettings, head: Head, options: Options, needs: Needs, schedule: str) -> bool:
+def precomputes(op: str, s: HeadSettings, head: Head, options: Options, needs: Needs, schedule: str) -> bool:
     check_choice(op, "schedule", schedule, ("auto", "precompute", "recompute"))
     obstacle = None
     if options.reduction == "none":

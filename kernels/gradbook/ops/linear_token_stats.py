@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradbook.ops.binding import Op, Tensors
-from gradbook.ops.checks import check_number
+from gradbook.ops.checks import check_flag, check_number
 from gradbook.ops.head import (
     HeadSettings,
     Run,
@@ -15,14 +16,18 @@ from gradbook.ops.head import (
     fake_gradients,
     problem,
 )
+from gradbook.ops.head_loss import LOSS_WITH_STATS, LossSettings, Needs
+from gradbook.ops.linear_cross_entropy import precomputes
 from gradbook.ops.loss_checks import (
     check_ignore_index,
+    check_options,
     check_squash,
     check_target,
     checked_labels,
     saved_labels,
 )
 from gradbook_reference import planner, token_stats
+from gradbook_reference.loss import Options
 from gradbook_reference.schedules import Head
 from gradbook_reference.statistics import Classes, Statistics, Wanted, chain
 from gradbook_reference.token_stats import TokenStats
@@ -201,3 +206,37 @@ def linear_token_stats(
     """
     options = ignore_index, logit_scale, softcap, temperature, workspace_bytes, skip_ignored
     return TokenStats(*LINEAR_TOKEN_STATS.apply(hidden, weight, target, bias, *options, "general"))
+
+
+def linear_loss_with_stats(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    workspace_bytes: int | None = None,
+    accumulate_fp32: bool = False,
+    skip_ignored: bool = True,
+) -> tuple[Tensor, TokenStats]:
+    """The summed cross-entropy, and `linear_token_stats` without gradients, for logging.
+
+    Only the sum has a gradient, so the precompute schedule applies: three matmuls, not four.
+    """
+    op = "linear_loss_with_stats"
+    head = check_head(op, hidden, weight, bias)
+    flat_target = check_target(op, target, "hidden", hidden)
+    options = check_options(op, Options(reduction="sum", logit_scale=logit_scale, softcap=softcap))
+    s = check_settings(op, head, workspace_bytes, skip_ignored, "general", None)._replace(
+        accumulate_fp32=check_flag(op, "accumulate_fp32", accumulate_fp32)
+    )
+    needs = Needs(*[x is not None and x.requires_grad and torch.is_grad_enabled() for x in head])
+    if any(needs) and precomputes(op, s, head, options, needs, "auto"):
+        loss, *values = LOSS_WITH_STATS(LossSettings(s, options, needs), *head, flat_target, None, None)[:-3]
+        return loss, TokenStats(*[x.view(target.shape) for x in values])
+    stats = linear_token_stats(
+        hidden, weight, target, bias=bias, logit_scale=logit_scale, softcap=softcap,
+        workspace_bytes=workspace_bytes, skip_ignored=skip_ignored,
+    )  # fmt: skip
+    return -stats.logprob.sum(), TokenStats(*[x.detach() for x in stats])

@@ -98,3 +98,22 @@ def test_only_the_inputs_and_a_few_numbers_for_each_token_are_saved(device, op):
         op(x, weight, target)
     others = [t for t in saved if t.data_ptr() not in (x.data_ptr(), weight.data_ptr())]
     assert 0 < sum(t.numel() for t in others) <= 9 * 16
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=str)
+def test_the_loss_with_stats_is_the_summed_loss_beside_the_statistics(device, dtype):
+    from gradbook.ops.linear_token_stats import linear_loss_with_stats
+
+    shapes = (2, 3, 8), (40, 8), (40,)
+    x, weight, bias = inputs = [
+        torch.randn(s, dtype=dtype, device=device, requires_grad=True) for s in shapes
+    ]
+    target = torch.tensor([[3, -100, 39], [0, 7, -100]], device=device)
+    options = {"bias": bias, "logit_scale": 0.5, "softcap": 3.0}
+    loss, stats = linear_loss_with_stats(x, weight, target, **options)
+    want = gb.linear_token_stats(x, weight, target, **options)
+    total = -want.logprob.sum()
+    torch.testing.assert_close((loss, stats), (total, want))
+    torch.testing.assert_close(torch.autograd.grad(loss / 4, inputs), torch.autograd.grad(total / 4, inputs))
+    assert not any(field.requires_grad for field in stats)
+    assert (loss.grad_fn.name() == "LossWithStatsBackward") == (dtype == torch.float64)
