@@ -212,7 +212,7 @@ def test_an_error_leaves_no_stand_in_behind():
     layer.twist = "an error"
     with pytest.raises(KeyError):
         layer(torch.ones(1, 3, 8, requires_grad=True), None)
-    assert [type(layer.k), type(layer.k_norm)] == [nn.Linear, Qwen3RMSNorm]
+    assert layer.k is layer._modules["k"] and layer.k_norm is layer._modules["k_norm"]
 
 
 def test_threads_may_share_a_model():

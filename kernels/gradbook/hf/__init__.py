@@ -1,6 +1,20 @@
-"""One line that makes a Hugging Face model train with gradbook's kernels."""
+"""One line that makes a Hugging Face model, or its trainer, use gradbook's kernels."""
 
 from gradbook.hf.logits import LogitsUnavailableError
-from gradbook.hf.patching import Finding, Patch, patch
+from gradbook.hf.own_loop import ModelHead, model_head
+from gradbook.hf.patching import patch
+from gradbook.hf.report import Finding, Patch
+from gradbook.hf.tally import FusionLostError, FusionLostWarning
+from gradbook.hf.trainer import patch_trainer
 
-__all__ = ["Finding", "LogitsUnavailableError", "Patch", "patch"]
+__all__ = [
+    "Finding",
+    "FusionLostError",
+    "FusionLostWarning",
+    "LogitsUnavailableError",
+    "ModelHead",
+    "Patch",
+    "model_head",
+    "patch",
+    "patch_trainer",
+]

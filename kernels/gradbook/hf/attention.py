@@ -1,11 +1,12 @@
 """What can be saved between an attention layer's input and its rotation.
 
-The layer's own code runs, with stand-ins for some children. The first projection of the input computes its
-siblings too, so that they share one gradient. A norm on each head answers with a `DeferredNorm`, for the
-rotation to take along. A stand-in that is used in any other way does what the child would have done, or
-raises. So `attention_probe` only says where they are worth trying.
+The layer's own code runs on a view of the layer, in which some children answer differently. The first
+projection of the input computes its siblings too, so that they share one gradient. A norm on each head
+answers with a `DeferredNorm`, for the rotation to compute. Used in any other way, each does what the child
+would have done, or raises. So `attention_probe` only says where they are worth trying.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,16 +15,21 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.hf.deferred import Deferred, real
+from gradbook.hf.hub import has_foreign_forward
 from gradbook.hf.norm import FusedNorm
-from gradbook.hf.override import override_in
+from gradbook.hf.subclass import is_ours, override_of
+from gradbook.hf.view import view
 from gradbook.plain import can_share, has_hooks, modes, shared_projections
 
 
-class Approach(NamedTuple):
+class BeforeRotation(NamedTuple):
     """The children that lie on the way to the rotation."""
 
     projections: tuple[str, ...] = ()  # those of one input, if there are several
     norms: tuple[str, ...] = ()  # those whose outputs go straight to the rotation, for q and for k
+
+
+Approach = BeforeRotation  # its name in pickles of the first form
 
 
 class DeferredNorm(Deferred):
@@ -53,39 +59,17 @@ class DeferredNorm(Deferred):
                 "gradbook.hf.patch: an attention layer changed a norm's input in place, after the patch had "
                 "put that norm off; patch it with norm=False or rope=False"
             )
-        return self.norm.run(self.x)
+        return override_of(self.norm).run(self.norm, self.x)
 
     def transpose(self, dim0: int, dim1: int) -> Any:
         if self.is_pending() and 0 <= min(dim0, dim1) <= max(dim0, dim1) < self.x.ndim - 1:
-            return DeferredNorm(self.norm, self.x.transpose(dim0, dim1), (self, dim0, dim1))
+            return type(self)(self.norm, self.x.transpose(dim0, dim1), (self, dim0, dim1))
         return self.tensor().transpose(dim0, dim1)
 
 
-def _whereabouts() -> tuple[Any, ...]:
-    """This thread, and its hooks on saved tensors: a checkpointed region runs again without the stand-ins."""
+def _context() -> tuple[Any, ...]:
+    """This thread, and its hooks on saved tensors. A checkpointed region must do the same when it reruns."""
     return threading.get_ident(), torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-class _StandIn:
-    """Stands for a child during one call of the layer. `answer(child, x)` is its output, or None."""
-
-    def __init__(self, child: nn.Module, answer: Callable[[Any, Any], Any], home: tuple[Any, ...]) -> None:
-        vars(self).update(_child=child, _answer=answer, _home=home)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._child)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._child, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._child, name, value)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        answers = len(args) == 1 and not kwargs and _whereabouts() == self._home
-        output = self._answer(self._child, args[0]) if answers else None
-        return self._child(*args, **kwargs) if output is None else output
 
 
 def _watches_gradients(layer: nn.Module) -> bool:
@@ -113,34 +97,37 @@ class _Siblings:
 
 def fused_norm(child: Any) -> FusedNorm | None:
     """The override that a call of `child` would reach, if it would run nothing else."""
-    override = override_in(getattr(child, "forward", None))
-    return (
-        override if isinstance(override, FusedNorm) and override.weighted and not has_hooks(child) else None
-    )
+    override = override_of(child) if isinstance(child, nn.Module) else None
+    if not isinstance(override, FusedNorm) or has_hooks(child) or has_foreign_forward(child):
+        return None
+    return override if override.weighted and is_ours(type(child).forward) else None
 
 
 def _defer(child: nn.Module, x: Any) -> DeferredNorm | None:
     norm = fused_norm(child)
-    return DeferredNorm(norm, x) if norm is not None and norm.takes(x) and not x.is_inference() else None
+    fits = norm is not None and norm.refusal(child, x) is None and not x.is_inference()
+    return DeferredNorm(child, x) if fits else None
 
 
-def call_with_stand_ins(forward: Any, module: Any, approach: Approach, args: Any, kwargs: Any) -> Any:
-    """`forward(module, ...)`, during which the attributes of `module` are stand-ins for those children.
-
-    Its registry of children is untouched, and another thread that meets a stand-in gets the child.
-    """
-    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():  # neither counts versions
+def call_on_a_view(forward: Any, module: Any, before: BeforeRotation, args: Any, kwargs: Any) -> Any:
+    """`forward(module, ...)`, with shared projections and deferred norms."""
+    if torch.is_inference_mode_enabled():  # it counts no versions
         return forward(module, *args, **kwargs)
-    children, own, home = module._modules, vars(module), _whereabouts()
+    children, context = module._modules, _context()
     rotates = kwargs.get("position_embeddings", ()) is not None
-    answers: dict[str, Any] = dict.fromkeys(approach.norms, _defer) if rotates else {}
-    if torch.is_grad_enabled() and all(name in children for name in approach.projections):
-        siblings = _Siblings([children[name] for name in approach.projections])
-        answers |= dict.fromkeys(approach.projections, siblings.answer)
-    own.update({name: _StandIn(children[name], f, home) for name, f in answers.items() if name in children})
-    try:
-        output = forward(module, *args, **kwargs)
-    finally:
-        for name in answers:
-            own.pop(name, None)
+    answers: dict[str, Any] = dict.fromkeys(before.norms, _defer) if rotates else {}
+    if torch.is_grad_enabled() and all(name in children for name in before.projections):
+        siblings = _Siblings([children[name] for name in before.projections])
+        answers |= dict.fromkeys(before.projections, siblings.answer)
+
+    def call(child: nn.Module, answer: Callable[[Any, Any], Any], *args: Any, **kwargs: Any) -> Any:
+        output = answer(child, args[0]) if len(args) == 1 and not kwargs and _context() == context else None
+        return child(*args, **kwargs) if output is None else output
+
+    views = {
+        name: view(child, {"__call__": functools.partial(call, child, answer)})
+        for name, answer in answers.items()
+        if (child := children.get(name)) is not None
+    }
+    output = forward(view(module, views) if views else module, *args, **kwargs)
     return tuple(map(real, output)) if type(output) is tuple else real(output)

@@ -1,181 +1,165 @@
 """Fuses a model's output projection with its loss.
 
-While the model's forward runs with labels, its head is hidden behind a `HeadCall`, which postpones the call
-until it is known what the logits are for. The head is then called once, with its hooks, so under FSDP its
-weight is gathered as usual.
+Given labels, the model's own forward runs on a view of the model whose head is a `HeadCall`.
 """
 
 import inspect
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import gradbook as gb
-from gradbook.hf.head_probe import probe_head
-from gradbook.hf.logits import DeferredLogits, NoLogits, Transform, unavailable
-from gradbook.hf.override import Override, Unfusable, follow
-from gradbook.plain import has_global_hooks, has_linear_forward, is_plain, modes
+from gradbook.hf import smoothing, trl_head
+from gradbook.hf.head_call import HeadCall, head_obstacle
+from gradbook.hf.head_probe import find_head, path_of, probe_head
+from gradbook.hf.override import REPLACED, Arguments, Keywords, Override, Path, Stock, Unfusable, follow
+from gradbook.hf.subclass import is_ours, override_of, stock_class
+from gradbook.hf.tally import Tally
+from gradbook.hf.view import view
+from gradbook.plain import has_hooks
 
-
-class HeadCall:
-    """Stands where the head stood, for one step."""
-
-    def __init__(self, head: Any, options: dict[str, Any]) -> None:
-        self.head, self.options = head, options
-        self.hidden: Any = None
-        self.real: Tensor | None = None
-        self.fused: Tensor | None = None
-        self.finished = False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.head, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.hidden is not None or kwargs or len(args) != 1 or not is_plain(args[0]):
-            return self.head(*args, **kwargs)
-        self.hidden = hidden = args[0]
-        self.had_grad, self.autocast = modes(hidden)
-        shape = (*hidden.shape[:-1], self.head.weight.shape[0])
-        return DeferredLogits(self, shape, self.autocast or hidden.dtype, Transform())
-
-    def is_pending(self) -> bool:
-        """Whether the head has yet to run, and would run now as it would have when it was called."""
-        return (
-            self.real is None and self.fused is None and (self.had_grad, self.autocast) == modes(self.hidden)
-        )
-
-    def logits(self) -> Tensor:
-        if self.real is None:
-            if self.finished:
-                unavailable()
-            if self.fused is not None and self.head._forward_hooks:
-                raise RuntimeError(
-                    "gradbook.hf.patch: the model used its logits after its loss, which would run a sharded "
-                    "head twice; patch it with head=False"
-                )
-            grad, dtype = self.had_grad, self.autocast
-            with (
-                torch.set_grad_enabled(grad),
-                torch.autocast(self.hidden.device.type, dtype, dtype is not None),
-            ):
-                self.real = self.head(self.hidden)
-        return self.real
-
-    def loss(self, target: Tensor, **options: Any) -> Tensor | None:
-        """The fused loss; or None, if the weight turns out to be no ordinary tensor."""
-        head = self.head
-
-        def forward(hidden: Tensor) -> Tensor:
-            weight, bias = head.weight, head.bias
-            if not is_plain(weight):
-                return nn.functional.linear(hidden, weight, bias)
-            rows = hidden.reshape(-1, hidden.shape[-1])
-            self.fused = gb.linear_cross_entropy(rows, weight, target, bias=bias, **options, **self.options)
-            return self.fused
-
-        if not head._forward_hooks:
-            output = forward(self.hidden)
-        else:  # FSDP's: the weight is whole only inside the call, and backward must pass through its output
-            head.__dict__["forward"] = forward
-            try:
-                output = head(self.hidden)
-            finally:
-                del head.__dict__["forward"]
-        if self.fused is None:
-            self.real = output
-        return self.fused  # `output` may have been rounded to FSDP's output dtype
-
-    def settle(self, x: Any) -> Any:
-        """What the caller gets in place of `x`."""
-        if not isinstance(x, DeferredLogits):
-            return x
-        return NoLogits() if self.fused is not None and self.real is None else x.tensor()
+_NO_LABELS = (
+    "training calls the model without labels, and takes a loss from its logits; see "
+    "gradbook.hf.patch_trainer and gradbook.hf.model_head, or patch with head=False"
+)
+_UNDER_TRL = "TRL brings a head of its own; use gradbook.hf.patch_trainer"
 
 
 class FusedHead(Override):
-    """Wraps the model's forward. A hook would not do: PEFT calls `forward` directly."""
+    """It overrides the model's forward. A hook would not do: PEFT calls `forward` directly.
+
+    Attributes:
+        seam: What serves TRL's head, if `patch_trainer` has set it.
+    """
+
+    kind = "head"
+    seam: trl_head.Seam | None = None
 
     def __init__(self, module: nn.Module, options: dict[str, Any], fuse_evaluation: bool) -> None:
         super().__init__(module)
-        head = find_head(module)
-        self.path = next(tuple(name.split(".")) for name, child in module.named_modules() if child is head)
+        self.path = path_of(find_head(module), module)
         self.options, self.fuse_evaluation = options, fuse_evaluation
-        self.previous = module.__dict__.get("forward")  # accelerate's mixed precision, for one
         self.loss_function = module.__dict__.get("_loss_function")
-        names = list(inspect.signature(type(module).forward).parameters)[1:]
+        names = list(inspect.signature(stock_class(module).forward).parameters)[1:]
         if "labels" not in names:
             raise Unfusable("the model's forward takes no labels")
         self.labels_at = names.index("labels")
-        self.transform = probe_head(module, self.path)
-        self.needed_logits = False
+        self.transform = probe_head(module, self.path).transform
 
-    def install(self, is_root: bool) -> None:
-        super().install(is_root=True)
+    def install(self, module: nn.Module, tally: Tally, fuse_compiled: bool) -> None:
+        """A `forward` that the instance has already would never reach the subclass, so it is wrapped."""
+        super().install(module, tally, fuse_compiled=True)
+        forward = vars(module).get("forward")
+        if forward is not None and (self.seam is not None or not _leads_here(forward)):
+            vars(module)["forward"] = _wrap(module, forward)
 
-    def remove(self) -> None:
-        super().remove()
-        if self.previous is not None:
-            self.module.__dict__.setdefault("forward", self.previous)
+    def remove(self, module: nn.Module) -> None:
+        outer: Any = vars(module).get("forward")
+        if hasattr(outer, "unpatched") and outer.__globals__ is globals():
+            vars(module)["forward"] = (
+                MethodType(outer.unpatched, module) if outer.is_method else outer.unpatched
+            )
+        super().remove(module)
 
-    def stock(self, *args: Any, **kwargs: Any) -> Any:
-        return super().stock(*args, **kwargs) if self.previous is None else self.previous(*args, **kwargs)
-
-    def call(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords, opaque: bool = False) -> Any:
+        """`opaque` says that `stock` is bound to the model, whatever it is given as `self`."""
+        request = kwargs.pop(smoothing.KEYWORD, None)
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
-        trains = self.module.training and torch.is_grad_enabled()
-        if labels is None or not (trains or self.fuse_evaluation) or self.obstacle() is not None:
-            return self.stock(*args, **kwargs)
-        parent, name = follow(self.module, self.path[:-1]), self.path[-1]
-        call = HeadCall(parent._modules[name], self.options)
-        parent._modules[name] = call
-        try:
-            output = self.stock(*args, **kwargs)
-        finally:
-            parent._modules[name] = call.head
-        if isinstance(output, dict):
-            for key in [key for key, value in output.items() if isinstance(value, DeferredLogits)]:
-                output[key] = call.settle(output[key])
-        elif type(output) in (tuple, list):
-            output = type(output)([call.settle(x) for x in output])
-        call.finished = True
-        if not torch.compiler.is_compiling():
-            self.needed_logits = call.fused is None or call.real is not None
+        trains = module.training and torch.is_grad_enabled()
+        if not (trains or self.fuse_evaluation) or isinstance(follow(module, self.path), HeadCall):
+            return stock(module, *args, **kwargs)
+        if labels is None and request is None:
+            return self.watch(stock(module, *args, **kwargs))
+        if (reason := self._obstacle(module)) is not None:
+            return self.decline(reason, module, stock, args, kwargs)
+        call = HeadCall(follow(module, self.path), self.options, self.tally.key)
+        if opaque or torch.compiler.is_compiling():  # the compiler can trace a swap, but not a view
+            output = _with_swap(module, self.path, call, stock, args, kwargs)
+        else:
+            output = stock(_with_view(module, self.path, call), *args, **kwargs)
+        if request is not None:
+            output = smoothing.with_loss(output, request)
+        output = call.settle(output)
+        if call.fused is not None:
+            self.count(module)
+        if call.fused is None or call.real is not None:
+            self.lose("the last step with labels needed its logits")
         return output
 
-    def obstacle(self) -> str | None:
-        head, name = follow(self.module, self.path), self.path[-1]
-        if not self.active:
-            return "undone"
-        if self.module.__dict__.get("_loss_function") is not self.loss_function:
-            return "loss_function has been replaced; patch again to probe the new one"
-        if not isinstance(head, nn.Module) or not has_linear_forward(head):
-            return f"{name} is wrapped or quantised ({type(head).__module__}.{type(head).__name__})"
-        hooks = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
-        foreign = [hook for hook in hooks if not _is_fsdp(hook)]
-        if foreign or head._backward_hooks or head._backward_pre_hooks or has_global_hooks():
-            return f"{name} has a hook, which may need the logits"
-        weight = head._parameters.get("weight")
-        if weight is None:
-            return None if is_plain(head.__dict__.get("weight")) else f"the weight of {name} is parametrised"
-        if not is_plain(weight) and not hasattr(weight, "placements"):
-            return f"the weight of {name} is quantised ({type(weight).__name__}, {weight.dtype})"
-        return None
+    def watch(self, output: Any) -> Any:
+        """A look at the logits loses nothing, but training through them does."""
+        logits = output.get("logits") if isinstance(output, dict) else None
+        if not torch.compiler.is_compiling() and isinstance(logits, Tensor) and logits.requires_grad:
+            logits.register_hook(lambda _: self.lose(_NO_LABELS))
+        return output
 
-    def describe(self) -> str:
+    def obstacle(self, module: Any) -> str | None:
+        if self.seam is not None:
+            return self.seam.obstacle
+        return _UNDER_TRL if trl_head.has_trl_forward(module) else self._obstacle(module)
+
+    def _obstacle(self, module: Any) -> str | None:
+        if module.__dict__.get("_loss_function") is not self.loss_function:
+            return "loss_function has been replaced; patch again to probe the new one"
+        if any(has_hooks(follow(module, self.path[:i])) for i in range(1, len(self.path))):
+            return f"a module around {self.path[-1]} has a hook"
+        return head_obstacle(follow(module, self.path), self.path[-1])
+
+    def bypassed(self, module: Any) -> None:
+        if module.training and torch.is_grad_enabled() and not self._is_compiled():
+            self.lose(self.obstacle(module) or REPLACED)
+
+    def before_training(self, module: Any) -> None:
+        """Under PEFT and TRL together, nothing else of this override is ever called."""
+        if self.seam is None and trl_head.has_trl_forward(module):
+            self.tally.report_loss(self.kind, _UNDER_TRL)
+
+    def describe(self, module: Any) -> str:
+        if self.seam is not None:
+            return self.seam.describe()
         options = [f"{name}={value:g}" for name, value in self.transform.options().items() if value != 1]
         name = f"linear_cross_entropy({', '.join(options)})" if options else "linear_cross_entropy"
-        when = "given labels" if self.fuse_evaluation else "given labels in training mode"
-        return f"{name}, {when}" + (
-            "; but the last such step needed its logits" if self.needed_logits else ""
-        )
+        return f"{name}, given labels" + " in training mode" * (not self.fuse_evaluation)
 
 
-def find_head(module: Any) -> nn.Module | None:
-    """The output projection that `module` declares, if it is one of its own submodules."""
-    head = module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None
-    return head if head is not module and any(head is child for child in module.modules()) else None
+def _with_view(module: nn.Module, path: Path, call: HeadCall) -> Any:
+    return view(module, {path[0]: _with_view(follow(module, path[:1]), path[1:], call)}) if path else call
 
 
-def _is_fsdp(hook: Any) -> bool:
-    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp")
+def _with_swap(
+    module: nn.Module, path: Path, call: HeadCall, stock: Stock, args: Arguments, kwargs: Keywords
+) -> Any:
+    children = follow(module, path[:-1])._modules
+    children[path[-1]] = call
+    try:
+        return stock(module, *args, **kwargs)
+    finally:
+        children[path[-1]] = call.head
+
+
+def _leads_here(forward: Any) -> bool:
+    """Whether `forward` wraps the subclass's method, or is TRL's, which takes no loss from the logits."""
+    inner = inspect.unwrap(forward, stop=trl_head.is_trl_forward)
+    return trl_head.is_trl_forward(inner) or is_ours(inner)
+
+
+def _wrap(module: nn.Module, forward: Any) -> MethodType:
+    """A method that runs the head's override around `forward`, a wrapper such as accelerate's autocast."""
+    is_method = isinstance(forward, MethodType) and forward.__self__ is module
+    inner = forward.__func__ if is_method else lambda _, *args, **kwargs: forward(*args, **kwargs)
+
+    def outer(self: Any, *args: Any, **kwargs: Any) -> Any:
+        override = override_of(self)
+        if override is None:
+            return inner(self, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            override.visits += 1
+        if override.seam is not None:
+            return override.seam.call(override, self, inner, args, kwargs)
+        return override.call(self, inner, args, kwargs, opaque=not is_method)
+
+    # accelerate unwraps a model by following `__wrapped__` to its end. That must keep the head fused.
+    vars(outer).update(__wrapped__=type(module).forward, unpatched=inner if is_method else forward)
+    vars(outer).update(is_method=is_method, is_trl=trl_head.has_trl_forward(module))
+    return MethodType(outer, module)

@@ -1,7 +1,7 @@
 """A dry run of what a model does after its head, with no weights and no body."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ import gradbook as gb
 from gradbook.hf import probe
 from gradbook.hf.logits import DeferredLogits, Transform
 from gradbook.hf.override import Path, Unfusable, follow
+from gradbook.hf.subclass import stock_class
 
 
 class _Output:
@@ -29,7 +30,7 @@ class _Output:
 
 
 class _Body:
-    """Stands in for a child with weights. It passes hidden states on, and makes some from token ids."""
+    """Stands in for a child with weights. It makes hidden states from token ids, or changes those given."""
 
     def __init__(self, module: Any, hidden: Tensor) -> None:
         self._module, self._hidden = module, hidden
@@ -42,7 +43,7 @@ class _Body:
         if args and isinstance(args[0], DeferredLogits):
             args[0].tensor()
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
-            return args[0]
+            return args[0] + 1
         return _Output(self._hidden)
 
 
@@ -83,21 +84,38 @@ class _DryCall:
         )
 
 
-def probe_head(model: nn.Module, path: Path) -> Transform:
+class Probed(NamedTuple):
+    transform: Transform
+    takes_last_hidden_state: bool  # the head's input is the body's output, unchanged
+
+
+def find_head(module: Any) -> nn.Module | None:
+    """The output projection that `module` declares, if it is one of its own submodules."""
+    head = module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None
+    return head if head is not module and any(head is child for child in module.modules()) else None
+
+
+def path_of(head: nn.Module | None, model: nn.Module) -> Path:
+    return next(tuple(name.split(".")) for name, child in model.named_modules() if child is head)
+
+
+def probe_head(model: nn.Module, path: Path) -> Probed:
     """What `model` does to the output of the head at `path`, if it then only takes its cross-entropy."""
     head = follow(model, path)
     if not hasattr(head, "out_features"):
         raise Unfusable(f"{path[-1]} is not a linear layer")
     known = probe.sample(2, 3, head.out_features, decades=(0, 2)).detach()
-    hidden = torch.zeros(2, 3, head.in_features, dtype=torch.float32)
+    hidden = probe.sample(2, 3, head.in_features).detach()
     labels = torch.randint(head.out_features, (2, 3))
-    parameters = inspect.signature(type(model).forward).parameters
+    parameters = inspect.signature(stock_class(model).forward).parameters
     extras = {name: False for name in parameters if name.startswith("output_")}
 
     def loss(call: _DryCall) -> Any:
-        twin = _hollow(model, path, call, hidden)
+        hollow = _hollow(model, path, call, hidden)
         try:
-            output = type(model).forward(twin, input_ids=labels.clone(), labels=labels.clone(), **extras)
+            output = stock_class(model).forward(
+                hollow, input_ids=labels.clone(), labels=labels.clone(), **extras
+            )
             return output if isinstance(output, Tensor) else output["loss" if isinstance(output, dict) else 0]
         except Unfusable:
             raise
@@ -108,16 +126,16 @@ def probe_head(model: nn.Module, path: Path) -> Transform:
     theirs = loss(_DryCall(head, known, defer=False))
     if call.calls != 1 or call.transform is None or not torch.allclose(ours, theirs, rtol=1e-4):
         raise Unfusable("the loss is not the cross-entropy of one call of the head")
-    return call.transform
+    return Probed(call.transform, torch.equal(call.hidden, hidden))
 
 
 def _hollow(module: nn.Module, path: Path, call: _DryCall, hidden: Tensor) -> Any:
     """A copy of `module` with `call` at `path`, and nothing else that has weights."""
-    twin = probe.shallow_copy(module)
+    hollow = probe.shallow_copy(module)
     for name, child in module._modules.items():
         if path and name == path[0]:
-            twin._modules[name] = _hollow(child, path[1:], call, hidden) if path[1:] else call  # type: ignore[arg-type]
+            hollow._modules[name] = _hollow(child, path[1:], call, hidden) if path[1:] else call  # type: ignore[arg-type]
         elif child is not None:
             has_weights = next(child.parameters(), None) is not None
-            twin._modules[name] = _Body(child, hidden) if has_weights else _hollow(child, (), call, hidden)
-    return twin
+            hollow._modules[name] = _Body(child, hidden) if has_weights else _hollow(child, (), call, hidden)
+    return hollow

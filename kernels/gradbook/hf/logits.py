@@ -31,13 +31,31 @@ def unavailable(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class NoLogits:
-    """What a fused step returns as its logits. Any use of it raises `LogitsUnavailableError`."""
+    """Logits that were never computed. Any use raises `LogitsUnavailableError`."""
 
     __getattr__ = unavailable
     __torch_function__ = classmethod(unavailable)
 
     def __repr__(self) -> str:
         return "<no logits: the head was fused with the loss>"
+
+
+class _NoEvaluationLogits(Tensor):
+    """The same, for evaluation. Trainer gathers those logits, and refuses anything but a tensor unseen."""
+
+    __repr__ = NoLogits.__repr__  # type: ignore[assignment]
+    dtype = torch.float32  # accelerate asks, to convert 16-bit outputs
+    __torch_function__ = classmethod(unavailable)  # type: ignore[assignment]
+
+
+def no_logits() -> Any:
+    """What a fused step returns as its logits."""
+    is_evaluation = not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+    return torch.empty(0).as_subclass(_NoEvaluationLogits) if is_evaluation else NoLogits()
+
+
+def is_no_logits(x: Any) -> bool:
+    return isinstance(x, NoLogits | _NoEvaluationLogits)
 
 
 class Transform(NamedTuple):

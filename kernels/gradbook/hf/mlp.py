@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.hf import probe
-from gradbook.hf.override import Facts, Override, Unfusable, sole_input
+from gradbook.hf.override import Arguments, Facts, Keywords, Override, Stock, Unfusable, sole_input
+from gradbook.hf.subclass import stock_class
 from gradbook.plain import Unit, glu, glu_then, is_plain, is_plain_linear, project
 from gradbook_reference.glu import ACTIVATIONS, definition
 
 _NO_GLU = "its activation is none of SwiGLU, GeGLU and SiTU-GLU"
+_NO_HOOK = 'the "{}" experts offer no hook; try set_experts_implementation("grouped_mm")'
 
 
 class Wiring(NamedTuple):
@@ -25,53 +27,69 @@ class Wiring(NamedTuple):
 class FusedMLP(Override):
     """Fuses what follows the projections of x. Whatever wraps those is called as it is."""
 
+    kind = "mlp"
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
+        self.facts.code.add_method(stock_class(module), "forward")
         self.wiring = _probe_mlp(module, self.facts)
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        if (x := sole_input(args, kwargs)) is None or self.obstacle() is not None:
-            return self.stock(*args, **kwargs)
+    def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        x = sole_input(args, kwargs)
+        if (reason := "it is given more than one input" if x is None else self.obstacle(module)) is not None:
+            return self.decline(reason, module, stock, args, kwargs)
         inputs, up_first, down, unit = self.wiring
-        children: Any = self.module._modules
+        children = module._modules
         layers = [children[name] for name in inputs]
         gate, up = project(layers, x) if len(layers) == 2 else (layers[0](x), None)
         if up_first:
             gate, up = up, gate
         if is_plain(gate) and (up is None or (is_plain(up) and up.dtype == gate.dtype)):
+            self.count(module)
             return glu_then(children[down], gate, up, unit)
-        # Sharded or mismatched outputs. The projections have run, and must not run twice.
-        return children[down](definition(gate, up, *unit))
+        self.lose("its projections give sharded tensors, or two dtypes")
+        return children[down](definition(gate, up, *unit))  # the projections must not run twice
 
-    def describe(self) -> str:
+    def describe(self, module: Any) -> str:
         inputs, _, down, unit = self.wiring
         name = str(unit) if len(inputs) == 2 else f"packed {unit}"
-        if is_plain_linear(self.module._modules[down]):
+        if is_plain_linear(module._modules[down]):
             return f"{name} and {down}"
         return f"{name} alone: {down} is wrapped, hooked, sharded or quantised, and runs as it is"
 
 
 class FusedExperts(Override):
-    """transformers' batched and grouped experts call `_apply_gate` between their two products."""
+    """transformers' batched and grouped experts call `_apply_gate` between their two matmuls."""
 
-    method = "_apply_gate"
+    kind, method = "experts", "_apply_gate"
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.unit = _probe_experts(module, self.facts)
+        self.facts.code.add_method(stock_class(module, self.method), self.method)
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        if is_plain(packed := sole_input(args, kwargs)) and self.obstacle() is None:
-            return glu(packed, None, self.unit)
-        return self.stock(*args, **kwargs)
+    def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        packed = sole_input(args, kwargs)
+        if (reason := self.facts.broken(module) if is_plain(packed) else "its input is sharded") is not None:
+            return self.decline(reason, module, stock, args, kwargs)
+        self.count(module)
+        return glu(packed, None, self.unit)
 
-    def obstacle(self) -> str | None:
-        if getattr(getattr(self.module, "config", None), "_experts_implementation", None) == "eager":
-            return 'the "eager" experts offer no hook; try set_experts_implementation("grouped_mm")'
-        return super().obstacle()
+    def obstacle(self, module: Any) -> str | None:
+        if (name := _implementation(module)) in ("eager", "sonicmoe"):
+            return _NO_HOOK.format(name)
+        return super().obstacle(module)
 
-    def describe(self) -> str:
+    def bypassed(self, module: Any) -> None:
+        if not self._is_compiled():
+            self.lose(_NO_HOOK.format(_implementation(module)))
+
+    def describe(self, module: Any) -> str:
         return f"packed {self.unit}"
+
+
+def _implementation(experts: Any) -> str | None:
+    return getattr(getattr(experts, "config", None), "_experts_implementation", None)
 
 
 def is_candidate(module: nn.Module) -> bool:
@@ -123,13 +141,13 @@ def _probe_mlp(module: nn.Module, facts: Facts) -> Wiring:
     if len(widths) == 2 and set(widths.values()) == {x.in_features for x in _projections(module).values()}:
         raise Unfusable("it has no gate")
     replace: dict[str, Any] = {}
-    twin = probe.stand_in(module, facts, replace)
+    stand_in = probe.stand_in(module, facts, replace)
 
     def trial(widths: dict[str, int], inner: int, dtype: torch.dtype) -> Wiring | None:
         log: list[tuple[str, Tensor, Tensor]] = []
         replace.update({name: _Projection(name, width, log, dtype) for name, width in widths.items()})
         x = _values(inner, dtype)
-        y = probe.run(twin.forward, given := x.clone())
+        y = probe.run(stand_in.forward, given := x.clone())
         if sorted(name for name, _, _ in log) != sorted(widths):
             raise Unfusable("it does not call each projection once")
         *inputs, (down, gated, output) = log
@@ -148,7 +166,7 @@ def _probe_mlp(module: nn.Module, facts: Facts) -> Wiring:
 
     # The real widths can be large. Code that slices at a stored width needs them; chunk and multiply do not.
     def trials(widths: dict[str, int], inner: int) -> Wiring:
-        return _in_every_mode(twin, lambda dtype: trial(widths, inner, dtype))
+        return _in_every_mode(stand_in, lambda dtype: trial(widths, inner, dtype))
 
     try:
         widest = max(widths.values())
@@ -166,11 +184,11 @@ def _probe_experts(module: Any, facts: Facts) -> Unit:
         raise Unfusable("these experts offer no hook")
     if not getattr(module, "has_gate", True):
         raise Unfusable("it has no gate")
-    twin = probe.stand_in(module, facts, {})
+    stand_in = probe.stand_in(module, facts, {})
 
     def trial(dtype: torch.dtype) -> Unit | None:
         packed = _values(64, dtype)
-        gated = probe.run(type(module)._apply_gate, twin, packed.clone())
+        gated = probe.run(type(module)._apply_gate, stand_in, packed.clone())
         probe.check_dtype(dtype, gated)
         if dtype is not torch.float32:
             return None
@@ -178,12 +196,12 @@ def _probe_experts(module: Any, facts: Facts) -> Unit:
             return unit
         raise Unfusable(_NO_GLU)
 
-    return _in_every_mode(twin, trial)
+    return _in_every_mode(stand_in, trial)
 
 
-def _in_every_mode(twin: nn.Module, trial: Callable[[torch.dtype], Any]) -> Any:
+def _in_every_mode(stand_in: nn.Module, trial: Callable[[torch.dtype], Any]) -> Any:
     found = set()
-    for twin.training, dtype in _TRIALS:
+    for stand_in.training, dtype in _TRIALS:
         found.add(trial(dtype))
     found.discard(None)
     if len(found) != 1:

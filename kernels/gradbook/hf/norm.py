@@ -8,7 +8,8 @@ from torch import nn
 
 import gradbook as gb
 from gradbook.hf import probe
-from gradbook.hf.override import Facts, Override, Unfusable, sole_input
+from gradbook.hf.override import Arguments, Facts, Keywords, Override, Stock, Unfusable, sole_input
+from gradbook.hf.subclass import stock_class
 from gradbook.ops.autocast import is_autocasting
 from gradbook.plain import is_plain
 
@@ -21,43 +22,48 @@ class Variant(NamedTuple):
 
 
 class FusedNorm(Override):
+    kind = "norm"
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
+        self.facts.code.add_method(stock_class(module), "forward")
         self.weighted = getattr(module, "weight", None) is not None
         self.variant = _probe(module, self.facts)
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(x) if self.takes(x := sole_input(args, kwargs)) else self.stock(*args, **kwargs)
+    def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        reason = self.refusal(module, x := sole_input(args, kwargs))
+        return self.run(module, x) if reason is None else self.decline(reason, module, stock, args, kwargs)
 
-    @property
-    def weight(self) -> Any:
-        stored = self.module._parameters.get("weight")  # much quicker than a module's attribute
-        return getattr(self.module, "weight", None) if stored is None else stored
-
-    def takes(self, x: Any) -> bool:
-        """Whether `run(x)` is what the layer would compute just now."""
-        if not is_plain(x) or self.obstacle() is not None:
-            return False
-        weight = self.weight
+    def refusal(self, module: nn.Module, x: Any) -> str | None:
+        """Why `run` is not what the layer would compute for `x` just now, if it is not."""
+        if not is_plain(x):
+            return "it is given more than one input, or one that is no ordinary tensor"
+        weight = weight_of(module)
         if not self.weighted:
-            return weight is None
-        return (
-            is_plain(weight)
-            and weight.shape == x.shape[-1:]
-            and (self.variant.keeps_dtype or weight.dtype == x.dtype or is_autocasting(x))
-        )
+            return self.obstacle(module) if weight is None else "it has been given a weight"
+        if not is_plain(weight) or weight.shape != x.shape[-1:]:
+            return "its weight is sharded, or does not match its input"
+        if not (self.variant.keeps_dtype or weight.dtype == x.dtype or is_autocasting(x)):
+            return "its weight has another dtype than its input"
+        return self.obstacle(module)
 
-    def run(self, x: torch.Tensor) -> torch.Tensor:
+    def run(self, module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        self.count(module)
         eps, offset, rounds, _ = self.variant
-        return gb.rms_norm(x, self.weight, eps, weight_offset=offset, round_before_weight=rounds)
+        return gb.rms_norm(x, weight_of(module), eps, weight_offset=offset, round_before_weight=rounds)
 
-    def describe(self) -> str:
+    def describe(self, module: Any) -> str:
         eps, offset, rounds, _ = self.variant
         options = (
             [f"eps={eps:g}"] + ["weight_offset=1"] * bool(offset) + ["round_before_weight=True"] * rounds
         )
-        takes_more = len(inspect.signature(self.probed).parameters) > 2  # such as an optional gate
+        takes_more = len(inspect.signature(type(module).forward).parameters) > 2  # such as an optional gate
         return f"rms_norm({', '.join(options)})" + " where it is given one input, not more" * takes_more
+
+
+def weight_of(module: nn.Module) -> Any:
+    stored = module._parameters.get("weight")  # much quicker than a module's attribute
+    return getattr(module, "weight", None) if stored is None else stored
 
 
 def is_candidate(module: nn.Module) -> bool:
@@ -87,12 +93,12 @@ def _probe(module: nn.Module, facts: Facts) -> Variant:
         raise Unfusable(f"its weight has shape {list(real.shape)}")
     width = len(real) if real is not None else (getattr(module, "normalized_shape", None) or [48])[-1]
     replace: dict[str, Any] = {}
-    twin = probe.stand_in(module, facts, replace)
+    stand_in = probe.stand_in(module, facts, replace)
 
     def theirs(x: torch.Tensor, weight: torch.Tensor | None) -> Any:
         if real is not None:
             replace["weight"] = weight
-        y = probe.run(twin.forward, x)
+        y = probe.run(stand_in.forward, x)
         if not isinstance(y, torch.Tensor) or y.shape != x.shape:
             raise Unfusable("it is not an RMSNorm")
         return y
@@ -109,7 +115,7 @@ def _probe(module: nn.Module, facts: Facts) -> Variant:
     eps = next((x for _, x in facts.values if type(x) is float and abs(x - eps) <= 1e-5 * eps), eps)
     offset = float(gain > 1.5 and real is not None)
 
-    for twin.training, rows in ((True, (2, 6)), (False, (1, 4, 3)), (True, (12,))):
+    for stand_in.training, rows in ((True, (2, 6)), (False, (1, 4, 3)), (True, (12,))):
         x, w = probe.sample(*rows, width, decades=(-6, 6)), weight(torch.float32)
         ours = gb.rms_norm(x, w, eps, weight_offset=offset)
         if not probe.agree([theirs(x, w)], [ours], [x] if w is None else [x, w]):

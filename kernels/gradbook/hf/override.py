@@ -1,15 +1,25 @@
-"""A method replaced on one module, and the facts that must still hold for the replacement to be used."""
+"""What runs in place of one module's method, and the facts that must still hold for it to be used."""
 
-import functools
+import copy
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from gradbook.hf import hub
+from gradbook.hf.code import Code
+from gradbook.hf.subclass import attach, detach, is_ours, stock_class
+from gradbook.hf.tally import Tally, note_compiled
 from gradbook.plain import has_hooks
 
 Path = tuple[str, ...]
+Stock = Callable[..., Any]  # the model's own method, unbound
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+REPLACED = "another library has replaced its forward"
 
 
 class Unfusable(Exception):
@@ -23,7 +33,7 @@ def follow(start: Any, path: Path) -> Any:
     return start
 
 
-def sole_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def sole_input(args: Arguments, kwargs: Keywords) -> Any:
     """The argument of a call that has exactly one, by position or by name. Otherwise None."""
     if len(args) + len(kwargs) != 1:
         return None
@@ -36,20 +46,36 @@ class Facts:
     Attributes:
         values: The attributes that it read, such as its epsilon.
         skipped: The children that the op does not call, such as its activation, with their types.
+        helpers: The methods that it called, which neither an instance nor a subclass may come to hide.
+        code: The methods and helpers that ran.
     """
 
     def __init__(self) -> None:
         self.values: list[tuple[Path, Any]] = []
         self.skipped: list[tuple[Path, type[nn.Module]]] = []
+        self.helpers: list[tuple[Path, type]] = []
+        self.code = Code()
+
+    def add_helper(self, kind: type, path: Path) -> None:
+        """The code called the method at `path`, of that class."""
+        if (path, kind) not in self.helpers:
+            self.helpers.append((path, kind))
+            self.code.add_method(kind, path[-1])
 
     def broken(self, module: nn.Module) -> str | None:
         """What no longer holds, if anything."""
+        if (name := self.code.replaced()) is not None:
+            return f"{name} has been replaced"
         for path, kind in self.skipped:
             child = follow(module, path)
-            if type(child) is not kind or "forward" in child.__dict__:
+            if type(child) is not kind or hub.has_foreign_forward(child):
                 return f"its {'.'.join(path)} has been replaced"
             if has_hooks(child):
                 return f"its {'.'.join(path)} has a hook"
+        for path, kind in self.helpers:
+            method = follow(module, path)
+            if getattr(method, "__func__", method) is not getattr(kind, path[-1]):
+                return f"its {'.'.join(path)} has been replaced"
         for path, value in self.values:
             now = follow(module, path)
             if now is not value and (isinstance(now, Tensor) or now != value):
@@ -58,94 +84,148 @@ class Facts:
 
 
 class Override:
-    """Sits in one module's `__dict__` in place of a method, and calls that method whenever it is unsure.
+    """Runs an op in place of one module's method, and that method whenever it is unsure.
 
-    It is an object rather than a closure, so that it follows its module through deepcopy and pickle.
+    Making one probes the module, and may raise `Unfusable`. It keeps no reference to the module.
+
+    Attributes:
+        visits: How often the method was entered, fused or not.
+        calls: How often the op ran.
+        lost: Why the latest call was not fused, if it was not.
     """
 
+    kind: ClassVar[str]
     method: ClassVar[str] = "forward"
 
+    # Until the instance has its own
+    visits = calls = 0
+    lost: str | None = None
+    _known: str | None = None  # the obstacle at patching, which the report has shown from the start
+    _latest = 0  # the tally's count after this layer's latest call
+    _displaced: tuple[Any, Any] | None = None  # a Hub kernel's function, and its repository
+
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
         self.facts = Facts()
-        self.probed: Any = getattr(type(module), self.method, None)
-        self.active = True  # False after `remove`, in case another library has kept hold of this object
-        self.fuse_compiled = True
 
-    def install(self, is_root: bool) -> None:
-        # torch.compile would compile again for each layer whose forward is an object, but not for a method.
-        # accelerate binds a root's method to the model, whatever it was bound to, but leaves an object alone.
-        self.module.__dict__[self.method] = self if is_root else self.__call__
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # The compiler checks again at every step whatever it has seen here, so it is shown little.
-        if torch.compiler.is_compiling() and not self.fuse_compiled:
-            return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
-        return self.call(*args, **kwargs)
-
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        """The op, or `stock`."""
+    def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        """The op, after `count`; or `decline`."""
         raise NotImplementedError
 
-    def remove(self) -> None:
-        self.active = False
-        if override_in(self.module.__dict__.get(self.method)) is self:
-            del self.module.__dict__[self.method]
-
-    def stock(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the model's own code."""
-        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
-
-    def obstacle(self) -> str | None:
-        """Why the op cannot be used just now, if it cannot. Every call asks."""
-        if not self.active:
-            return "undone"
-        if getattr(type(self.module), self.method) is not self.probed:
-            return "its code has been replaced"
-        return self.facts.broken(self.module)
-
-    def for_sibling(self, module: nn.Module) -> Self | None:
-        """This override for another layer, if that has all that the probe relied on. It saves a probe."""
-        if _outline(module) != _outline(self.module) or self.facts.broken(module) is not None:
-            return None
-        sibling = object.__new__(type(self))
-        vars(sibling).update(vars(self), module=module)
-        return sibling
-
-    def describe(self) -> str:
+    def describe(self, module: Any) -> str:
         """What runs in place of the model's own code."""
         raise NotImplementedError
 
-    def is_reached(self) -> bool:
-        """Whether the module's method is still this object, or a wrapper that leads to it."""
-        found = self.module.__dict__.get(self.method)
-        if isinstance(found, functools.partial):  # accelerate's hooks
-            found = self.module.__dict__.get("_old_forward", found)
-        while found is not None and override_in(found) is not self:
-            found = getattr(found, "__wrapped__", None)
-        return found is not None
+    def obstacle(self, module: Any) -> str | None:
+        """Why the op cannot be used just now, if it cannot. Every call asks."""
+        return self.facts.broken(module)
 
-    @property
-    def __wrapped__(self) -> Any:
-        """Trainer and `generate` read the signature of `forward`, and `inspect` finds it here."""
-        return MethodType(getattr(type(self.module), self.method), self.module)
+    def install(self, module: nn.Module, tally: Tally, fuse_compiled: bool) -> None:
+        self.tally, self.fuse_compiled = tally, fuse_compiled
+        self._known = self.obstacle(module)
+        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+            del vars(module)["forward"]  # the class's own, as some versions of `kernels` store it
+        attach(module, self)
+        self.displace_hub_kernel(module)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A decorated function may not pickle, so its class stands for it."""
-        kind = type(self.module)
-        return {**vars(self), "probed": kind if getattr(kind, self.method) is self.probed else None}
+    def remove(self, module: nn.Module) -> None:
+        if is_ours(getattr(vars(module).get("forward"), "__func__", None)):
+            del vars(module)["forward"]  # another library unwrapped the method, and stored it there
+        detach(module)
+        if (kernel := self._hub_kernel(module)) is not None:
+            vars(module).setdefault("forward", MethodType(kernel, module))
+
+    def for_sibling(self, module: nn.Module, probed: nn.Module) -> Self | None:
+        """A copy of this uninstalled override of `probed`, if `module` has all that its probe relied on."""
+        same = _outline(module) == _outline(probed) and self.facts.broken(module) is None
+        return copy.copy(self) if same else None
+
+    # One call
+
+    def enter(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        if not torch.compiler.is_compiling():
+            self.visits += 1
+        elif note_compiled(self.tally.key, self.kind) and not self.fuse_compiled:
+            return stock(module, *args, **kwargs)
+        return self.call(module, stock, args, kwargs)
+
+    def count(self, module: nn.Module) -> None:
+        """Note that the op runs."""
+        if not torch.compiler.is_compiling():
+            tally = self.tally
+            self._latest = tally.calls[self.kind] = tally.calls[self.kind] + 1
+            self.calls, self.lost = self.calls + 1, None
+            tally.trained = tally.trained or (module.training and torch.is_grad_enabled())
+
+    def lose(self, reason: str) -> None:
+        """Note that it does not, and tell the user."""
+        if not torch.compiler.is_compiling():
+            self.lost = reason
+            if reason != self._known:
+                self.tally.report_loss(self.kind, reason)
+
+    def decline(self, reason: str, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        """Run what the unpatched layer would."""
+        self.lose(reason)
+        return (self._hub_kernel(module) or stock)(module, *args, **kwargs)
+
+    def bypassed(self, module: Any) -> None:
+        """The module was called, and the method was not entered."""
+        if not self._is_compiled():
+            self.lose(self.obstacle(module) or REPLACED)
+
+    def before_training(self, module: Any) -> None:
+        """The module is being put in training mode."""
+
+    def displace_hub_kernel(self, module: nn.Module) -> None:
+        """Take a Hub kernel out of the instance's `forward`, where it would hide the op."""
+        if self.method == "forward" and hub.has_hub_kernel(module):
+            self._displaced = vars(module).pop("forward").__func__, vars(module).get(hub.REPOSITORY)
+
+    def _hub_kernel(self, module: nn.Module) -> Any:
+        """The displaced kernel, unless transformers has since withdrawn it."""
+        kernel, repository = self._displaced or (None, None)
+        return kernel if vars(module).get(hub.REPOSITORY) is repository else None
+
+    # The report
+
+    def state(self, module: Any) -> tuple[bool, str]:
+        """Whether the layer runs the op, and the op or the reason why not."""
+        if (obstacle := self.obstacle(module)) is not None:
+            return False, obstacle
+        if self._is_compiled():
+            if not self.fuse_compiled:
+                return False, "it is compiled, and left to the compiler; see fuse_compiled"
+            return True, f"{self.describe(module)}; compiled"
+        if self.lost is not None:
+            return False, self.lost
+        if self.calls == 0 and self.tally.trained:
+            return False, "it has not run, though other layers have"
+        return True, self.describe(module)
+
+    def _is_compiled(self) -> bool:
+        """Whether its kind has been traced since it last ran. Layers share a graph, so most never are."""
+        return self._latest <= self.tally.compiled.get(self.kind, -1)
+
+    # Pickles of the first form kept the override in the instance's `forward`, with a reference to the module.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, probed=getattr(state["probed"], self.method, None))
+        vars(self).update(state)
+        if "module" in state:
+            vars(self).setdefault("tally", Tally())
+            attach(state["module"], self)  # so that `loaded` is called, once the module is whole
 
+    def loaded(self, module: nn.Module) -> None:
+        """The module has been unpickled or copied."""
+        if vars(self).pop("module", None) is not None:
+            from gradbook.hf.migration import migrate
 
-def override_in(method: Any) -> Override | None:
-    """The override that `method` is, or is bound to."""
-    found = getattr(method, "__self__", method)
-    return found if isinstance(found, Override) else None
+            migrate(self, module)
+
+    def __call__(self) -> None:
+        """Those pickles look this name up."""
 
 
 def _outline(module: nn.Module) -> Any:
     weights = {name: getattr(x, "shape", None) for name, x in (module._parameters | module._buffers).items()}
     children = {name: getattr(child, "out_features", type(child)) for name, child in module._modules.items()}
-    return type(module), vars(module).keys() - {"forward", "_apply_gate"}, weights, children
+    return stock_class(module), vars(module).keys() - {"forward", "_gradbook"}, weights, children

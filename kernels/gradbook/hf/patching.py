@@ -1,77 +1,55 @@
-"""Walks a model, probes its layers, and keeps the record of what was replaced."""
+"""Walks a model, probes its layers, and installs the overrides."""
 
 import contextlib
 import functools
-import re
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from gradbook.hf import head as heads
+from gradbook.hf import hub, probe
 from gradbook.hf import mlp as mlps
 from gradbook.hf import norm as norms
-from gradbook.hf import probe
 from gradbook.hf import rope as ropes
-from gradbook.hf.override import Override, Unfusable, override_in
+from gradbook.hf.head import FusedHead
+from gradbook.hf.head_probe import find_head
+from gradbook.hf.override import REPLACED, Override, Unfusable
+from gradbook.hf.report import Finding, Patch, _refuse_data_parallel, strip
+from gradbook.hf.tally import Tally
+from gradbook.hf.trl_head import Seam
 from gradbook.ops.checks import check_choice, check_flag
 
+__all__ = ["Finding", "Patch", "_refuse_data_parallel", "patch"]  # pickles look the first three up here
+
 _HEAD_OPTIONS = ("workspace_bytes", "accumulate_fp32", "skip_ignored")
-_RECORD = "_gradbook_patch"
-_REPLICATE = "_replicate_for_data_parallel"
+# By the id of the model. A reference from the model would be a cycle, which `del` cannot free.
+_patches: "weakref.WeakValueDictionary[int, Patch]" = weakref.WeakValueDictionary()
 
 
-class Finding(NamedTuple):
-    """The state of one layer.
+class Settings(NamedTuple):
+    """The arguments of `patch`."""
 
-    Attributes:
-        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"` or `"head"`.
-        name: The layer's name in the model when it was patched.
-        fused: Whether it runs a gradbook op.
-        detail: The op, or the reason why not.
-    """
+    norm: bool = True
+    rope: bool = True
+    mlp: bool = True
+    head: bool = True
+    fuse_evaluation: bool = False
+    fuse_compiled: bool = False
+    head_options: Mapping[str, Any] | None = None
+    strict: bool = False
 
-    kind: str
-    name: str
-    fused: bool
-    detail: str
-
-
-class Patch:
-    """What `patch` did to one model. Print it for a report; call `undo` to take it back."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self._layers: list[tuple[str, str, Override | str]] = []
-        self._switches: dict[str, bool] = {}
+    def check(self, op: str) -> None:
+        for name, default in self._field_defaults.items():
+            if isinstance(default, bool):
+                check_flag(op, name, getattr(self, name))
+        for name in self.head_options or {}:
+            check_choice(op, "a key of head_options", name, _HEAD_OPTIONS)
 
     @property
-    def findings(self) -> list[Finding]:
-        """Each layer that was considered, as things stand now: an adapter added after patching shows here."""
-        return [Finding(kind, name, *_state(outcome)) for kind, name, outcome in self._layers]
-
-    def undo(self) -> None:
-        """Give the model its own code back. Undoing twice is harmless."""
-        if vars(self.model).get(_RECORD) is self:
-            _strip(self.model)
-
-    def __repr__(self) -> str:
-        title = f"gradbook patch of {type(self.model).__name__}"
-        if not self._switches:
-            return f"{title}: undone"
-        groups = defaultdict(list)
-        for kind, name, fused, detail in self.findings:
-            groups[kind, fused, detail].append(name)
-        lines = [title]
-        for kind, on in self._switches.items():
-            found = [(key[1:], names) for key, names in groups.items() if key[0] == kind]
-            for (fused, detail), names in found:
-                lines.append(f"  {kind:<8}{'fused' if fused else 'not fused':<11}{detail}")
-                lines.append(f"  {'':<19}{len(names)} × {_abbreviate(names)}")
-            if not found and kind != "experts":
-                lines.append(f"  {kind:<8}{'not fused':<11}{'none found' if on else 'switched off'}")
-        return "\n".join(lines)
+    def switches(self) -> dict[str, bool]:
+        return {"norm": self.norm, "rope": self.rope, "mlp": self.mlp, "experts": self.mlp, "head": self.head}
 
 
 def patch(
@@ -84,6 +62,7 @@ def patch(
     fuse_evaluation: bool = False,
     fuse_compiled: bool = False,
     head_options: Mapping[str, Any] | None = None,
+    strict: bool = False,
 ) -> Patch:
     """Make one model run gradbook's kernels, wherever a probe shows that they compute the same thing.
 
@@ -101,6 +80,8 @@ def patch(
         fuse_compiled: Use the ops in norms, RoPE and MLPs under `torch.compile` too. By default those run the
             model's own code there, which the compiler fuses with its neighbours, and only the head is ours.
         head_options: `workspace_bytes`, `accumulate_fp32` or `skip_ignored`, for `linear_cross_entropy`.
+        strict: Raise `FusionLostError` whenever a fused layer has to run the model's own code. By default
+            each cause gives one `FusionLostWarning`.
 
     Returns:
         The record of what was fused, what was not, and why.
@@ -119,47 +100,44 @@ def patch(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch: model is of type {type(model).__name__}, but must be a torch.nn.Module")
-    switches = {"norm": norm, "rope": rope, "mlp": mlp, "experts": mlp, "head": head}
-    for name, value in {
-        **switches,
-        "fuse_evaluation": fuse_evaluation,
-        "fuse_compiled": fuse_compiled,
-    }.items():
-        check_flag("patch", name, value)
-    options = dict(head_options or {})
-    for name in options:
-        check_choice("patch", "a key of head_options", name, _HEAD_OPTIONS)
-
-    record = vars(model).get(_RECORD) or Patch(model)
-    _strip(model)
-    fuse_head = functools.partial(heads.FusedHead, options=options, fuse_evaluation=fuse_evaluation)
-    vars(model).update({_RECORD: record, _REPLICATE: _refuse_data_parallel})
-    record._switches = switches
-    probed: dict[type, list[Override]] = defaultdict(list)
-    with probe.isolated():
-        for kind, name, module, fuse, expected in _candidates(model, fuse_head):
-            if not switches[kind]:
-                continue
-            outcome = _attempt(kind, module, fuse, probed[type(module)])
-            if isinstance(outcome, Override):
-                outcome.fuse_compiled = fuse_compiled or kind == "head"
-                outcome.install(is_root=module is model)
-            if isinstance(outcome, Override) or expected:
-                record._layers.append((kind, name, outcome))
+    settings = Settings(norm, rope, mlp, head, fuse_evaluation, fuse_compiled, head_options, strict)
+    settings.check("patch")
+    record = new_record(model, settings)
+    fuse(record, model, settings)
     return record
 
 
-def _strip(model: nn.Module) -> None:
-    """Remove every override: those on record, which may since be wrapped, and copies, such as PEFT makes."""
-    for module in model.modules():
-        found = [override_in(vars(module).get(method)) for method in ("forward", "_apply_gate")]
-        if (record := vars(module).pop(_RECORD, None)) is not None:
-            del vars(module)[_REPLICATE]
-            found += [outcome for _, _, outcome in record._layers]
-            record._layers, record._switches = [], {}
-        for override in found:
-            if isinstance(override, Override) and override.active:
-                override.remove()
+def new_record(model: nn.Module, settings: Settings) -> Patch:
+    """The model's `Patch`, with all that it did before undone."""
+    record = _patches.setdefault(id(model), Patch(model))
+    record.undo()
+    record.model, record._switches, record._tally = model, settings.switches, Tally(settings.strict)
+    return record
+
+
+def fuse(
+    record: Patch, model: nn.Module, settings: Settings, prefix: str = "", seam: Seam | None = None
+) -> None:
+    """Patch `model`, and add its layers to `record`."""
+    strip(model)
+    vars(model)["_replicate_for_data_parallel"] = _refuse_data_parallel
+    record._models.append(model)
+    options = dict(settings.head_options or {})
+    fuse_head = functools.partial(FusedHead, options=options, fuse_evaluation=settings.fuse_evaluation)
+    probed: dict[type, list[tuple[Override, nn.Module]]] = defaultdict(list)
+    with probe.isolated():  # nothing is installed meanwhile, so each probe meets the model's own classes
+        outcomes = [
+            (kind, name, module, _attempt(kind, module, make, probed[type(module)]), expected)
+            for kind, name, module, make, expected in _candidates(model, fuse_head)
+            if settings.switches[kind]
+        ]
+    for kind, name, module, outcome, expected in outcomes:
+        if isinstance(outcome, FusedHead):
+            outcome.seam = seam
+        if isinstance(outcome, Override):
+            outcome.install(module, record._tally, settings.fuse_compiled)
+        if isinstance(outcome, Override) or expected:
+            record._layers.append((kind, prefix + name, outcome))
 
 
 def _candidates(model: nn.Module, fuse_head: Any) -> list[tuple[str, str, nn.Module, Any, bool]]:
@@ -171,7 +149,7 @@ def _candidates(model: nn.Module, fuse_head: Any) -> list[tuple[str, str, nn.Mod
         if type(module).__module__ == "gradbook.nn":
             continue
         with contextlib.suppress(Exception):  # a scripted or lazy module may refuse to be looked at
-            if (head := heads.find_head(module)) is not None and head not in seen_heads:
+            if (head := find_head(module)) is not None and head not in seen_heads:
                 seen_heads.add(head)
                 found.append(("head", names[head], module, fuse_head, True))
             elif mlps.is_experts(module):
@@ -186,39 +164,24 @@ def _candidates(model: nn.Module, fuse_head: Any) -> list[tuple[str, str, nn.Mod
 
 
 def _attempt(
-    kind: str, module: nn.Module, fuse: Callable[[nn.Module], Override], probed: list[Override]
+    kind: str,
+    module: nn.Module,
+    make: Callable[[nn.Module], Override],
+    probed: list[tuple[Override, nn.Module]],
 ) -> Override | str:
-    present = vars(module).get("_apply_gate" if kind == "experts" else "forward")
-    if present is not None and kind != "head":
-        return "another library has replaced its forward"
+    if (
+        "_apply_gate" in vars(module)
+        if kind == "experts"
+        else kind != "head" and hub.has_foreign_forward(module)
+    ):
+        return REPLACED
     try:
-        for earlier in probed if kind != "head" else ():
-            if (sibling := earlier.for_sibling(module)) is not None:
+        for earlier, its_module in probed if kind != "head" else ():
+            if (sibling := earlier.for_sibling(module, its_module)) is not None:
                 return sibling
-        probed.append(fuse(module))
-        return probed[-1]
+        probed.append((make(module), module))
+        return probed[-1][0]
     except Unfusable as reason:
         return str(reason)
     except Exception as error:  # code that we have never seen may fail in any way on a stand-in
         return f"it could not be probed ({probe.summary(error)})"
-
-
-def _state(outcome: Override | str) -> tuple[bool, str]:
-    if isinstance(outcome, str):
-        return False, outcome
-    obstacle = outcome.obstacle() if outcome.is_reached() else "its forward has since been replaced"
-    return (True, outcome.describe()) if obstacle is None else (False, obstacle)
-
-
-def _abbreviate(names: list[str]) -> str:
-    patterns = list(
-        dict.fromkeys(re.sub(r"\.\d+(?=\.|$)", ".*", name) if names[1:] else name for name in names)
-    )
-    return ", ".join(patterns[:3]) + (", ..." if patterns[3:] else "")
-
-
-def _refuse_data_parallel() -> None:
-    raise RuntimeError(
-        "gradbook.hf.patch does not support nn.DataParallel, whose replicas would all run the first copy's "
-        "layers. Use DistributedDataParallel (torchrun, accelerate launch), or show the process one GPU."
-    )

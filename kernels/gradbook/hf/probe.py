@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from gradbook.backends import backend
 from gradbook.hf.override import Facts, Path, Unfusable
+from gradbook.hf.subclass import stock_class
 
 _ARITHMETIC = (
     "add sub rsub mul div neg pow square sqrt rsqrt reciprocal exp tanh sigmoid erf silu gelu mean sum"
@@ -114,13 +115,13 @@ def _close(theirs: Any, ours: Tensor) -> bool:
 
 def shallow_copy(module: nn.Module) -> Any:
     """A module that shares the attributes of `module`, but not its hooks, overrides or containers."""
-    twin: Any = object.__new__(type(module))
-    nn.Module.__init__(twin)
-    own = {name: x for name, x in vars(module).items() if name not in vars(twin) and name != "forward"}
-    vars(twin).update({name: copy.copy(x) if type(x) in _READ_ONLY else x for name, x in own.items()})
+    result: Any = object.__new__(type(module))
+    nn.Module.__init__(result)
+    own = {name: x for name, x in vars(module).items() if name not in (*vars(result), "forward", "_gradbook")}
+    vars(result).update({name: copy.copy(x) if type(x) in _READ_ONLY else x for name, x in own.items()})
     for name in ("_parameters", "_buffers", "_modules"):
-        vars(twin)[name] = dict(vars(module)[name])
-    return twin
+        vars(result)[name] = dict(vars(module)[name])
+    return result
 
 
 def stand_in(module: nn.Module, facts: Facts, replace: dict[str, Any], path: Path = ()) -> Any:
@@ -129,7 +130,7 @@ def stand_in(module: nn.Module, facts: Facts, replace: dict[str, Any], path: Pat
     Reading any other tensor makes it unfusable, since the op would know nothing of that tensor.
     """
     bookkeeping = vars(nn.Module()).keys()
-    children = {}
+    children, stock = {}, stock_class(module)
 
     def read(self: Any, name: str) -> Any:
         if name in replace:
@@ -138,9 +139,12 @@ def stand_in(module: nn.Module, facts: Facts, replace: dict[str, Any], path: Pat
             if name not in children:
                 children[name] = stand_in(child, facts, {}, (*path, name))
                 facts.skipped.append(((*path, name), type(child)))
+                facts.code.add_method(stock_class(child), "forward")
             return children[name].train(self.training)
         is_own = name in vars(module) or name in module._parameters or name in module._buffers
         is_code = not is_own and not isinstance(getattr(type(module), name, None), SCALARS)
+        if is_code and not hasattr(nn.Module, name) and inspect.isfunction(getattr(stock, name, None)):
+            facts.add_helper(stock, (*path, name))
         if name in bookkeeping or name.startswith("__") or is_code:
             return object.__getattribute__(self, name)
         if not hasattr(module, name):
@@ -153,9 +157,9 @@ def stand_in(module: nn.Module, facts: Facts, replace: dict[str, Any], path: Pat
         object.__setattr__(self, name, value)
 
     kind = type(type(module).__name__, (type(module),), {"__getattribute__": read, "__setattr__": write})
-    twin: Any = object.__new__(kind)
-    vars(twin).update(vars(nn.Module()))
-    return twin
+    result: Any = object.__new__(kind)
+    vars(result).update(vars(nn.Module()))
+    return result
 
 
 def _note(value: Any, facts: Facts, path: Path) -> Any:

@@ -1,267 +1,147 @@
-"""Finds the function with which an attention layer turns q and k.
+"""Attention layers: their own code runs, in a copy for which the rotary function means the op."""
 
-That function is a global of the model's source file, shared by every instance. So the patched layer runs its
-own unchanged code with a private copy of the globals, in which that one name means the op.
-"""
-
-import contextlib
-import inspect
-import itertools
+import functools
 import re
-from collections.abc import Callable, Mapping
-from types import CellType, FunctionType
-from typing import Any, NamedTuple, Self
+import threading
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-import gradbook as gb
-from gradbook.hf import probe
-from gradbook.hf.attention import Approach, DeferredNorm, call_with_stand_ins, fused_norm
-from gradbook.hf.attention_probe import probe_approach
+from gradbook.hf import code, probe
+from gradbook.hf.attention import call_on_a_view, fused_norm
+from gradbook.hf.attention_probe import probe_attention
 from gradbook.hf.deferred import real
-from gradbook.hf.override import Override, Unfusable
-from gradbook.ops.autocast import is_autocasting
-from gradbook.ops.rms_norm_rope import WIDEST
-from gradbook.plain import is_plain
+from gradbook.hf.override import Arguments, Keywords, Override, Stock, Unfusable
+from gradbook.hf.rotation import Rotation
+from gradbook.hf.subclass import stock_class
+
+_ROTARY = re.compile(r"rotary|(^|_)rope|rotate_?q", re.IGNORECASE)
 
 
-class Convention(NamedTuple):
-    """How a function reads its tables, and which features it pairs."""
+class _Running(threading.local):
+    """The layer whose forward this thread is in, and its override. The rotation is not told of them."""
 
-    columns: str  # "features": one for each; "pairs": one for each pair; "half": pairs, and an unused half
-    interleaved: bool
-
-    def apply(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int) -> tuple[Tensor, Tensor]:
-        tables, n = self._tables(cos, sin), self.rotary_dim(cos)
-        return gb.rope(q, k, *tables, interleaved=self.interleaved, heads_dim=heads_dim, rotary_dim=n)
-
-    def apply_with_norms(
-        self, q: DeferredNorm, k: DeferredNorm, cos: Tensor, sin: Tensor, heads_dim: int
-    ) -> tuple[Tensor, Tensor]:
-        eps, offset, rounds, _ = q.norm.variant
-        return gb.rms_norm_rope(
-            q.x, k.x, q.norm.weight, k.norm.weight, *self._tables(cos, sin), eps, weight_offset=offset,
-            round_before_weight=rounds, interleaved=self.interleaved, heads_dim=heads_dim,
-        )  # fmt: skip
-
-    def _tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        used = cos.shape[-1] // 2
-        return (cos[..., :used], sin[..., :used]) if self.columns == "half" else (cos, sin)
-
-    def rotary_dim(self, cos: Tensor) -> int:
-        return cos.shape[-1] * (2 if self.columns == "pairs" else 1)
+    layer: Any = None
 
 
-_CONVENTIONS = [
-    Convention(columns, flag) for columns in ("features", "pairs", "half") for flag in (False, True)
-]
+_running = _Running()
 
 
-class Rotation:
-    """Takes the place of one rotary function, for the kinds of call on which the two were seen to agree."""
-
-    def __init__(self, stock: Callable[..., Any]) -> None:
-        self.stock = stock
-        for single, convention in itertools.product((False, True), _CONVENTIONS):
-            self.single, self.convention = single, convention  # single: it turns q and k in separate calls
-            if self._agrees(heads_dim=1, passed=0):
-                break
-        else:
-            raise Unfusable("it is not a rotation that gradbook.rope offers")
-        self.partial = self._agrees(heads_dim=1, passed=8)
-        self.partial_differs = False  # it takes narrow tables, but turns other features than the op does
-        with contextlib.suppress(Unfusable):
-            self._theirs(*self._inputs(heads_dim=1, passed=8))
-            self.partial_differs = not self.partial
-        self.takes_heads_dim = all(self._agrees(dim, 8 * self.partial, unsqueeze_dim=dim) for dim in (1, 2))
-        q, k, cos, sin = self._inputs(heads_dim=1, passed=0)
-        probe.check_dtype(torch.float16, *self._theirs(q.half(), k.half(), cos.half(), sin.half()))
-        self.keeps_dtype = self._theirs(q.bfloat16(), k.bfloat16(), cos, sin)[0].dtype == torch.bfloat16
-
-    def _theirs(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **keywords: int) -> Any:
-        if self.single:
-            return tuple(probe.run(self.stock, x, cos, sin, **keywords) for x in (q, k))
-        return probe.run(self.stock, q, k, cos, sin, **keywords)
-
-    def _inputs(self, heads_dim: int, passed: int) -> tuple[Tensor, ...]:
-        q, k = (probe.sample(2, heads, 5, 16 + passed, decades=(-3, 6)) for heads in (4, 2))
-        # Unrelated columns, which show which of them are read.
-        cos, sin = probe.sample(2, 2, 5, 8 if self.convention.columns == "pairs" else 16).detach()
-        return q.transpose(1, heads_dim), k.transpose(1, heads_dim), cos, sin
-
-    def _agrees(self, heads_dim: int, passed: int, **keywords: int) -> bool:
-        q, k, cos, sin = self._inputs(heads_dim, passed)
-        with contextlib.suppress(Unfusable):
-            theirs = self._theirs(q, k, cos, sin, **keywords)
-            ours = self.convention.apply(q, k, cos, sin, heads_dim)
-            return isinstance(theirs, tuple) and probe.agree(theirs, ours, [q, k])
-        return False
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        known = not kwargs or (
-            self.takes_heads_dim and len(kwargs) == 1 and kwargs.get("unsqueeze_dim") in (1, 2)
-        )
-        heads_dim = kwargs.get("unsqueeze_dim", 1)
-        if known and not self.single and len(args) == 4 and self._fits_with_norms(args, heads_dim):
-            q, k, cos, sin = args
-            return self.convention.apply_with_norms(q, k, cos, sin, heads_dim)
-        args, kwargs = tuple(map(real, args)), {name: real(x) for name, x in kwargs.items()}
-        if known and self.single and len(args) == 3 and self._fits((args[0], *args), heads_dim):
-            x, cos, sin = args
-            return self.convention.apply(x, x.detach().narrow(heads_dim, 0, 0), cos, sin, heads_dim)[0]
-        if known and not self.single and len(args) == 4 and self._fits(args, heads_dim):
-            q, k, cos, sin = args
-            return self.convention.apply(q, k, cos, sin, heads_dim)
-        return self.stock(*args, **kwargs)
-
-    def _fits_with_norms(self, args: tuple[Any, ...], heads_dim: int) -> bool:
-        q, k, cos, sin = args
-        return (
-            all(isinstance(x, DeferredNorm) and x.is_pending() for x in (q, k))
-            and q.norm.variant == k.norm.variant
-            and self._fits((q.x, k.x, cos, sin), heads_dim)
-            and self.convention.rotary_dim(cos) == q.x.shape[3] <= WIDEST
-        )
-
-    def _fits(self, args: tuple[Any, ...], heads_dim: int) -> bool:
-        q, k, cos, sin = args
-        if not (is_plain(q) and is_plain(k) and is_plain(cos) and is_plain(sin)):
-            return False
-        qs, ks, table, seq_dim = q.shape, k.shape, cos.shape, 3 - heads_dim
-        if len(qs) != 4 or len(ks) != 4 or len(table) != 3 or sin.shape != table:
-            return False
-        rotary_dim = self.convention.rotary_dim(cos)
-        return (
-            (qs[0], qs[seq_dim], qs[3]) == (ks[0], table[1], ks[3])
-            and ks[seq_dim] == table[1]
-            and (table[0] == 1 or table[0] == qs[0])
-            and (rotary_dim == qs[3] or (self.partial and 0 < rotary_dim < qs[3] and rotary_dim % 2 == 0))
-            and (q.dtype, cos.dtype) == (k.dtype, sin.dtype)
-            and (self.keeps_dtype or cos.dtype == q.dtype or is_autocasting(q))
-            and not (cos.requires_grad or sin.requires_grad)
-        )
-
-
-class _Rebound:
+class _Forward:
     """A class's forward with its rotary functions swapped. Layers share it, so that it compiles once."""
 
-    def __init__(self, stock: Any) -> None:
-        inner = inspect.unwrap(stock)
-        self.live = inner.__globals__
-        self.used = [(name, self.live[name]) for name in inner.__code__.co_names if name in self.live]
+    def __init__(self, kind: Any) -> None:
+        self.kind, self.code = kind, code.Code()
+        self.code.add_method(kind, "forward", deep=False)  # the copy holds its globals as they are now
         self.rotations: dict[str, Rotation] = {}
         self.refused: dict[str, str] = {}
-        for name in _rotary_names(stock):
+        swapped = {}
+        for name, function in _rotary_functions(kind.forward).items():
+            self.code.add_global(kind, name)
             try:
-                self.rotations[name] = Rotation(self.live[name])
+                self.rotations[name] = Rotation(function)
             except Unfusable as reason:
                 self.refused[name] = f"{name}: {reason}"
+            swapped[name] = functools.partial(self._rotate, name, function)
         if not self.rotations:
             raise Unfusable("; ".join(self.refused.values()))
-        self.stock = stock
-        self.forward = self.forward_with(self.rotations)
-
-    def forward_with(self, rotations: Mapping[str, Any]) -> FunctionType:
-        # With `__name__`, torch.compile would look the globals up in the original module.
-        scope = {name: value for name, value in self.live.items() if name != "__name__"}
-        return _with_globals(self.stock, {**scope, **rotations})
-
-    def is_current(self) -> bool:
-        """Whether nobody has since replaced a global that the code reads."""
-        return all(self.live[name] is value for name, value in self.used)
-
-
-_rebound: dict[Any, _Rebound] = {}
-
-
-def _rebind(stock: Any) -> _Rebound:
-    if stock not in _rebound or not _rebound[stock].is_current():
-        with probe.isolated():
-            _rebound[stock] = _Rebound(stock)
-    return _rebound[stock]
-
-
-def _with_globals(function: Any, scope: dict[str, Any]) -> FunctionType:
-    """`function` with other globals. A decorator is kept, and made to call the copy of what it wraps."""
-    closure, inner = function.__closure__, getattr(function, "__wrapped__", None)
-    if inner is not None:
-        if not any(cell.cell_contents is inner for cell in closure or ()):
+        self.function = code.with_globals(kind.forward, swapped)
+        if self.function is None:
             raise Unfusable("its forward has a decorator that cannot be looked through")
-        copied = _with_globals(inner, scope)
-        closure = tuple(CellType(copied) if cell.cell_contents is inner else cell for cell in closure)
-        scope = function.__globals__
-    # A code object of its own, because torch.compile keeps its cache there.
-    result = FunctionType(function.__code__.replace(), scope, None, function.__defaults__, closure)
-    result.__kwdefaults__, result.__module__ = function.__kwdefaults__, function.__module__
-    return result
+
+    def _rotate(self, name: str, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = self.rotations[name].fused(*args, **kwargs) if name in self.rotations else None
+        if not torch.compiler.is_compiling() and _running.layer is not None:
+            module, override = _running.layer
+            if output is None:
+                override.lose(self.refused.get(name, f"{name} is called in a way that the op does not take"))
+            else:
+                override.count(module)
+        if output is None:
+            return stock(*map(real, args), **{key: real(x) for key, x in kwargs.items()})
+        return output
+
+    def __reduce__(self) -> Any:
+        """A function made at run time does not pickle."""
+        return _forward_or_none, (self.kind if self.code.replaced() is None else None,)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+_forwards: dict[type, _Forward] = {}
+
+
+def _forward_of(kind: type) -> _Forward:
+    if kind not in _forwards or _forwards[kind].code.replaced() is not None:
+        with probe.isolated():
+            _forwards[kind] = _Forward(kind)
+    return _forwards[kind]
+
+
+def _forward_or_none(kind: type | None) -> _Forward | None:
+    """Pickles name this function."""
+    try:
+        return None if kind is None else _forward_of(kind)
+    except Unfusable:
+        return None
 
 
 class FusedRope(Override):
+    kind = "rope"
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self.rebound: _Rebound | None = _rebind(self.probed)
-        self.approach = self._probe_approach()
+        self.forward: Any = _forward_of(stock_class(module))
+        self._probe(module)
 
-    def _probe_approach(self) -> Approach:
-        rebound: Any = self.rebound
-        attention = {name: None for name, _ in rebound.used if "attention" in name.lower()}  # never to run
+    def _probe(self, module: nn.Module) -> None:
+        self.before, called = probe_attention(module, [*self.forward.rotations, *self.forward.refused])
+        if called in self.forward.refused:
+            raise Unfusable(self.forward.refused[called])
 
-        def forward_with(rotation: Any) -> FunctionType:
-            return rebound.forward_with(attention | dict.fromkeys(rebound.rotations, rotation))
-
-        return probe_approach(self.module, forward_with)
-
-    def for_sibling(self, module: nn.Module) -> Self | None:
-        if (sibling := super().for_sibling(module)) is not None:
-            sibling.approach = sibling._probe_approach()  # some layers of a model may not rotate at all
+    def for_sibling(self, module: nn.Module, probed: nn.Module) -> Self | None:
+        if (sibling := super().for_sibling(module, probed)) is not None:
+            sibling._probe(module)  # some layers of a model may not rotate at all
         return sibling
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        if self.obstacle() is not None or self.rebound is None:
-            return self.stock(*args, **kwargs)
-        return call_with_stand_ins(self.rebound.forward, self.module, self.approach, args, kwargs)
+    def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        if (reason := self.obstacle(module)) is not None:
+            return self.decline(reason, module, stock, args, kwargs)
+        if torch.compiler.is_compiling():
+            return self.forward.function(module, *args, **kwargs)
+        outer, _running.layer = _running.layer, (module, self)
+        try:
+            return call_on_a_view(self.forward.function, module, self.before, args, kwargs)
+        finally:
+            _running.layer = outer
 
-    def obstacle(self) -> str | None:
-        if self.rebound is None or not self.rebound.is_current():
-            return "a function that it calls has been replaced"
-        return super().obstacle()
+    def obstacle(self, module: Any) -> str | None:
+        name = "its code" if self.forward is None else self.forward.code.replaced()
+        return None if name is None else f"{name} has been replaced"
 
-    def describe(self) -> str:
-        assert self.rebound is not None
-        interleaved = any(rotation.convention.interleaved for rotation in self.rebound.rotations.values())
+    def state(self, module: Any) -> tuple[bool, str]:
+        if self.visits and not self.calls and self.lost is None:
+            return False, "it has run, and has not rotated"
+        return super().state(module)
+
+    def describe(self, module: Any) -> str:
+        rotations, norms = self.forward.rotations.values(), self.before.norms
+        interleaved = any(rotation.convention.interleaved for rotation in rotations)
         name = "rope(interleaved=True)" if interleaved else "rope"
-        if any(rotation.partial_differs for rotation in self.rebound.rotations.values()):
+        if any(rotation.partial_differs for rotation in rotations):
             name += " for whole heads, not parts of them"
-        norms = self.approach.norms
-        if norms and all(fused_norm(self.module._modules.get(norm)) for norm in norms):
+        if norms and all(fused_norm(module._modules.get(norm)) for norm in norms):
             name += f", which takes in {' and '.join(norms)} if whole heads turn"
-        if not self.rebound.refused:
-            return name
-        fused, refused = ", ".join(self.rebound.rotations), ", ".join(self.rebound.refused)
-        return f"{name} where it calls {fused}, not {refused}"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "rebound": None}  # a function made at run time does not pickle
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self.probed is not None:
-            with contextlib.suppress(Unfusable):
-                self.rebound = _rebind(self.probed)
+        return name
 
 
 def is_candidate(module: nn.Module) -> bool:
     """Whether the forward of `module` calls a global function that is named like a rotation."""
-    return bool(_rotary_names(type(module).forward))
+    return bool(_rotary_functions(stock_class(module).forward))
 
 
-def _rotary_names(forward: Any) -> list[str]:
-    inner = inspect.unwrap(forward)
-    if not isinstance(inner, FunctionType):
-        return []
-    found = {name: inner.__globals__.get(name) for name in inner.__code__.co_names if _ROTARY.search(name)}
-    return [name for name, value in found.items() if callable(value) and not isinstance(value, type)]
-
-
-_ROTARY = re.compile(r"rotary|(^|_)rope|rotate_?q", re.IGNORECASE)
+def _rotary_functions(forward: Any) -> dict[str, Any]:
+    found = code.globals_read(forward).items()
+    return {name: f for name, f in found if _ROTARY.search(name) and callable(f) and not isinstance(f, type)}

@@ -1,0 +1,130 @@
+"""`patch_trainer`: patches a trainer's models, and makes its loss use our head."""
+
+import functools
+import sys
+import warnings
+from typing import Any
+
+from torch import nn
+
+from gradbook.hf import smoothing, trl_head
+from gradbook.hf.head import FusedHead
+from gradbook.hf.patching import Settings, fuse, new_record
+from gradbook.hf.report import Patch
+from gradbook.hf.subclass import override_of
+from gradbook.hf.tally import FusionLostError, FusionLostWarning
+from gradbook.hf.trl_probe import trl_obstacle
+
+_OTHER_MODELS = ("ref_model", "teacher_model")
+
+
+def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
+    """Patch a trainer's models, and make that trainer's loss use gradbook's head.
+
+    It takes transformers' `Trainer`, and TRL's SFT, DPO, KTO, GRPO and RLOO trainers. Their losses, gradients
+    and logged metrics stay the same. Other trainers in the process are untouched.
+
+    Args:
+        trainer: A trainer that has been built.
+        **keywords: As for [`patch`][gradbook.hf.patch].
+
+    Returns:
+        One record for the policy and any reference or teacher model. Its `undo` restores the trainer too.
+
+    Raises:
+        TypeError: if `trainer` is no `Trainer`, and as in `patch`.
+        FusionLostError: with `strict=True`, if this version of TRL must keep its own head.
+
+    Examples:
+        >>> import gradbook.hf
+        >>> def train(trainer):
+        ...     patch = gradbook.hf.patch_trainer(trainer)
+        ...     trainer.train()
+        ...     print(patch)
+    """
+    transformers = sys.modules.get("transformers")
+    if transformers is None or not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"patch_trainer: trainer is of type {type(trainer).__name__}, but must be a Trainer")
+    if unknown := keywords.keys() - set(Settings._fields):
+        raise TypeError(f"patch_trainer: {min(unknown)} is no keyword of patch; those are {Settings._fields}")
+    settings = Settings(**keywords)
+    settings.check("patch_trainer")
+    record = new_record(trainer.model, settings)
+    _fuse_models(record, trainer, trainer.model, settings)
+    if settings.head and _smooths_labels(trainer):
+        _set(record, trainer, "label_smoother", smoothing.Smoother(trainer.label_smoother))
+        _set(record, trainer, "compute_loss", _sending_labels(trainer))
+    if trainer.model_init is not None:
+        _set(record, trainer, "call_model_init", _patching_new_models(record, trainer, settings))
+    return record
+
+
+def _fuse_models(record: Patch, trainer: Any, policy: nn.Module, settings: Settings) -> None:
+    models = {"": policy} | {f"{name}.": getattr(trainer, name, None) for name in _OTHER_MODELS}
+    seam = _seam(trainer, policy, settings.strict) if settings.head else None
+    for prefix, model in models.items():
+        if isinstance(model, nn.Module) and (not prefix or model is not policy):
+            fuse(record, model, settings, prefix, seam if _is_under_trl(model) else None)
+
+
+def _is_under_trl(model: nn.Module) -> bool:
+    return any(map(trl_head.has_trl_forward, model.modules()))
+
+
+def _seam(trainer: Any, policy: nn.Module, strict: bool) -> trl_head.Seam | None:
+    """None for a trainer that calls the model's own forward."""
+    if not _is_under_trl(policy):
+        return None
+    if (obstacle := trl_obstacle(trainer.args.device)) is not None:
+        if strict:
+            raise FusionLostError(f"gradbook.hf.patch_trainer: {obstacle}")
+        warnings.warn(f"gradbook.hf.patch_trainer: {obstacle}", FusionLostWarning, stacklevel=4)
+    is_sft = any(kind.__name__ == "SFTTrainer" for kind in type(trainer).__mro__)
+    return trl_head.Seam(is_sft and trainer.args.loss_type != "dft", obstacle)
+
+
+def _set(record: Patch, trainer: Any, name: str, value: Any) -> None:
+    """Set an attribute of this trainer, until `undo`."""
+    own = vars(trainer)
+    before = {name: own[name]} if name in own else {}
+    record._undo_trainer += [functools.partial(own.update, before), functools.partial(own.pop, name, None)]
+    own[name] = value
+
+
+def _smooths_labels(trainer: Any) -> bool:
+    """Whether the loss is Trainer's own smoothed one, on labels that it shifts."""
+    from transformers import Trainer
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.trainer_pt_utils import LabelSmoother
+
+    model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    return (
+        type(trainer.label_smoother) is LabelSmoother
+        and trainer.compute_loss_func is None
+        and getattr(trainer.compute_loss, "__func__", None) is Trainer.compute_loss
+        and type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    )
+
+
+def _sending_labels(trainer: Any) -> Any:
+    stock, smoother = trainer.compute_loss, trainer.label_smoother
+
+    def compute_loss(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if "labels" in inputs and any(isinstance(override_of(m), FusedHead) for m in model.modules()):
+            request = smoothing.Request(inputs["labels"], smoother.epsilon, smoother.ignore_index)
+            inputs = {**inputs, smoothing.KEYWORD: request}
+        return stock(model, inputs, *args, **kwargs)
+
+    return functools.wraps(stock)(compute_loss)
+
+
+def _patching_new_models(record: Patch, trainer: Any, settings: Settings) -> Any:
+    """With `model_init`, each `train()` starts from a new model."""
+    stock = trainer.call_model_init
+
+    def call_model_init(*args: Any, **kwargs: Any) -> nn.Module:
+        record.model, record._models, record._layers = stock(*args, **kwargs), [], []
+        _fuse_models(record, trainer, record.model, settings)
+        return record.model
+
+    return call_model_init

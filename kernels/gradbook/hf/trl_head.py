@@ -1,0 +1,146 @@
+"""Our head in place of TRL's.
+
+TRL gives a model a forward that ends in one private autograd function, the seam. It returns numbers for each
+token, from which each trainer builds its own loss. For the length of a patched model's call, and for that
+thread alone, the seam's name means our ops. The losses stay TRL's.
+"""
+
+import contextlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradbook.hf.override import Arguments, Keywords, Stock
+from gradbook.hf.token_values import token_values
+from gradbook.ops.autocast import is_autocasting
+from gradbook.plain import is_plain
+
+MODULE, NAME = "trl.trainer.utils", "_ChunkedLogProbFunction"
+# The seam's arguments and results, as far as they are known. Older releases have the first few of each.
+ARGUMENTS = (
+    "hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping",
+    "logit_scale", "outputs", "support_ids", "score_ids",
+)  # fmt: skip
+RESULTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")
+SERVED = frozenset({"log_probs", "entropy", "mean_logits", "is_top1"})
+
+
+def is_trl_forward(function: Any) -> bool:
+    function = getattr(function, "__func__", function)
+    return (
+        getattr(function, "is_trl", False) or getattr(function, "__globals__", {}).get("__name__") == MODULE
+    )
+
+
+def has_trl_forward(model: Any) -> bool:
+    """Whether the instance's `forward` is TRL's, or a wrapper around it."""
+    forward = vars(model).get("forward")
+    return forward is not None and is_trl_forward(inspect.unwrap(forward, stop=is_trl_forward))
+
+
+def trl_function() -> Any:
+    """TRL's own function, or None."""
+    found = getattr(sys.modules.get(MODULE), NAME, None)
+    return found.stock if isinstance(found, _Switch) else found
+
+
+class _Switch:
+    """Holds the seam's name while any thread is inside a patched model."""
+
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
+        self.servers: dict[int, Callable[..., Any]] = {}
+
+    @torch.compiler.disable
+    def apply(self, *args: Any) -> Any:
+        serve = self.servers.get(threading.get_ident())
+        results = None if serve is None else serve(**dict(zip(ARGUMENTS, args, strict=False)))
+        return self.stock.apply(*args) if results is None else results
+
+
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _served_by(serve: Callable[..., Any]) -> Iterator[None]:
+    names, thread = vars(sys.modules[MODULE]), threading.get_ident()
+    with _lock:
+        switch = names[NAME] = names[NAME] if isinstance(names[NAME], _Switch) else _Switch(names[NAME])
+        is_outermost = switch.servers.setdefault(thread, serve) is serve
+    try:
+        yield
+    finally:
+        with _lock:
+            if is_outermost:
+                del switch.servers[thread]
+            if not switch.servers:
+                names[NAME] = switch.stock
+
+
+class Seam:
+    """How one trainer's models are served.
+
+    Attributes:
+        summed: The trainer's loss is expected to be the plain sum, which takes a matmul less.
+        obstacle: Why TRL's head stays, if the probe found a reason.
+    """
+
+    def __init__(self, summed: bool, obstacle: str | None = None) -> None:
+        self.summed, self.obstacle = summed, obstacle
+
+    def describe(self) -> str:
+        op = "linear_cross_entropy with its entropy and accuracy" if self.summed else "linear_token_stats"
+        return f"{op}, in place of TRL's head"
+
+    def call(self, override: Any, model: Any, forward: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        """TRL's `forward`, with our head. `override` has the head's options, and is told what ran."""
+        if not kwargs.get("fused_lm_head"):
+            output = forward(model, *args, **kwargs)
+            return override.watch(output) if model.training else output
+        if self.obstacle is not None:
+            return forward(model, *args, **kwargs)
+        shifted, labels = kwargs.get("shift_labels"), kwargs.get("labels")
+        shifted = labels[:, 1:] if shifted is None and labels is not None else shifted
+
+        def serve(**given: Any) -> Any:
+            if (reason := _refusal(**given)) is not None:
+                override.lose(f"{reason}, so TRL's own head runs")
+                return None
+            override.count(model)
+            return self._results(shifted, override.options, **given)
+
+        with _served_by(serve):
+            return forward(model, *args, **kwargs)
+
+    def _results(self, shifted: Tensor | None, options: dict[str, Any], **given: Any) -> list[Tensor | None]:
+        hidden, weight, bias, target = (given[name] for name in ARGUMENTS[:4])
+        if shifted is not None and shifted.numel() == len(target):  # TRL scores all, and masks afterwards
+            target = target.masked_fill(shifted.reshape(-1).to(target.device) == -100, -100)
+        if not is_autocasting(hidden):
+            weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
+        temperature, cap, wanted = given["temperature"], given["final_logit_softcapping"], given["outputs"]
+        logits = {"logit_scale": given["logit_scale"] / temperature, "softcap": cap and cap / temperature}
+        only_logprob = set(wanted) <= {"log_probs"}
+        stats = token_values(hidden, weight, bias, target, logits, options, self.summed, only_logprob)
+        results = {"log_probs": stats.logprob}
+        if not only_logprob:
+            results |= {"entropy": stats.entropy, "mean_logits": stats.mean_logit.detach()}
+            results["is_top1"] = stats.argmax == target
+        names = RESULTS if "score_ids" in given else RESULTS[:-1]
+        return [results.get(name) if name in (*wanted, "log_probs") else None for name in names]
+
+
+def _refusal(**given: Any) -> str | None:
+    if unserved := sorted(set(given["outputs"]) - SERVED):
+        return f"the trainer asks for {' and '.join(unserved)}"
+    for name in ARGUMENTS[ARGUMENTS.index("outputs") + 1 :]:
+        if given.get(name) is not None:
+            return f"the trainer passes {name}"
+    if not is_plain(given["weight"]) or hasattr(given["weight"], "ds_id"):
+        return "the head's weight is quantised, or sharded by DeepSpeed"
+    return None
