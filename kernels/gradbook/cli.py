@@ -61,10 +61,10 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         help="where CARD-SUITE.json is written, replacing an older one (default: %(default)s)",
     )
     add("--rows", type=Path, metavar="FILE", help="real rows for the accuracy suite, from verify --save-rows")
-    add("--rounds", type=_positive, metavar="N", help="times that close rivals are timed (default: 24)")
+    add("--rounds", type=_positive, metavar="N", help="timings of each fast candidate (default: 24)")
     add("--jobs", type=_positive, metavar="N", help="processes that compile at once (default: the cores)")
     add("--commit", help="the commit to record (default: $GRADBOOK_COMMIT, or else git's)")
-    add("--tiny", action="store_true", help="try the harness on the CPU, with shapes too small to mean much")
+    add("--tiny", action="store_true", help="try the harness on the CPU, at sizes too small to compare")
     add("--verbose", action="store_true", help="print the traceback of each failure")
 
 

@@ -1,4 +1,4 @@
-"""What the commands share: the look of their output, and their kind of error."""
+"""What the commands share: consoles, tables, progress bars and error messages."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import monotonic
 
+import torch
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -19,25 +20,30 @@ class CommandError(Exception):
     """Something that the user can put right. It is shown as one message, with no traceback."""
 
 
+def describe(error: BaseException) -> str:
+    """An error in one line."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return "out of memory"
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+
+
 def new_console(stderr: bool = False) -> Console:
-    """It prints text as it is, square brackets too. A pipe or a file gets 100 columns."""
+    """A console that does not interpret markup. A pipe or a file gets 100 columns."""
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() or "COLUMNS" in os.environ else 100
     return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
 
 
 def new_table(labels: Sequence[str], figures: Sequence[str]) -> Table:
-    """On a narrow terminal the gaps close and the labels wrap. The figures stay whole."""
+    """On a narrow terminal, the padding shrinks and labels wrap. Figures never wrap."""
     columns = [Column(title, overflow="fold") for title in labels]
     columns += [Column(title, justify="right", no_wrap=True) for title in figures]
-    roomy = new_console().width >= 96
-    return Table(
-        *columns, box=box.SIMPLE_HEAD, show_edge=roomy, pad_edge=False, padding=(0, 0, 0, int(roomy))
-    )
+    wide = new_console().width >= 96
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=wide, pad_edge=False, padding=(0, 0, 0, int(wide)))
 
 
 def mark(fault: str | None) -> Text:
-    """A check's cell."""
+    """The table cell for a check: ok or FAIL."""
     return Text("ok", "green") if fault is None else Text("FAIL", "bold red")
 
 

@@ -1,20 +1,16 @@
 import os
-from collections import Counter
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import pytest
 import torch
 
 import gradbook as gb
-from gradbook.bench import accuracy, compiler, eager, job, peers, runner, suites, targets, timing, train
-from gradbook.bench.contest import Case, Contest, Entry, Floor
-from gradbook.bench.results import Results, Row, Run
-from gradbook.bench.settings import Settings
+from gradbook.bench import compiler, job, peers, runner, suites, targets, train
+from gradbook.bench.comparison import Candidate, Case, Comparison, Floor
+from gradbook.bench.job import Settings
 from gradbook.bench.worker import RemoteWorker
-from gradbook.lab.accuracy import LIMITS, Errors
-from gradbook_reference import cross_entropy
+from gradbook.measure.results import Results, Row, Run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TINY = Settings(device="cpu", tiny=True, rounds=2)
@@ -24,7 +20,7 @@ def square(x):
     return x * x
 
 
-def contest(*entries):
+def compare(*entries):
     def make_inputs():
         return {
             "x": torch.randn(2**18, device=DEVICE, requires_grad=True),
@@ -32,7 +28,7 @@ def contest(*entries):
         }
 
     case = Case("square", ("x",), ("dy",), square, entries, Floor(lambda inputs: inputs["dy"] + 1, 3))
-    rows = Contest("s", "n", make_inputs, (case,), Settings(device=DEVICE, rounds=4)).measure({})
+    rows = Comparison("s", "n", make_inputs, (case,), Settings(device=DEVICE, rounds=4)).measure({})
     return {row.candidate: row for row in rows}
 
 
@@ -40,14 +36,14 @@ def test_a_wrong_or_failing_candidate_gets_no_time_and_the_rest_go_on():
     def raises(x):
         raise RuntimeError("no\nluck")
 
-    rows = contest(
-        Entry("raises", raises),
-        Entry("wrong_value", lambda x: x * x + 1),
-        Entry("wrong_gradient", lambda x: x * x.detach()),
-        Entry("nan", lambda x: x * x * torch.nan),
-        Entry("gradbook", lambda x: x * x * 1.02),
-        Entry("missing", lambda x: peers.load("no_such_peer.ops")),
-        Entry("right", lambda x: x**2, every=2),
+    rows = compare(
+        Candidate("raises", raises),
+        Candidate("wrong_value", lambda x: x * x + 1),
+        Candidate("wrong_gradient", lambda x: x * x.detach()),
+        Candidate("nan", lambda x: x * x * torch.nan),
+        Candidate("gradbook", lambda x: x * x * 1.02),
+        Candidate("missing", lambda x: peers.load("no_such_peer.ops")),
+        Candidate("right", lambda x: x**2, every=2),
     )
     right = rows.pop("right")
     assert (right.failure, right.rounds) == (None, 2)
@@ -72,7 +68,7 @@ def test_a_candidate_that_overwrites_its_input_gets_fresh_copies():
         def backward(ctx, dy):
             return ctx.x.mul_(2 * dy)
 
-    rows = contest(Entry("peer", Overwrites.apply), Entry("plain", square))
+    rows = compare(Candidate("peer", Overwrites.apply), Candidate("plain", square))
     assert len(seen) == 5 and len(set(seen)) == 1
     assert "overwrites_inputs" in rows["peer"].metrics and "overwrites_inputs" not in rows["plain"].metrics
 
@@ -83,18 +79,7 @@ def test_memory_is_the_peak_above_the_gradients():
         torch.empty(64 * 2**20, dtype=torch.uint8, device=x.device)
         return x * x
 
-    assert contest(Entry("hungry", hungry))["hungry"].memory_mib == pytest.approx(64 - 1, abs=0.01)
-
-
-def test_turns_are_shared_out_and_neighbours_vary():
-    order = list(timing.turns({"a": 1, "b": 1, "c": 1, "slow": 8, "slowest": 100}, 24))
-    assert Counter(order) == {"a": 24, "b": 24, "c": 24, "slow": 3, "slowest": 1}
-    assert {before for before, key in pairwise(order) if key == "a"} >= {"b", "c"}
-
-
-def test_a_summary_is_the_median_and_the_quartiles():
-    assert timing.summarise([100, 1, 2, 3, 4]) == (3, 2 / 3, 5)
-    assert timing.summarise([7]) == (7, 0, 1)
+    assert compare(Candidate("hungry", hungry))["hungry"].memory_mib == pytest.approx(64 - 1, abs=0.01)
 
 
 def test_building_compiles_without_running_and_the_limit_raises():
@@ -112,25 +97,6 @@ def test_building_compiles_without_running_and_the_limit_raises():
         with pytest.raises(Exception, match="recompile_limit"):
             layer(torch.ones(3))
     torch._dynamo.reset()
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"logit_scale": 0.5, "softcap": 2.0},
-        {"label_smoothing": 0.1, "class_weights": torch.linspace(0.5, 2, 7)},
-        {"z_loss": 0.1, "token_weights": torch.linspace(-1, 2, 4)},
-        {"excluded_class": 0},
-        {"l2warp": 0.3},
-    ],
-    ids=lambda options: "-".join(options),
-)
-def test_the_eager_baseline_is_the_definition(options):
-    z, target = torch.randn(4, 7, requires_grad=True), torch.tensor([1, -100, 6, 3])
-    ours, theirs = (f(z, target, **options) for f in (eager.cross_entropy, cross_entropy.definition))
-    torch.testing.assert_close(
-        [ours, *torch.autograd.grad(ours, z)], [theirs, *torch.autograd.grad(theirs, z)]
-    )
 
 
 def invented(figure):
@@ -161,20 +127,13 @@ def test_targets_are_judged_the_right_way_round():
     for verdict in targets.verdicts(invented(lambda case, who: figures.get((case, who), 5.0))):
         found.setdefault(verdict.what, (pytest.approx(verdict.value), verdict.met))
     assert found["time / compile's"] == (1.1, False)
-    assert found["time / three products"] == (1.1, True)
+    assert found["time / three matmuls"] == (1.1, True)
     assert found["128 MiB workspace: speed / Liger's"] == (1.5, True)
     assert found["half ignored: time / default's"] == (0.5, True)
     assert found["rope: share of copy rate"] == (0.8, False)
     assert found["rope: time / best peer's"] == (1.25, False)
     assert found["qwen3-0.6b: speed / Liger's"] == (1.2, True)
     assert found["qwen3-0.6b: memory / Liger's"] == (1.2, False)
-
-
-def test_only_the_general_path_may_be_as_wrong_as_eager():
-    twice = {"dX": Errors(*(2 * limit for limit in LIMITS))}
-    assert accuracy.share_of_limit(twice, twice, "fast") == 2
-    assert accuracy.share_of_limit(twice, twice, "general") == pytest.approx(1 / 1.25)
-    assert accuracy.share_of_limit({"dX": Errors(0, torch.nan, 0)}, twice, "general") == torch.inf
 
 
 def run(**settings):

@@ -10,15 +10,10 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import gradbook as gb
-from every_op import OPS, assert_same_bits, every_op, leaves, run, upstream_for
+from every_op import assert_same_bits, every_op, leaves, run, upstream_for
 from gradbook import backends
 
 BF16 = torch.bfloat16
-
-
-def test_every_public_op_is_listed():
-    names = {op.name for op in OPS} | {"linear_cross_entropy", "backend"}
-    assert {name for name in gb.__all__ if name.islower() and callable(getattr(gb, name))} <= names
 
 
 @every_op

@@ -8,7 +8,7 @@ import torch
 
 import gradbook as gb
 from gradbook import lab
-from gradbook.bench.results import Results, Row, Run
+from gradbook.measure.results import Results, Row, Run
 
 SOURCE = '''
 import a_package_that_is_not_installed

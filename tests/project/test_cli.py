@@ -8,8 +8,8 @@ import torch
 import gradbook as gb
 from gradbook.bench import runner
 from gradbook.bench.command import short_name
-from gradbook.bench.results import Results, Row, Run, load, save
 from gradbook.cli import main
+from gradbook.measure.results import Results, Row, Run, load, save
 
 TINY_ROPE = ["bench", "--tiny", "--suite", "layers", "--case", "rope", "--candidates", "gradbook,eager"]
 

@@ -91,6 +91,9 @@ def test_verify_and_a_lesson_run_outside_the_checkout(source, rows, tmp_path, mo
 
     run(*PIP, "--python", python, "install", *OFFLINE, "--ignore-installed", source(tmp_path / "source"))
     assert "All checks passed" in run(programs / "gradbook", "verify", *rows)
+    shown = run(programs / "gradbook", "bench", "--show", "--suite", "rows")
+    assert "logsumexp" in shown and "Targets" not in shown
+    assert not list((tmp_path / "environment").rglob("recorded/*.py")), "the targets were shipped"
 
     notebook = json.loads(LESSON.read_bytes())
     check = {"cell_type": "code", "id": "where", "metadata": {}, "outputs": [], "execution_count": None}

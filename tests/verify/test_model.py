@@ -4,35 +4,13 @@ import pytest
 import torch
 
 import gradbook as gb
-from gradbook.bench import real_rows
-from gradbook.bench.results import load
 from gradbook.cli import main
-from gradbook.lab import accuracy
+from gradbook.measure import accuracy, real_rows
+from gradbook.measure.results import load
 from gradbook.terminal import CommandError
 from gradbook.verify.model import read_rows, rows_of
-from gradbook.verify.text import read_text
 
 TEXT = "A naïve café — “quoted”.\nThe second line.\n"
-
-
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=repr)
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
-    (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
-    assert read_text(tmp_path / "text") == TEXT
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [(b"", "empty"), (b"\xef\xbb\xbf \r\n", "empty"), (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1", "not text")],
-    ids=["nothing", "blank", "picture"],
-)
-def test_a_file_with_no_text_is_refused(tmp_path, content, message):
-    (tmp_path / "text").write_bytes(content)
-    with pytest.raises(CommandError, match=message):
-        read_text(tmp_path / "text")
 
 
 def tiny_model(family, **options):

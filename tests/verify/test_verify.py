@@ -1,4 +1,3 @@
-import inspect
 import subprocess
 import sys
 
@@ -7,17 +6,12 @@ import pytest
 import gradbook as gb
 from gradbook.backends import HAS_TRITON, twin
 from gradbook.cli import main
+from gradbook.measure.catalogue import ops
 from gradbook.verify import checks
 from gradbook.verify.checks import Machine
-from gradbook.verify.subjects import subjects
 
-BY_NAME = {subject.name: subject for subject in subjects()}
+BY_NAME = {op.name: op for op in ops()}
 REFERENCE = Machine("cpu", "reference")
-
-
-def test_every_op_has_a_row():
-    ops = {name for name in gb.__all__ if name.islower() and inspect.isfunction(getattr(gb, name))}
-    assert {name.partition(":")[0] for name in BY_NAME} == ops - {"backend"}
 
 
 def test_everything_passes_in_one_table_that_fits_80_columns(capsys, monkeypatch):
@@ -58,27 +52,27 @@ def test_finite_differences_catch_a_mistake_that_the_definition_shares():
     def wrong(gate, up):
         return gate * gate.detach() * up
 
-    subject = BY_NAME["swiglu"]._replace(ours=wrong, definition=wrong)
-    assert "finite differences" in checks.gradcheck(subject, REFERENCE)
+    op = BY_NAME["swiglu"]._replace(ours=wrong, definition=wrong)
+    assert "finite differences" in checks.gradcheck(op, REFERENCE)
 
 
 def test_too_much_rounding_fails():
-    subject = BY_NAME["swiglu"]._replace(ours=lambda gate, up: gb.swiglu(gate, up) * 1.01)
-    assert "in bf16, output 1" in checks.rounding(subject, REFERENCE).fault
+    op = BY_NAME["swiglu"]._replace(ours=lambda gate, up: gb.swiglu(gate, up) * 1.01)
+    assert "in bf16, output 1" in checks.rounding(op, REFERENCE).fault
 
 
 def test_a_bias_too_small_for_the_norm_fails_the_heads_limits():
-    subject = BY_NAME["linear_cross_entropy: fast path"]
-    biased = subject._replace(ours=lambda *args: subject.definition(*args) * 1.004)
+    op = BY_NAME["linear_cross_entropy: fast path"]
+    biased = op._replace(ours=lambda *args: op.definition(*args) * 1.004)
     assert "times its limit" in checks.rounding(biased, REFERENCE).fault
 
 
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 def test_memory_is_measured_and_more_than_eagers_fails():
-    subject = BY_NAME["swiglu"]
+    op = BY_NAME["swiglu"]
     output = 2 * checks.LLAMA_3_8B.tokens * checks.LLAMA_3_8B.intermediate
-    assert checks.memory(subject, Machine.here()) == (output, 2 * output, None)
-    assert "more memory" in checks.memory(subject._replace(ours=subject.definition), Machine.here()).fault
+    assert checks.memory(op, Machine.here()) == (output, 2 * output, None)
+    assert "more memory" in checks.memory(op._replace(ours=op.definition), Machine.here()).fault
 
 
 def test_speed_times_both():

@@ -5,8 +5,8 @@ import logging
 
 import pytest
 
-from gradbook.bench.results import Results, Row, Run, recorded
 from gradbook.bench.targets import verdicts
+from gradbook.measure.results import Results, Row, Run, recorded
 from site_tools import need_modules, need_program
 
 need_modules("mkdocs", "matplotlib")

@@ -7,10 +7,10 @@ from collections import defaultdict
 from book import cells, held
 from book.wording import look, memory, name, size, spaced, table, time
 from gradbook import lab
-from gradbook.bench.results import Results, Row
-from gradbook.bench.settings import SUITES
+from gradbook.bench import suites
 from gradbook.bench.targets import Verdict, verdicts
 from gradbook.lab.output import Output
+from gradbook.measure.results import Results, Row
 
 
 def head(results: Results) -> str:
@@ -40,8 +40,8 @@ def comparison(results: Results, suite: str) -> str:
     rows = [
         [f"`{row.case}`" * first, spaced(row.shape) * first, *_figures(row)]
         for of_case in _suite(results, suite).by("case").values()
-        for rivals in of_case.by("shape").values()
-        for first, row in ((i == 0, row) for i, row in enumerate(rivals))
+        for candidates in of_case.by("shape").values()
+        for first, row in ((i == 0, row) for i, row in enumerate(candidates))
     ]
     columns = ["case", "shape", "candidate", ">time", ">spread", ">× floor", ">memory"]
     return _folded(f"Every measurement of <code>{suite}</code>", table(columns, rows))
@@ -62,9 +62,9 @@ def targets(results: Results) -> str:
     parts = []
     for suite, rows in _in_order(results):
         found = verdicts(rows)
-        firm = [verdict.met for verdict in found if not verdict.stretch]
+        counted = [verdict.met for verdict in found if not verdict.stretch]
         parts.append(
-            _folded(f"<code>{suite}</code>: {firm.count(True)} of {len(firm)} met", target_table(found))
+            _folded(f"<code>{suite}</code>: {counted.count(True)} of {len(counted)} met", target_table(found))
         )
     return "\n\n".join(parts)
 
@@ -73,24 +73,14 @@ def target_table(found: list[Verdict]) -> str:
     """Some targets, each with its outcome."""
 
     def line(verdict: Verdict) -> list[str]:
-        value = "" if verdict.value is None else f"{verdict.value:.{3 if verdict.value < 10 else 0}f}"
-        missed = "not yet" if verdict.stretch else "**missed**"
-        outcome = "not measured" if verdict.met is None else "met" if verdict.met else missed
-        what = verdict.what + " (stretch)" * verdict.stretch
-        return [
-            verdict.suite,
-            what,
-            spaced(verdict.where),
-            value,
-            f"{verdict.relation} {verdict.limit:g}",
-            outcome,
-        ]
+        what, shape, *figures = verdict.cells("**missed**")
+        return [verdict.suite, what, spaced(shape), *figures]
 
     return table(["suite", "target", "shape", ">measured", ">goal", "outcome"], map(line, found))
 
 
 def method(results: Results) -> str:
-    """Where, when and how each suite was measured, in the files' own words; and what gave no result."""
+    """Where, when and how each suite was measured, as its file records it, and which candidates failed."""
     parts = []
     for suite, rows in _in_order(results):
         run = rows.run
@@ -115,7 +105,7 @@ def _suite(results: Results, suite: str) -> Results:
 
 
 def _in_order(results: Results) -> list[tuple[str, Results]]:
-    return sorted(results.by("suite").items(), key=lambda item: SUITES.index(item[0]))
+    return sorted(results.by("suite").items(), key=lambda item: list(suites.BY_NAME).index(item[0]))
 
 
 def _figures(row: Row) -> list[str]:

@@ -31,7 +31,7 @@ def render(cell: dict[str, Any]) -> str:
 
 def picture(svg: str) -> str:
     """One of the lab's pictures, inlined so that it takes the page's colours."""
-    # Pictures share ids, and a clip path is lost if the first to define it is in a closed tab.
+    # Make the ids unique: a shared clip path stops working if its first definition is in a closed tab.
     own = f"{zlib.crc32(svg.encode()):x}-"
     svg = re.sub(r'( id="|url\(#|href="#)', rf"\g<1>i{own}", re.sub(r"<style>.*?</style>", "", svg, count=1))
     return f'<figure class="gb-picture">{svg}</figure>'

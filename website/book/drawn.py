@@ -11,7 +11,7 @@ from mkdocs.exceptions import PluginError
 
 from book import benchmarks, cells, front, held, lessons, shortfalls
 from gradbook import cli, lab
-from gradbook.bench.results import ResultsError, recorded
+from gradbook.measure.results import ResultsError, recorded
 
 _DIRECTIVE = re.compile(r"^<!-- draw: (.+?) -->$", re.MULTILINE)
 

@@ -1,4 +1,4 @@
-"""Maths, typeset when the site is built, and the ties between numbered equations and lines of source."""
+"""Maths, typeset when the site is built, and the links between numbered equations and lines of source."""
 
 import html
 import json
@@ -22,7 +22,7 @@ _MENTION = re.compile(r"<(code|h\d)\b.*?</\1>|data-held=[^<]*|(?<=[\s>])\((?P<nu
 _TIED = re.compile(r'<div class="gb-equation" id="eq-(\d+)" data-eq="([^"]+)"[^>]*>(.*?</div>)', re.DOTALL)
 _BADGE = re.compile(r'<span class="gb-eq" data-eq="([^"]+)">[^<]*</span>')
 _PANES = re.compile(r'(<section class="gb-source">)(.*?</section>)', re.DOTALL)
-_SHORT = 30  # characters of TeX: so little fits on a phone's line unbroken
+_SHORT = 30  # characters of TeX: a formula this short fits on a phone without a line break
 
 
 def typeset(page: str, name: str) -> str:
@@ -103,7 +103,7 @@ def _place(match: re.Match[str], formula: str) -> str:
     if match["display"] is not None:
         return held.hold(_display(formula, _NUMBER.findall(_tex(match)), match["names"]))
     plain = html.unescape(re.sub(r"<[^>]+>", "", formula.partition("<annotation")[0]))
-    # A browser may break a line after a formula, which would strand its full stop.
+    # A browser may break a line after a formula, which would leave its full stop alone on the next.
     kind = "gb-unbroken" if len(_tex(match)) <= _SHORT else "gb-inline"
     return held.hold(f'<span class="{kind}">{formula}{match["stop"]}</span>', plain + match["stop"], "span")
 

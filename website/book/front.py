@@ -1,4 +1,4 @@
-"""The picture and the headline figures of the home page and the README. Run, it rewrites the latter."""
+"""The picture and the headline figures of the home page and the README. `make readme` runs it."""
 
 import re
 from collections.abc import Callable
@@ -6,9 +6,9 @@ from collections.abc import Callable
 from book import ROOT, shortfalls
 from book.wording import look, memory, name, size, spaced, table, time
 from gradbook import lab
-from gradbook.bench.results import Results, Row, recorded
 from gradbook.lab.figures import canvas
 from gradbook.lab.plots import label_rows
+from gradbook.measure.results import Results, Row, recorded
 
 README, PICTURE = ROOT / "README.md", ROOT / "docs/assets/head.svg"
 _SHAPE = "8192x4096x128256"  # Llama 3 8B
@@ -50,8 +50,8 @@ def headlines(results: Results) -> str:
     head = rows.select(suite="head", case="default", shape=_SHAPE)
     shares = [row.share_of_floor for row in rows.select(suite="layers", candidate="gradbook") if row.floor_ms]
 
-    def line(title: str, rivals: Results, figure: Callable[[Row], str]) -> list[str]:
-        figures = {row.candidate: figure(row) for row in rivals}
+    def line(title: str, candidates: Results, figure: Callable[[Row], str]) -> list[str]:
+        figures = {row.candidate: figure(row) for row in candidates}
         return [title, *(figures.get(candidate, "no result") for candidate in _COLUMNS)]
 
     lines = [
@@ -66,7 +66,7 @@ def headlines(results: Results) -> str:
     return (
         table([f"bf16, on an {head.run.card}", *(">" + look(column)[0] for column in _COLUMNS)], lines)
         + f"\n\nThe layers run at {min(shares):.0%} to {max(shares):.0%} of the card's copy rate. "
-        f"We do not always win: of {len(list(shortfalls.contests(results)))} comparisons, some peer is "
+        f"We do not always win: of {len(list(shortfalls.comparisons(results)))} comparisons, some peer is "
         f"faster in {len(shortfalls.slower(results))} and smaller in {len(shortfalls.larger(results))}."
     )
 

@@ -1,7 +1,7 @@
-"""Finished HTML, held back until its page is complete.
+"""Placeholders for finished HTML, which is put into a page last.
 
-Markdown and the search index see a short plain text in its place, so that the one cannot mangle a picture,
-and the other does not fill up with markup.
+Markdown and the search index see a short plain text in its place, so Markdown cannot mangle a picture,
+and the index does not fill up with markup.
 """
 
 import html

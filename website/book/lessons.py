@@ -12,7 +12,7 @@ from mkdocs.structure.files import File
 
 from book import ROOT, cells
 
-# The page of docs/explore/ that a lesson repeats, and the heading before which it goes.
+# The page of docs/explore/ that is embedded in a lesson, and the heading that it is placed before.
 EXPLORABLES = {
     "06_rope": ("rope", "Save or recompute"),
     "07_online_logsumexp": ("logsumexp", "Derive: the backward pass"),
@@ -75,6 +75,6 @@ def _page(lesson: Lesson) -> str:
 
 
 def _as_section(explorable: str) -> str:
-    """An explorable's page, a heading lower, and without its pointer back to the lesson."""
+    """An interactive page, with its headings one level lower and without its link to the lesson."""
     text = (ROOT / "docs/explore" / f"{explorable}.md").read_text(encoding="utf-8")
     return re.sub(r"^#", "##", text.partition("\n---\n")[0], flags=re.MULTILINE)

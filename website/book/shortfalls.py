@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from book.benchmarks import target_table
 from book.wording import memory, name, size, spaced, table, time
-from gradbook.bench.results import Results, Row
 from gradbook.bench.targets import verdicts
+from gradbook.measure.results import Results, Row
 
-MARGIN = 0.01  # a peer that is ahead by less is level
+MARGIN = 0.01  # a peer that is ahead by less counts as a tie
 
 
 class Loss(NamedTuple):
@@ -17,28 +17,28 @@ class Loss(NamedTuple):
     ahead: list[Row]  # the peers that do better, best first
 
 
-def contests(results: Results) -> Iterator[tuple[Row, list[Row]]]:
+def comparisons(results: Results) -> Iterator[tuple[Row, list[Row]]]:
     """Each timed case and shape that has a peer: our row, and theirs."""
     rows = results.measured()
     for ours in rows.select(candidate="gradbook"):
-        rivals = rows.select(suite=ours.suite, case=ours.case, shape=ours.shape)
-        if ours.ms and (peers := [row for row in rivals if not row.candidate.startswith("gradbook")]):
+        candidates = rows.select(suite=ours.suite, case=ours.case, shape=ours.shape)
+        if ours.ms and (peers := [row for row in candidates if not row.candidate.startswith("gradbook")]):
             yield ours, peers
 
 
 def slower(results: Results) -> list[Loss]:
-    """The contests in which a peer takes less time."""
+    """The comparisons in which a peer takes less time."""
     return _losses(results, lambda row: row["ms"], least=0)
 
 
 def larger(results: Results) -> list[Loss]:
-    """The contests in which a peer takes less memory, by a MiB or more."""
+    """The comparisons in which a peer takes less memory, by a MiB or more."""
     return _losses(results, lambda row: memory(row) or 0, least=1)
 
 
 def listed(results: Results) -> str:
     """Every loss in time and in memory, every failure of ours, and every missed target."""
-    total = len(list(contests(results)))
+    total = len(list(comparisons(results)))
 
     def in_time(ours: Row, peer: Row) -> str:
         return f"{name(peer)}, {time(peer)} (we take {ours['ms'] / peer['ms']:.2f}×)"
@@ -48,7 +48,7 @@ def listed(results: Results) -> str:
         return f"{name(peer)}{mark}, {size(memory(peer))} in {peer['ms'] / ours['ms']:.2f}× our time"
 
     parts = []
-    for word, losses, figure, rival in (
+    for word, losses, figure, describe in (
         ("faster", slower(results), time, in_time),
         ("smaller", larger(results), lambda row: size(memory(row)), in_memory),
     ):
@@ -60,7 +60,7 @@ def listed(results: Results) -> str:
                 f"{ours.suite}: `{ours.case}`",
                 spaced(ours.shape),
                 figure(ours),
-                "<br>".join(rival(ours, peer) for peer in ahead),
+                "<br>".join(describe(ours, peer) for peer in ahead),
             ]
             for ours, ahead in losses
         ]
@@ -70,9 +70,9 @@ def listed(results: Results) -> str:
             parts.append(
                 f"**{name(row)} failed** on `{row.case}` at {spaced(row.shape)}: {html.escape(row.failure)}"
             )
-    firm = [verdict for verdict in verdicts(results) if not verdict.stretch]
-    unmet = [verdict for verdict in firm if not verdict.met]
-    parts.append(f"**Of our own targets**, we meet {len(firm) - len(unmet)} of {len(firm)}.")
+    counted = [verdict for verdict in verdicts(results) if not verdict.stretch]
+    unmet = [verdict for verdict in counted if not verdict.met]
+    parts.append(f"**Of our own targets**, we meet {len(counted) - len(unmet)} of {len(counted)}.")
     return "\n\n".join(parts + [target_table(unmet)] * bool(unmet))
 
 
@@ -82,6 +82,6 @@ def _losses(results: Results, cost: Callable[[Row], float], least: float) -> lis
 
     found = [
         Loss(ours, sorted((peer for peer in peers if beats(peer, ours)), key=cost))
-        for ours, peers in contests(results)
+        for ours, peers in comparisons(results)
     ]
     return [loss for loss in found if loss.ahead]

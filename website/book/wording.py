@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from gradbook.bench.results import Row
 from gradbook.lab.benchmarks import look, spaced
+from gradbook.measure.results import Row
 
 __all__ = ["look", "memory", "name", "size", "spaced", "table", "time"]
 
@@ -25,7 +25,7 @@ def memory(row: Row) -> float | None:
 
 
 def size(mib: float | None) -> str:
-    """A figure of `memory`."""
+    """A result of `memory`, in MiB or GiB."""
     if mib is None:
         return ""
     return (f"{mib / 1024:.1f} GiB" if abs(mib) >= 1024 else f"{round(mib):,} MiB").replace("-", "−")

@@ -1,1 +1,1 @@
-"""`gradbook bench`: time and memory beside the peers. `gradbook.bench.results` reads what it records."""
+"""`gradbook bench`: each op's time and memory on a GPU, beside other implementations."""

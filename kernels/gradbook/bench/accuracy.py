@@ -4,34 +4,16 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import gradbook as gb
-from gradbook.bench import eager, head, real_rows
-from gradbook.bench.job import Failures, Name, guarded
-from gradbook.bench.results import Row
-from gradbook.bench.settings import Settings
-from gradbook.lab.accuracy import BESIDE_EAGER, LIMITS, Errors, Rows, Truth, confident, gaussian
+from gradbook.bench import head
+from gradbook.bench.job import Failures, Name, Settings, guarded
+from gradbook.measure import eager, real_rows
+from gradbook.measure.accuracy import PATHS, Errors, Rows, Truth, confident, gaussian, share_of_limit
+from gradbook.measure.results import Row
 
-PATHS: dict[str, dict[str, Any]] = {
-    "gradbook_fast": {"path": "fast", "schedule": "precompute"},
-    "gradbook_general": {"path": "general", "schedule": "precompute"},
-    "gradbook_recompute": {"path": "fast", "schedule": "recompute"},
-    "gradbook_general_recompute": {"path": "general", "schedule": "recompute"},
-}
-
-# A whole vocabulary; then long products, an odd vocabulary, and as many partial sums of dW as are allowed.
+# The first has a full-size vocabulary. The second has long matmuls, an odd vocabulary and the most dW chunks.
 _SHAPES = (head.Shape(4096, 896, 151936), head.Shape(16384, 4096, 16001))
-
-
-def share_of_limit(errors: dict[str, Errors], eagers: dict[str, Errors], path: str) -> float:
-    """The worst error as a share of what it may be. The general path rounds logits as eager does."""
-    shares = [
-        error / (max(limit, slack * theirs) if path == "general" else limit)
-        for name in errors
-        for error, theirs, limit, slack in zip(errors[name], eagers[name], LIMITS, BESIDE_EAGER, strict=True)
-    ]
-    return math.inf if any(map(math.isnan, shares)) else max(shares)
 
 
 @dataclass(frozen=True)
@@ -44,16 +26,16 @@ class Accuracy:
     settings: Settings
 
     suite = "accuracy"
-    effort = 6.0
+    compile_seconds = 6.0
     turns = 1
-    solitary = False
+    needs_own_process = False
 
     @property
     def names(self) -> list[Name]:
         return [(self.case, c) for c in (*PATHS, "eager") if self.settings.wants(self.case, self.shape, c)]
 
     def prepare(self) -> None:
-        """On other rows of the same shape, because the float64 logits would crowd the card."""
+        """Compiles on random rows of the same shape: the float64 logits would take too much GPU memory."""
         x, weight, target, _ = gaussian(*map(int, self.shape.split("x")), device=self.settings.device)
         for keywords in PATHS.values():
             gb.linear_cross_entropy(
@@ -62,26 +44,26 @@ class Accuracy:
 
     def measure(self, failures: Failures) -> list[Row]:
         truth = self.make_truth()
-        eagers = truth.errors(eager.linear_cross_entropy)
+        baseline = truth.errors(eager.linear_cross_entropy)
         rows = []
         for name in self.names:
             metrics = {}
             if name not in failures:
                 with guarded(name, failures, self.settings.device):
-                    metrics = _metrics(truth, eagers, PATHS.get(name[1]))
+                    metrics = _metrics(truth, baseline, PATHS.get(name[1]))
             rows.append(
                 Row(self.suite, self.case, self.shape, name[1], metrics=metrics, failure=failures.get(name))
             )
         return rows
 
 
-def _metrics(truth: Truth, eagers: dict[str, Errors], keywords: dict[str, str] | None) -> dict[str, float]:
-    errors = eagers if keywords is None else truth.errors(gb.linear_cross_entropy, **keywords)
+def _metrics(truth: Truth, baseline: dict[str, Errors], keywords: dict[str, str] | None) -> dict[str, float]:
+    errors = baseline if keywords is None else truth.errors(gb.linear_cross_entropy, **keywords)
     metrics = {f"{name}.{kind}": value for name in errors for kind, value in errors[name]._asdict().items()}
     if not all(map(math.isfinite, metrics.values())):
         raise FloatingPointError("a gradient holds NaN or infinity")
     if keywords is not None:
-        metrics["share_of_limit"] = share_of_limit(errors, eagers, keywords["path"])
+        metrics["share_of_limit"] = share_of_limit(errors, baseline, keywords["path"])
     return metrics
 
 

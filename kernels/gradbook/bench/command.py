@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 
 from gradbook.backends import HAS_TRITON
-from gradbook.bench import real_rows, report, results, runner, suites
-from gradbook.bench.settings import SUITES, Settings
+from gradbook.bench import report, runner, suites
+from gradbook.bench.job import Settings
+from gradbook.measure import real_rows, results
 from gradbook.terminal import CommandError, new_console, progress
 
 
@@ -37,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def short_name(card: str) -> str:
-    """A card's name for a file: "h100" for "NVIDIA H100 80GB HBM3"."""
+    """A GPU's name for a file: "h100" for "NVIDIA H100 80GB HBM3"."""
     words = re.findall(r"[a-z0-9]+", card.lower())
     return next((word for word in words if re.search(r"\d", word)), "".join(words))
 
@@ -62,8 +63,8 @@ def _show(arguments: argparse.Namespace) -> int:
 
 
 def _settings(arguments: argparse.Namespace) -> Settings:
-    if unknown := [suite for suite in arguments.suite if suite not in SUITES]:
-        raise CommandError(f"there is no suite {unknown[0]!r}; the suites are {', '.join(SUITES)}")
+    if unknown := [suite for suite in arguments.suite if suite not in suites.BY_NAME]:
+        raise CommandError(f"there is no suite {unknown[0]!r}; the suites are {', '.join(suites.BY_NAME)}")
     if not arguments.tiny and not (torch.cuda.is_available() and HAS_TRITON):
         raise CommandError(
             f"the benchmark needs {'Triton' if torch.cuda.is_available() else 'a GPU'}, and there is none "
@@ -73,7 +74,7 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     if arguments.rows is not None:
         real_rows.load(arguments.rows)  # a bad file should stop the run now, not minutes into it
     return Settings(
-        suites=tuple(suite for suite in SUITES if suite in (arguments.suite or SUITES)),
+        suites=tuple(arguments.suite),
         cases=tuple(arguments.case),
         shapes=tuple(arguments.shape),
         candidates=tuple(arguments.candidates),
@@ -87,7 +88,7 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 
 
 def _default_jobs() -> int:
-    """A process for each core, if the card has about 5 GB for each."""
+    """A process for each core, if the GPU has about 5 GB for each."""
     memory = torch.cuda.get_device_properties(0).total_memory
     return max(1, min(len(os.sched_getaffinity(0)), memory // (5 * 10**9), 16))
 

@@ -1,4 +1,4 @@
-"""torch.compile as a peer: built ahead of time, tuned on an idle card, and never falling back to eager."""
+"""torch.compile as a peer: built ahead of time, tuned on an idle GPU, and never falling back to eager."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +15,7 @@ _building: list[bool] = []
 
 
 def _backend(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
-    # Inductor on a CPU needs a C++ compiler and many seconds, and the CPU only tries the harness.
+    # Inductor on a CPU needs a C++ compiler and many seconds, and CPU runs only test the harness.
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs)
     run = torch._dynamo.lookup_backend("inductor" if on_gpu else "aot_eager")(graph, inputs)
 
@@ -45,7 +45,7 @@ class Compiled:
 
 @contextmanager
 def strictly() -> Iterator[None]:
-    """Inside, the compiler raises where it would have given up and run eagerly."""
+    """Make torch.compile raise at its recompile limit, where it would fall back to eager."""
     import torch._dynamo
 
     with torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):
@@ -56,8 +56,8 @@ def strictly() -> Iterator[None]:
 def build_only() -> Iterator[None]:
     """Compile the first graph that the block calls, backward included, and leave without running it.
 
-    Inductor times its kernels' settings on their first run. So many processes can build at once, and each
-    still tunes later, when it has the card to itself.
+    Inductor autotunes a kernel on its first run. Skipping that run lets many processes compile at once,
+    and each autotunes later, alone on the GPU.
     """
     import torch._functorch.config as config
 

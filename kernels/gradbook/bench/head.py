@@ -1,4 +1,4 @@
-"""The suites `head` and `losses`: the fused head, against the bare matrix products."""
+"""The suites `head` and `losses`: the fused head, against the bare matmuls."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import gradbook as gb
-from gradbook.bench import eager, peers
+from gradbook.bench import peers
+from gradbook.bench.comparison import SELDOM, Candidate, Case, Comparison, Floor, Inputs
 from gradbook.bench.compiler import Compiled
-from gradbook.bench.contest import SELDOM, Case, Contest, Entry, Floor, Function, Inputs
-from gradbook.bench.settings import Settings
+from gradbook.bench.job import Settings
+from gradbook.measure import eager
+from gradbook.measure.catalogue import with_options
 
 
 class Shape(NamedTuple):
@@ -28,7 +30,7 @@ class Shape(NamedTuple):
 
 MAIN_SHAPES = (Shape(8192, 4096, 128256), Shape(8192, 896, 151936), Shape(8192, 2304, 256000))
 SHORT, LONG, ODD = Shape(2048, 4096, 128256), Shape(32768, 4096, 128256), Shape(8192, 768, 50257)
-ENDLESS, FEW = Shape(131072, 896, 151936), Shape(16, 896, 151936)
+LONGEST, FEW = Shape(131072, 896, 151936), Shape(16, 896, 151936)
 TINY = Shape(48, 32, 320)
 
 _HEAD = ("hidden", "weight", "target")
@@ -44,7 +46,7 @@ def make_inputs(shape: Shape, device: str) -> Inputs:
             "hidden": torch.randn(tokens, hidden, dtype=torch.bfloat16, requires_grad=True),
             "weight": weight.detach().requires_grad_(),
             "frozen_weight": weight,
-            # cuBLAS is several times slower on an odd vocabulary, which would make the floor no floor.
+            # cuBLAS is several times slower on an odd vocabulary, so the floor's matmuls use a padded one.
             "aligned_weight": F.pad(weight, (0, 0, 0, -vocab % 64)) if vocab % 64 else weight,
             "target": target,
             "half_ignored": target.index_fill(0, torch.randperm(tokens)[: tokens // 2], -100),
@@ -55,18 +57,18 @@ def make_inputs(shape: Shape, device: str) -> Inputs:
         }
 
 
-def one_product(inputs: Inputs) -> Tensor:
+def one_matmul(inputs: Inputs) -> Tensor:
     return inputs["hidden"].detach() @ inputs["aligned_weight"].T
 
 
-def three_products(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    logits = one_product(inputs)
+def three_matmuls(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    logits = one_matmul(inputs)
     return logits @ inputs["aligned_weight"], logits.T @ inputs["hidden"].detach()
 
 
-def _three_products_in_pieces(inputs: Inputs) -> None:
+def _three_matmuls_in_chunks(inputs: Inputs) -> None:
     for hidden in inputs["hidden"].detach().chunk(16):
-        three_products({**inputs, "hidden": hidden})
+        three_matmuls({**inputs, "hidden": hidden})
 
 
 def _loss(
@@ -75,64 +77,52 @@ def _loss(
     *,
     every: int = 1,
     compiled: bool = True,
-    others: tuple[Entry, ...] = (),
+    others: tuple[Candidate, ...] = (),
     ours: dict[str, Any] | None = None,
     **options: Any,
 ) -> Case:
     """A scalar loss. Arguments after the first three are options too, and `ours` go to gradbook alone."""
-
-    def bind(function: Function, **fixed: Any) -> Function:
-        def call(hidden: Tensor, weight: Tensor, target: Tensor, *rest: Tensor) -> Tensor:
-            return function(hidden, weight, target, **dict(zip(arguments[3:], rest, strict=True)), **fixed)
-
-        return call
-
-    formula = bind(eager.linear_cross_entropy, **options)
-    entries = [Entry("gradbook", bind(gb.linear_cross_entropy, **options, **(ours or {})), every)]
+    bind = partial(with_options, tensors=arguments[3:], **options)
+    formula = bind(eager.linear_cross_entropy)
+    candidates = [Candidate("gradbook", bind(gb.linear_cross_entropy, **(ours or {})), every)]
     if compiled:
-        entries.append(Entry("compile", Compiled(formula), every))
+        candidates.append(Candidate("compile", Compiled(formula), every))
     if others:
-        entries += [Entry("eager", formula, SELDOM), *others]
-    return Case(name, arguments, ("d_loss",), formula, tuple(entries), Floor(three_products))
+        candidates += [Candidate("eager", formula, SELDOM), *others]
+    return Case(name, arguments, ("d_loss",), formula, tuple(candidates), Floor(three_matmuls))
 
 
 def _logprobs(name: str, upstream: tuple[str, ...], floor: Floor) -> Case:
-    entries = (
-        Entry("gradbook", gb.linear_logprobs),
-        Entry("compile", Compiled(eager.linear_logprobs), 2),
-        Entry("eager", eager.linear_logprobs, SELDOM),
+    candidates = (
+        Candidate("gradbook", gb.linear_logprobs),
+        Candidate("compile", Compiled(eager.linear_logprobs), 2),
+        Candidate("eager", eager.linear_logprobs, SELDOM),
     )
-    return Case(name, _HEAD, upstream, eager.linear_logprobs, entries, floor)
+    return Case(name, _HEAD, upstream, eager.linear_logprobs, candidates, floor)
 
 
-def _eager_in_pieces(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+def _eager_in_chunks(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     """The mean loss over more tokens than eager could hold at once. None may be ignored."""
-    wide = weight.float()  # so that the pieces' gradients add up in float32
+    wide = weight.float()  # so that the chunks' gradients add up in float32
 
-    def piece(x: Tensor, y: Tensor) -> Tensor:
+    def chunk(x: Tensor, y: Tensor) -> Tensor:
         return eager.linear_cross_entropy(x, wide.to(x.dtype), y)
 
-    pieces = zip(hidden.chunk(16), target.chunk(16), strict=True)
-    return torch.stack([checkpoint(piece, x, y, use_reentrant=False) for x, y in pieces]).mean()
+    chunks = zip(hidden.chunk(16), target.chunk(16), strict=True)
+    return torch.stack([checkpoint(chunk, x, y, use_reentrant=False) for x, y in chunks]).mean()
 
 
-def _contest(suite: str, shape: Shape, cases: list[Case], settings: Settings, rounds: float) -> Contest:
+def _comparison(suite: str, shape: Shape, cases: list[Case], settings: Settings, rounds: float) -> Comparison:
     inputs = partial(make_inputs, shape, settings.device)
-    # Inductor decides whether to pad an odd vocabulary by timing the product both ways.
-    return Contest(suite, str(shape), inputs, tuple(cases), settings, rounds, compile_alone=shape == ODD)
+    # Inductor decides whether to pad an odd vocabulary by timing the matmul both ways.
+    return Comparison(suite, str(shape), inputs, tuple(cases), settings, rounds, compile_alone=shape == ODD)
 
 
-def head(settings: Settings) -> Iterator[Contest]:
-    """The plain loss beside every peer, and the ways in which training departs from it."""
-    rivals = (
-        Entry("liger", peers.liger_head, SELDOM),
-        Entry("liger_tuned", peers.liger_head_tuned, SELDOM),
-        Entry("torch_chunked", peers.torch_chunked_head, SELDOM),
-        Entry("fla", peers.fla_head, SELDOM),
-        Entry("cce", peers.cce_head, SELDOM),
-    )
+def head(settings: Settings) -> Iterator[Comparison]:
+    """The plain loss beside every peer, then its variations: ignored tokens, a frozen weight and so on."""
+    others = tuple(Candidate(*peer, SELDOM) for peer in peers.BY_OP["linear_cross_entropy"].items())
     for shape in (TINY,) if settings.tiny else (*MAIN_SHAPES, SHORT, ODD, LONG):
-        cases = [_loss("default", others=rivals)]
+        cases = [_loss("default", others=others)]
         if shape in (*MAIN_SHAPES, TINY):
             alone = partial(_loss, every=2, compiled=False)
             cases += [
@@ -141,31 +131,33 @@ def head(settings: Settings) -> Iterator[Contest]:
                 alone("frozen_weight", ("hidden", "frozen_weight", "target")),
                 _loss("softcap", softcap=30.0),
             ]
-        yield _contest("head", shape, cases, settings, {LONG: 2 / 3, SHORT: 2, ODD: 2}.get(shape, 1))
+        yield _comparison("head", shape, cases, settings, {LONG: 2 / 3, SHORT: 2, ODD: 2}.get(shape, 1))
 
-    ours = (Entry("gradbook", gb.linear_cross_entropy),)
-    endless = Case(
-        "long_sequence", _HEAD, ("d_loss",), _eager_in_pieces, ours, Floor(_three_products_in_pieces)
+    ours = (Candidate("gradbook", gb.linear_cross_entropy),)
+    longest = Case(
+        "long_sequence", _HEAD, ("d_loss",), _eager_in_chunks, ours, Floor(_three_matmuls_in_chunks)
     )
-    yield _contest("head", TINY if settings.tiny else ENDLESS, [endless], settings, 1 / 3)
-    tiny_call = replace(_loss("tiny_head", others=rivals[:1]), floor=None)
-    yield replace(_contest("head", TINY if settings.tiny else FEW, [tiny_call], settings, 1 / 3), wall=True)
+    yield _comparison("head", TINY if settings.tiny else LONGEST, [longest], settings, 1 / 3)
+    tiny_call = replace(_loss("tiny_head", others=others[:1]), floor=None)
+    yield replace(
+        _comparison("head", TINY if settings.tiny else FEW, [tiny_call], settings, 1 / 3), wall=True
+    )
 
 
-def losses(settings: Settings) -> Iterator[Contest]:
+def losses(settings: Settings) -> Iterator[Comparison]:
     """The other losses beside torch.compile on the same formula, and the per-token outputs."""
     for shape in (TINY,) if settings.tiny else MAIN_SHAPES:
         cases = [
             _loss("plain", compiled=False),
             _loss("z_loss_token_weights", (*_HEAD, "token_weights"), z_loss=1e-2),
-            _logprobs("logprobs", ("d_logprobs",), Floor(three_products)),
-            _logprobs("logprobs_no_grad", (), Floor(one_product)),
+            _logprobs("logprobs", ("d_logprobs",), Floor(three_matmuls)),
+            _logprobs("logprobs_no_grad", (), Floor(one_matmul)),
         ]
-        yield _contest("losses", shape, cases, settings, 2 / 3)
+        yield _comparison("losses", shape, cases, settings, 2 / 3)
         cases = [
             _loss("label_smoothing", label_smoothing=0.1),
             _loss("class_weights", (*_HEAD, "class_weights")),
             _loss("excluded_class", excluded_class=0),
             _loss("l2warp", l2warp=1e-3),
         ]
-        yield _contest("losses", shape, cases, settings, 1 / 3)
+        yield _comparison("losses", shape, cases, settings, 1 / 3)

@@ -1,22 +1,54 @@
-"""The unit of work that the runner hands to a process, and what happens when a candidate fails in it."""
+"""A run's settings, the jobs that it is split into, and what happens when a candidate fails."""
 
 import gc
 import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import torch
 
 from gradbook.bench.peers import Unavailable
-from gradbook.bench.results import Row
-from gradbook.bench.timing import synchronize
+from gradbook.measure.results import Row
+from gradbook.measure.timing import synchronize
+from gradbook.terminal import describe
 
 _log = logging.getLogger(__name__)
 
 Name = tuple[str, str]  # a case and a candidate
 Failures = dict[Name, str]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a run was asked to do. An empty filter lets everything through.
+
+    Attributes:
+        tiny: Shrink every shape, to try the harness. The figures then mean nothing.
+        rounds: How often the fast candidates are timed. Slow peers get an eighth of it.
+        jobs: How many processes compile at once.
+        rows: A file of a real model's head and hidden states, for the accuracy suite.
+        verbose: Print the traceback of each failure.
+    """
+
+    suites: tuple[str, ...] = ()
+    cases: tuple[str, ...] = ()
+    shapes: tuple[str, ...] = ()
+    candidates: tuple[str, ...] = ()
+    device: str = "cuda"
+    tiny: bool = False
+    rounds: int = 24
+    jobs: int = 1
+    rows: Path | None = None
+    verbose: bool = False
+
+    def wants(self, case: str, shape: str, candidate: str) -> bool:
+        """Whether the filters let that row through."""
+        filters = ((case, self.cases), (shape, self.shapes), (candidate, self.candidates))
+        return all(not allowed or value in allowed for value, allowed in filters)
 
 
 class Job(Protocol):
@@ -33,35 +65,26 @@ class Job(Protocol):
         """The rows that it will give."""
 
     @property
-    def effort(self) -> float:
-        """A guess at how long `prepare` takes, in seconds, for sharing jobs out."""
+    def compile_seconds(self) -> float:
+        """An estimate of how long `prepare` takes, to balance the processes."""
 
     @property
     def turns(self) -> int:
-        """How often `measure` is called, in turn with the other jobs at this shape. The last rows stand."""
+        """How often `measure` is called, interleaved with other jobs at this shape. The last call counts."""
 
     @property
-    def solitary(self) -> bool:
-        """Whether it changes global state, and so needs a process of its own."""
+    def needs_own_process(self) -> bool:
+        """Whether it changes global state, as Liger's model patches do."""
 
     def prepare(self) -> None:
-        """Compile. Other processes are using the card, so nothing that is timed or tuned here is kept."""
+        """Compile. Other processes are using the GPU, so nothing that is timed or tuned here is kept."""
 
     def measure(self, failures: Failures) -> list[Row]:
-        """Measure, with the card to itself. Candidates that are in `failures` already are not run."""
+        """Measure, alone on the GPU. Candidates that are in `failures` already are not run."""
 
 
 class DeviceLost(Exception):
     """A candidate broke this process's CUDA context. Its argument is the failures so far."""
-
-
-def describe(error: BaseException) -> str:
-    """An error in one line."""
-    if isinstance(error, Unavailable):
-        return str(error)
-    if isinstance(error, torch.OutOfMemoryError):
-        return "out of memory"
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
 
 
 @contextmanager
@@ -71,7 +94,7 @@ def guarded(name: Name, failures: Failures, device: str) -> Iterator[None]:
         yield
         synchronize(device)
     except Exception as error:
-        failures[name] = describe(error)
+        failures[name] = str(error) if isinstance(error, Unavailable) else describe(error)
         if not isinstance(error, Unavailable | torch.OutOfMemoryError):
             _log.info("%s, %s failed", *name, exc_info=True)
         try:
@@ -81,14 +104,14 @@ def guarded(name: Name, failures: Failures, device: str) -> Iterator[None]:
 
 
 def release_memory(device: str) -> None:
-    """Give the card's memory back, for the process whose turn is next."""
+    """Free cached GPU memory for the next process."""
     if device == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
 
 
 def forget_tuning() -> None:
-    """Make peers that use Triton's autotuner choose again, because they chose on a busy card."""
+    """Clear the caches of Triton's autotuner: peers filled them while the GPU was busy."""
     if autotuner := sys.modules.get("triton.runtime.autotuner"):
         for thing in gc.get_objects():
             if issubclass(type(thing), autotuner.Autotuner):

@@ -3,11 +3,14 @@
 import functools
 import importlib
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+import gradbook as gb
 
 DISTRIBUTIONS = ("liger-kernel", "fla-core", "cut-cross-entropy")
 
@@ -29,17 +32,10 @@ def load(module: str) -> Any:
     return importlib.import_module(module)
 
 
-def _liger() -> Any:
-    return load("liger_kernel.transformers.functional")
-
-
-def liger_head(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
-    return _liger().liger_fused_linear_cross_entropy(hidden, weight, target, **options)
-
-
-def liger_head_tuned(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    """With chunks eight times the default's, which trades memory for speed."""
-    return liger_head(hidden, weight, target, chunk_mem_const=8)
+def liger(name: str, *last: Any, **options: Any) -> Callable[..., Any]:
+    """Liger's function `liger_<name>`, with those final arguments."""
+    module, function = "liger_kernel.transformers.functional", f"liger_{name}"
+    return lambda *tensors: getattr(load(module), function)(*tensors, *last, **options)
 
 
 def fla_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -57,10 +53,6 @@ def torch_chunked_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor
     return load("torch.nn.functional").linear_cross_entropy(hidden, weight, target, options=options())
 
 
-def liger_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    return _liger().liger_cross_entropy(logits, target)
-
-
 def fla_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return load("fla.modules").FusedCrossEntropyLoss()(logits, target)
 
@@ -69,29 +61,33 @@ def torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, 1e-6)
 
 
-def liger_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return _liger().liger_rms_norm(x, weight, 1e-6)
-
-
-def liger_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    return _liger().liger_fused_add_rms_norm(x, residual, weight, 1e-6)
-
-
-def liger_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return _liger().liger_rope(q, k, cos, sin)
-
-
 def liger_rms_norm_rope(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor
 ) -> Any:
-    """Its two ops, with the norm before the transpose as in a model, where it needs no copy."""
-    q, k = (liger_rms_norm(x.transpose(1, 2), w).transpose(1, 2) for x, w in ((q, q_weight), (k, k_weight)))
-    return liger_rope(q, k, cos, sin)
+    """Liger's two ops. As in a model, the norm comes before the transpose, where it needs no copy."""
+    norm = liger("rms_norm", 1e-6)
+    q, k = (norm(x.transpose(1, 2), w).transpose(1, 2) for x, w in ((q, q_weight), (k, k_weight)))
+    return liger("rope")(q, k, cos, sin)
 
 
-def liger_swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _liger().liger_swiglu(gate, up)
-
-
-def liger_geglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _liger().liger_geglu(gate, up)
+# The candidates that are timed beside gradbook, `compile` and `eager`. An op needs no entry.
+BY_OP: dict[str, dict[str, Callable[..., Any]]] = {
+    "rms_norm": {"liger": liger("rms_norm", 1e-6), "torch_native": torch_rms_norm},
+    "add_rms_norm": {"liger": liger("fused_add_rms_norm", 1e-6)},
+    "rope": {"liger": liger("rope")},
+    "rms_norm_rope": {"liger": liger_rms_norm_rope},
+    "swiglu": {"liger": liger("swiglu")},
+    "geglu": {"liger": liger("geglu")},
+    "cross_entropy": {
+        "gradbook_inplace": functools.partial(gb.cross_entropy, inplace_backward=True),
+        "liger": liger("cross_entropy"),
+        "fla": fla_cross_entropy,
+    },
+    "linear_cross_entropy": {
+        "liger": liger("fused_linear_cross_entropy"),
+        "liger_tuned": liger("fused_linear_cross_entropy", chunk_mem_const=8),  # faster, in more memory
+        "torch_chunked": torch_chunked_head,
+        "fla": fla_head,
+        "cce": cce_head,
+    },
+}

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from gradbook.bench import targets
-from gradbook.bench.results import Results, Row
+from gradbook.measure.results import Results, Row
 from gradbook.terminal import new_table
 
 Column = tuple[str, Callable[[Row], str]]
@@ -26,7 +26,7 @@ def _column(title: str, name: str, form: str) -> Column:
 
 _TIME = [_column("ms", "ms", "#.4g"), _column("spread", "spread", ".1%")]
 _MEMORY, _ERROR = _column("MiB", "memory_mib", ",.0f"), _column("vs eager", "error", ".0e")
-_PRODUCTS = [*_TIME, _column("× floor", "times_floor", ".3f"), _MEMORY, _ERROR]
+_MATMULS = [*_TIME, _column("× floor", "times_floor", ".3f"), _MEMORY, _ERROR]
 _COPIES = [*_TIME, _column("of copy", "share_of_floor", ".1%"), _MEMORY, _ERROR]
 _COLUMNS = {
     "rows": _COPIES,
@@ -48,7 +48,7 @@ def show(results: Results, console: Console) -> None:
         console.print(", ".join(f"{name} {version}" for name, version in run.versions.items()), style="dim")
         console.print(run.method, style="dim")
         if rows.measured():
-            console.print(_measurements(rows.measured(), _COLUMNS.get(suite, _PRODUCTS)))
+            console.print(_measurements(rows.measured(), _COLUMNS.get(suite, _MATMULS)))
         if any("overwrites_inputs" in row.metrics for row in rows):
             console.print("* writes over an input or an incoming gradient", style="dim")
         _show_failures(rows, console)
@@ -86,21 +86,8 @@ def _show_targets(verdicts: list[targets.Verdict], console: Console) -> None:
     table = new_table(["target", "shape"], ["measured", "goal", ""])
     for verdict in verdicts:
         if verdict.value is not None:
-            word = (
-                ("met" if verdict.met else "not yet")
-                if verdict.stretch
-                else "met"
-                if verdict.met
-                else "MISSED"
-            )
-            table.add_row(
-                verdict.what + " (stretch)" * verdict.stretch,
-                verdict.where,
-                f"{verdict.value:.{3 if verdict.value < 10 else 0}f}",
-                f"{verdict.relation} {verdict.limit:g}",
-                word,
-                style={"met": "green", "MISSED": "red"}.get(word),
-            )
+            cells = verdict.cells("MISSED")
+            table.add_row(*cells, style={"met": "green", "MISSED": "red"}.get(cells[-1]))
     if table.row_count:
         console.print(table)
     if outcomes := [verdict.met for verdict in verdicts if not verdict.stretch]:

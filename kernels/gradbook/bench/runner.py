@@ -1,4 +1,4 @@
-"""A run of the benchmark: compile everything at once, then give each job the card in turn."""
+"""A run of the benchmark: compile all jobs in parallel, then time them one at a time."""
 
 import datetime
 import functools
@@ -10,16 +10,15 @@ import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 
 import gradbook
-from gradbook.bench import head, peers, real_rows, suites
-from gradbook.bench.job import Job
-from gradbook.bench.results import Results, Row, Run
-from gradbook.bench.settings import Settings
+from gradbook.bench import head, peers, suites
+from gradbook.bench.job import Job, Settings
 from gradbook.bench.worker import RemoteWorker, Worker, failed_rows
+from gradbook.measure import real_rows
+from gradbook.measure.results import CHECKOUT, Results, Row, Run
 from gradbook.terminal import Report
 
 
@@ -28,9 +27,9 @@ def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:
     jobs = dict(enumerate(suites.plan(settings)))
     rows: dict[int, list[Row]] = {}
     steps, total = itertools.count(), sum(job.turns for job in jobs.values())
-    for training in (False, True):  # apart, because a model needs the memory that idle processes hold
+    for training in (False, True):  # two phases: training needs the memory that idle workers hold
         phase = {index: job for index, job in jobs.items() if (job.suite == "train") == training}
-        workers = _share_out(phase, settings)
+        workers = _assign(phase, settings)
         try:
             if settings.jobs > 1 and phase:
                 progress(f"compiling in {len(set(workers.values()))} processes", 0, total)
@@ -54,14 +53,18 @@ def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:
                 worker.close()
 
 
-def _share_out(jobs: dict[int, Job], settings: Settings) -> dict[int, Worker | RemoteWorker]:
-    """The longest job first, each to the worker that has least to do. One GPU fault costs only a process."""
-    workers: dict[int, Worker | RemoteWorker] = {i: RemoteWorker(settings) for i in jobs if jobs[i].solitary}
+def _assign(jobs: dict[int, Job], settings: Settings) -> dict[int, Worker | RemoteWorker]:
+    """Longest job first, to the least loaded worker. GPU jobs run in subprocesses, to survive a fault."""
+    workers: dict[int, Worker | RemoteWorker] = {
+        i: RemoteWorker(settings) for i in jobs if jobs[i].needs_own_process
+    }
     kind = Worker if settings.jobs == 1 and settings.device == "cpu" else RemoteWorker
     load = {kind(settings): 0.0 for _ in range(max(1, settings.jobs - len(workers)) if jobs else 0)}
-    for index in sorted(jobs.keys() - workers.keys(), key=lambda index: (-jobs[index].effort, index)):
+    for index in sorted(
+        jobs.keys() - workers.keys(), key=lambda index: (-jobs[index].compile_seconds, index)
+    ):
         workers[index] = min(load, key=load.__getitem__)
-        load[workers[index]] += jobs[index].effort
+        load[workers[index]] += jobs[index].compile_seconds
     return workers
 
 
@@ -77,14 +80,14 @@ def _prepare(workers: dict[int, Worker | RemoteWorker], at_once: int) -> None:
 
 
 def _order(jobs: dict[int, Job]) -> list[int]:
-    """Rivals that take several turns go forwards and then backwards, so that a drift in speed cancels."""
-    # Eager's logits at the longest shape need nearly the whole card: wait until the other processes are gone.
+    """Jobs with several turns run in the order ABC, CBA and so on, so that a drift in GPU speed cancels."""
+    # Eager's logits at the longest shape need nearly the whole GPU, so that job runs last.
     indices = sorted(jobs, key=lambda index: jobs[index].shape == str(head.LONG))
     order = []
     for _, group in itertools.groupby(indices, lambda index: (jobs[index].shape, jobs[index].names[0][0])):
-        rivals = list(group)
-        for turn in range(jobs[rivals[0]].turns):
-            order += rivals[::-1] if turn % 2 else rivals
+        together = list(group)
+        for turn in range(jobs[together[0]].turns):
+            order += together[::-1] if turn % 2 else together
     return order
 
 
@@ -118,11 +121,8 @@ def find_commit() -> str:
     """`GRADBOOK_COMMIT`, or else the commit of the checkout that is running, or else "unknown"."""
     if commit := os.environ.get("GRADBOOK_COMMIT"):
         return commit
-    root = Path(gradbook.__file__).resolve().parents[2]
-    if (root / ".git").exists():  # an installed copy may lie inside someone else's repository
+    if CHECKOUT and (CHECKOUT / ".git").exists():  # or git would describe an enclosing repository
         with suppress(OSError, subprocess.CalledProcessError):
             command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
-            return subprocess.run(
-                command, cwd=root, capture_output=True, text=True, check=True
-            ).stdout.strip()
+            return subprocess.check_output(command, cwd=CHECKOUT, stderr=subprocess.PIPE, text=True).strip()
     return "unknown"

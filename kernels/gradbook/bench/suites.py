@@ -1,16 +1,16 @@
 """The suites: their jobs, and the method that is recorded with their results."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from gradbook.bench import accuracy, head, layers, train
-from gradbook.bench.job import Job
-from gradbook.bench.results import Row
-from gradbook.bench.settings import Settings
+from gradbook.bench.job import Job, Settings
+from gradbook.measure.results import Row
 
 
 class Suite(NamedTuple):
-    """`finish` sees the rows of all the suite's jobs together."""
+    """`method` is recorded with the results. `finish` post-processes the rows of all the suite's jobs."""
 
     jobs: Callable[[Settings], Iterable[Job]]
     method: str
@@ -23,17 +23,17 @@ _TIMED = (
     "take turns in shuffled order. A candidate that writes over its inputs gets fresh copies, off the clock. "
     "Memory is the allocator's peak above the inputs, less the size of the gradients."
 )
-_PRODUCTS = (
+_MATMULS = (
     " The floor is the three bare matrix products (one under no_grad), with the vocabulary padded to 64s."
 )
 _COPY = " The floor is the op's least traffic at the rate of a 1 GiB copy."
 _TINY = " Tiny calls are timed on the host, in bursts of 25."
 
 BY_NAME = {
-    "head": Suite(head.head, _TIMED + _PRODUCTS + _TINY),
-    "losses": Suite(head.losses, _TIMED + _PRODUCTS),
-    "rows": Suite(layers.rows, _TIMED + _COPY),
-    "layers": Suite(layers.layers, _TIMED + _COPY + _TINY),
+    "head": Suite(head.head, _TIMED + _MATMULS + _TINY),
+    "losses": Suite(head.losses, _TIMED + _MATMULS),
+    "rows": Suite(partial(layers.comparisons, "rows"), _TIMED + _COPY),
+    "layers": Suite(partial(layers.comparisons, "layers", tiny_calls=True), _TIMED + _COPY + _TINY),
     "accuracy": Suite(
         accuracy.accuracy,
         "The gradients of the head's mean loss in bf16, against float64 autograd on the same inputs: the "
@@ -51,5 +51,6 @@ BY_NAME = {
 
 
 def plan(settings: Settings) -> list[Job]:
-    """Every job that the settings ask for. Each process makes the same list, and jobs go by their index."""
-    return [job for suite in settings.suites for job in BY_NAME[suite].jobs(settings) if job.names]
+    """Every job that the settings ask for. Each process makes the same list, so an index names a job."""
+    chosen = [suite for name, suite in BY_NAME.items() if name in (settings.suites or BY_NAME)]
+    return [job for suite in chosen for job in suite.jobs(settings) if job.names]

@@ -1,17 +1,12 @@
-"""What gradbook aims for on an H100, as ratios within one run, and whether a set of results meets it."""
+"""Judges results against the project's targets, which are in a checkout's `results/targets.py`."""
 
 import operator
-import statistics
-from collections.abc import Callable, Iterator
-from functools import partial
+import runpy
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, head, layers
-from gradbook.bench.results import Results, Row
+from gradbook.measure.results import CHECKOUT, Results
 
 _RELATIONS = {"≤": operator.le, "<": operator.lt, "≥": operator.ge, ">": operator.gt}
-_MAIN = [str(shape) for shape in head.MAIN_SHAPES]
-_MEAN = "geometric mean"
 
 
 class Verdict(NamedTuple):
@@ -23,160 +18,20 @@ class Verdict(NamedTuple):
     value: float | None
     relation: str
     limit: float
-    stretch: bool = False  # a further aim, beyond the targets
+    stretch: bool = False  # an extra aim, which is not counted as met or missed
 
     @property
     def met(self) -> bool | None:
         return None if self.value is None else _RELATIONS[self.relation](self.value, self.limit)
 
-
-class _Judge:
-    """Looks figures up in one suite. Each lookup is a function of the shape, so that it may fail late."""
-
-    def __init__(self, results: Results, suite: str) -> None:
-        self.results, self.suite = results.select(suite=suite), suite
-
-    def row(self, case: str, shape: str, candidate: str = "gradbook") -> Row:
-        return self.results.one(case=case, shape=shape, candidate=candidate)
-
-    def figure(self, case: str, name: str, candidate: str = "gradbook") -> Callable[[str], float]:
-        return lambda shape: self.row(case, shape, candidate)[name]
-
-    def over(
-        self, case: str, rival: str, name: str = "ms", rival_case: str = "", ours: str = "gradbook"
-    ) -> Callable[[str], float]:
-        return lambda at: self.row(case, at, ours)[name] / self.row(rival_case or case, at, rival)[name]
-
-    def mean_times_floor(self, case: str) -> Callable[[str], float]:
-        return lambda _: statistics.geometric_mean(self.row(case, shape).times_floor for shape in _MAIN)
-
-    def over_fastest_peer(self, case: str, shape: str) -> float:
-        rows = self.results.select(case=case, shape=shape).measured()
-        times = [row["ms"] for row in rows if not row.candidate.startswith("gradbook")]
-        return self.row(case, shape)["ms"] / sorted(times)[0]
-
-    def __call__(
-        self, what: str, shapes: list[str], measure: Callable[[str], float], goal: str, stretch: bool = False
-    ) -> Iterator[Verdict]:
-        relation, limit = goal.split()
-        for shape in shapes:
-            try:
-                value = measure(shape)
-            except (LookupError, ZeroDivisionError):
-                value = None
-            yield Verdict(self.suite, what, shape, value, relation, float(limit), stretch)
-
-
-def _head(judge: _Judge) -> Iterator[Verdict]:
-    short, long, odd, endless = map(str, (head.SHORT, head.LONG, head.ODD, head.ENDLESS))
-    usual = head.ENDLESS._replace(tokens=8192)
-    time, memory = judge.over("default", "compile"), judge.over("default", "compile", "memory_mib")
-    over_default = partial(judge.over, rival="gradbook", rival_case="default")
-
-    def copies_of_dw(shape: str) -> float:
-        _, hidden, vocab = map(int, shape.split("x"))
-        frozen, default = (judge.row(case, shape)["memory_mib"] for case in ("frozen_weight", "default"))
-        return max(frozen - default, 0) * 2**20 / (2 * hidden * vocab)
-
-    def growth(figure: str, shape: str) -> float:
-        return judge.row("long_sequence", shape)[figure] / judge.row("default", str(usual))[figure]
-
-    def time_per_token(shape: str) -> float:
-        return growth("ms", shape) * usual.tokens / head.ENDLESS.tokens
-
-    def speed_over_liger(shape: str) -> float:
-        return 1 / judge.over("workspace_128mib", "liger", rival_case="default")(shape)
-
-    yield from judge("time / compile's", [*_MAIN, short, long], time, "≤ 1.02")
-    yield from judge("time / three products", [_MEAN], judge.mean_times_floor("default"), "≤ 1.12")
-    yield from judge("time / three products", [_MEAN], judge.mean_times_floor("default"), "≤ 1.05", True)
-    yield from judge("memory / compile's", [*_MAIN, long], memory, "≤ 0.30")
-    yield from judge("memory / compile's", [short], memory, "≤ 1.1")
-    yield from judge("128 MiB workspace: speed / Liger's", _MAIN, speed_over_liger, "≥ 1.2")
-    yield from judge("half ignored: time / default's", _MAIN, over_default("half_ignored"), "≤ 0.60")
-    yield from judge("frozen weight: time / default's", _MAIN, over_default("frozen_weight"), "≤ 0.72")
-    yield from judge("frozen weight: dW allocated (0 or 1)", _MAIN, copies_of_dw, "< 0.5")
-    yield from judge("softcap: time / compile's", _MAIN, judge.over("softcap", "compile"), "≤ 1")
-    yield from judge("odd vocabulary: time / compile's", [odd], time, "≤ 1")
-    yield from judge("time for each token / that at 8,192", [endless], time_per_token, "≤ 1.10")
-    over_floor = partial(growth, "times_floor")
-    yield from judge("time / three products, over that at 8,192", [endless], over_floor, "≤ 1.10")
-
-
-def _losses(judge: _Judge) -> Iterator[Verdict]:
-    over_plain = judge.over("z_loss_token_weights", "gradbook", rival_case="plain")
-    yield from judge("z-loss, token weights: time / plain's", _MAIN, over_plain, "≤ 1.05")
-    for case in ("label_smoothing", "class_weights", "excluded_class", "l2warp"):
-        yield from judge(f"{case}: time / compile's", _MAIN, judge.over(case, "compile"), "≤ 1.10")
-        memory = judge.over(case, "compile", "memory_mib")
-        yield from judge(f"{case}: memory / compile's", _MAIN, memory, "≤ 0.30")
-    for case, floor, time, mib in (
-        ("logprobs", "three products", "≤ 1.55", "≤ 300"),
-        ("logprobs_no_grad", "one product", "≤ 1.25", "≤ 150"),
-    ):
-        yield from judge(f"{case}: time / {floor}", [_MEAN], judge.mean_times_floor(case), time)
-        yield from judge(f"{case}: MiB", _MAIN, judge.figure(case, "memory_mib"), mib)
-
-
-def _rows(judge: _Judge) -> Iterator[Verdict]:
-    for case, sizes in layers.ROW_SIZES.items():
-        shapes = [layers.shape_name(case, *size) for size in sizes]
-        yield from judge(
-            f"{case}: share of copy rate", shapes, judge.figure(case, "share_of_floor"), "≥ 0.90"
-        )
-
-
-def _layers(judge: _Judge) -> Iterator[Verdict]:
-    shares = {"rms_norm": 0.88, "add_rms_norm": 0.88, "rms_norm_rope": 0.88, "rope": 0.92}
-    for case, least in (shares | {"swiglu": 0.98, "geglu": 0.98, "situ_glu": 0.92}).items():
-        shapes = [layers.shape_name(case, *size) for size in layers.SIZES[case]]
-        share = judge.figure(case, "share_of_floor")
-        yield from judge(f"{case}: share of copy rate", shapes, share, f"≥ {least}")
-        if least < 0.93:
-            yield from judge(f"{case}: share of copy rate", shapes, share, "≥ 0.93", True)
-        yield from judge(
-            f"{case}: time / best peer's", shapes, partial(judge.over_fastest_peer, case), "≤ 1.02"
-        )
-    for case, sizes in layers.SIZES.items():
-        shapes = [layers.shape_name(case, layers.TINY_CALL_TOKENS, sizes[0][1])]
-        for rival in ("compile",) if case == "situ_glu" else ("compile", "liger"):  # Liger has no SiTU
-            yield from judge(
-                f"{case}: wall time / {rival}'s", shapes, judge.over(f"tiny_{case}", rival), "< 1"
-            )
-
-
-def _train(judge: _Judge) -> Iterator[Verdict]:
-    small, large = ["1x2048"], ["8x2048"]
-    for model in ("llama-3.2-1b", "qwen3-0.6b"):
-        speed = partial(judge.over, model, name="tokens_per_s")
-        yield from judge(f"{model}: speed / Liger's", large, speed("liger"), "≥ 1.05")
-        yield from judge(f"{model}: speed / compile's", large, speed("compile"), "≥ 0.95")
-        yield from judge(f"{model}: speed / compile's", large, speed("compile"), "> 1", True)
-        yield from judge(f"{model}: memory / Liger's", large, judge.over(model, "liger", "peak_gib"), "≤ 1")
-        yield from judge(f"{model}: speed / stock's", small, speed("eager"), "> 1")
-        both = speed("compile", ours="gradbook_compile")
-        yield from judge(f"{model}, compiled: speed / compile's", small + large, both, "≥ 1")
-
-
-def _accuracy(judge: _Judge) -> Iterator[Verdict]:
-    for case in ("gaussian", "confident", "real"):
-        shapes = judge.results.select(case=case).values("shape") or ["any"]
-        for candidate in accuracy.PATHS:
-            path, used = candidate.removeprefix("gradbook_"), judge.figure(case, "share_of_limit", candidate)
-            yield from judge(f"{case}, {path}: error / limit", shapes, used, "≤ 1")
-
-
-_BY_SUITE = {
-    "head": _head,
-    "losses": _losses,
-    "rows": _rows,
-    "layers": _layers,
-    "accuracy": _accuracy,
-    "train": _train,
-}
+    def cells(self, missed: str) -> list[str]:
+        """For a table: the target, the shape, the measurement, the goal and the outcome."""
+        value = "" if self.value is None else f"{self.value:.{3 if self.value < 10 else 0}f}"
+        outcome = {None: "not measured", True: "met", False: "not yet" if self.stretch else missed}[self.met]
+        what = self.what + " (stretch)" * self.stretch
+        return [what, self.where, value, f"{self.relation} {self.limit:g}", outcome]
 
 
 def verdicts(results: Results) -> list[Verdict]:
-    """Every target of the suites that the results hold, beside what was measured."""
-    suites = [suite for suite in results.values("suite") if suite in _BY_SUITE]
-    return [verdict for suite in suites for verdict in _BY_SUITE[suite](_Judge(results, suite))]
+    """Every target of the suites in `results`, beside what was measured. An installed wheel has none."""
+    return runpy.run_path(str(CHECKOUT / "results/targets.py"))["verdicts"](results) if CHECKOUT else []

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradbook.bench import compiler, eager, peers, timing
-from gradbook.bench.job import Failures, Name, guarded
-from gradbook.bench.results import Row
-from gradbook.bench.settings import Settings
+from gradbook.bench import compiler, peers
+from gradbook.bench.job import Failures, Name, Settings, guarded
+from gradbook.measure import eager, timing
+from gradbook.measure.results import Row
 
 MODELS: dict[str, dict[str, Any]] = {
     "llama-3.2-1b": {
@@ -63,7 +63,7 @@ def _final_norm_and_loss(norm: torch.nn.Module, hidden: Tensor, weight: Tensor, 
 
 @dataclass
 class Training:
-    """A `Job` for one candidate. Only one model fits the card, so between turns it gives up its weights."""
+    """A `Job` for one candidate. Only one model fits the GPU, so it frees its weights between turns."""
 
     name: str
     batch: int
@@ -85,7 +85,7 @@ class Training:
         return [(self.name, self.candidate)]
 
     @property
-    def effort(self) -> float:
+    def compile_seconds(self) -> float:
         return {"eager": 2, "gradbook": 10, "liger": 10}.get(self.candidate, 30)
 
     @property
@@ -93,7 +93,7 @@ class Training:
         return math.ceil(self.settings.rounds / 12)
 
     @property
-    def solitary(self) -> bool:
+    def needs_own_process(self) -> bool:
         return self.candidate == "liger" and peers.installed("liger_kernel")
 
     @cached_property
@@ -133,7 +133,7 @@ class Training:
         return self._compiled_loss(model.final_norm, hidden, model.lm_head.weight, ids)
 
     def prepare(self) -> None:
-        """The layers are alike, so one of them meets every kernel, in a fraction of the memory."""
+        """Runs one layer only: that compiles every kernel, in a fraction of the memory."""
         with guarded(self.names[0], {}, self.settings.device), compiler.strictly():
             model, ids = self.model, self._ids()
             layers = model.model.layers
@@ -205,7 +205,7 @@ class Training:
 
 
 def _require_fused(findings: list[Any]) -> None:
-    """A patch that left a layer alone is right, but is not what the row claims to measure."""
+    """A partly patched model gives correct results, but its time is not gradbook's."""
     for finding in findings:
         if not finding.fused:
             raise RuntimeError(f"the patch did not fuse {finding.name}: {finding.detail}")
@@ -247,8 +247,8 @@ def checked(rows: list[Row]) -> list[Row]:
     def check(row: Row) -> Row:
         if row.failure is not None:
             return row
-        rivals = {r.candidate: r for r in rows if (r.case, r.shape, r.failure) == (row.case, row.shape, None)}
-        stock = rivals.get("eager") or rivals.get("compile")  # the stock model is the first not to fit
+        ran = {r.candidate: r for r in rows if (r.case, r.shape, r.failure) == (row.case, row.shape, None)}
+        stock = ran.get("eager") or ran.get("compile")  # eager runs out of memory first
         blank = Row(row.suite, row.case, row.shape, row.candidate)
         if stock is None:
             return replace(blank, failure="not checked: the stock model did not run")

@@ -1,4 +1,4 @@
-"""Runs jobs, here or in another process, and outlives one that crashes."""
+"""Runs jobs, in this process or in a subprocess that is restarted if it crashes."""
 
 import gc
 import logging
@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from gradbook.bench import suites
-from gradbook.bench.job import DeviceLost, Failures, Job, describe, forget_tuning, guarded, release_memory
-from gradbook.bench.results import Row
-from gradbook.bench.settings import Settings
+from gradbook.bench.job import DeviceLost, Failures, Job, Settings, forget_tuning, guarded, release_memory
+from gradbook.measure.results import Row
+from gradbook.terminal import describe
 
 
 def failed_rows(job: Job, failures: Failures, reason: str) -> list[Row]:
@@ -41,7 +41,7 @@ class Worker:
             rows = self.jobs[index].measure(failures)
         except DeviceLost:
             raise
-        except Exception as error:  # not one candidate's: the inputs do not fit, say
+        except Exception as error:  # the whole job failed, for example because its inputs do not fit
             rows = failed_rows(self.jobs[index], failures, describe(error))
         release_memory(self.device)
         return rows
@@ -51,7 +51,7 @@ class Worker:
 
 
 class RemoteWorker:
-    """The same, in a process that starts when it is first needed, and again after a crash."""
+    """A `Worker` in a subprocess that starts when it is first needed, and again after a crash."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -97,7 +97,7 @@ class RemoteWorker:
 
 def _serve(pipe: Any, settings: Settings) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the processes already fill the cores
-    os.environ["FLA_CACHE_RESULTS"] = "0"  # or fla would keep on disk what it tuned on a busy card
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # or fla would keep on disk what it tuned on a busy GPU
     worker = Worker(settings)
     with suppress(EOFError, KeyboardInterrupt):
         while True:

@@ -1,4 +1,4 @@
-"""The lessons' instruments: meters, source panes, pictures and checkers.
+"""What the lessons use: meters, source panes, pictures and checkers.
 
 In a notebook, each call shows its result where it is made. Matplotlib and Triton are imported only by the
 calls that use them, and IPython never.
@@ -10,7 +10,6 @@ from gradbook.lab.checks import (
     expect_bytes,
     expect_close,
     gradcheck,
-    relative_error,
     rounding_errors,
 )
 from gradbook.lab.drawing import diagram
@@ -23,7 +22,8 @@ from gradbook.lab.plots import plot_bars, plot_memory, plot_programs, plot_saved
 from gradbook.lab.roofline import H100, plot_roofline
 from gradbook.lab.source import panes
 from gradbook.lab.tables import Noisy, table
-from gradbook.lab.traffic import run_kernel, trace
+from gradbook.measure.accuracy import relative_error
+from gradbook.measure.traffic import run_kernel, trace
 
 __all__ = [
     "BLUE",

@@ -1,17 +1,17 @@
-"""Pictures and tables of the recorded GPU benchmark. Each names the card, and says so if nothing is recorded.
+"""Pictures and tables of the recorded GPU benchmark. Each names the GPU, and says so if nothing is recorded.
 
-Their plain forms carry a checksum of the rows, so new results make the lessons that show them stale.
+Their plain text includes a checksum of the rows, so a lesson's test fails until it shows the latest results.
 """
 
 import zlib
 from collections.abc import Sequence
 
-from gradbook.bench.results import Results, ResultsError, Row, recorded
 from gradbook.lab.figures import INK, canvas
 from gradbook.lab.naming import MiB, format_bytes
 from gradbook.lab.output import BLUE, GRAY, GREEN, OLIVE, ORANGE, PINK, PURPLE, RED, TEAL, Output, verdict
 from gradbook.lab.plots import label_rows
 from gradbook.lab.tables import table
+from gradbook.measure.results import Results, ResultsError, Row, recorded
 
 _CANDIDATES = {
     "gradbook": ("gradbook", BLUE),
@@ -81,13 +81,13 @@ def plot_head(
             name, color = look(row.candidate)
             label = f"{name}\n{row['ms']:.1f} ms, {format_bytes(row['memory_mib'] * MiB)}"
             style = {"marker": marker, "ms": 7}
-            if row.candidate == "gradbook":  # behind the others, so that it hides no close rival
+            if row.candidate == "gradbook":  # behind the others, so that it hides no nearby point
                 style = {"marker": "*", "ms": 15, "zorder": 1.9}
             ax.plot(max(row["memory_mib"], 1), row["ms"], ls="", color=color, label=label, **style)
         if floor := rows.rows[0].floor_ms:
             ax.axhline(floor, color=INK, lw=0.8, ls=(0, (4, 3)))
             under = {"xycoords": ax.get_yaxis_transform(), "textcoords": "offset points", "va": "top"}
-            ax.annotate("the three bare products", (0, floor), (4, -4), size=9, **under)
+            ax.annotate("the three bare matmuls", (0, floor), (4, -4), size=9, **under)
         ax.set(xscale="log", ylim=(0, None), ylabel="forward + backward, ms")
         ax.set_xlabel("peak memory above the gradients, MiB")
         ax.set_title(f"{spaced(shape)}, {rows.run.card}")
@@ -99,7 +99,7 @@ def plot_head(
 def plot_copy_rate(
     *cases: str, suite: str = "layers", shape: str | None = None, results: Results | None = None
 ) -> Output:
-    """Each candidate's speed on ops bound by memory, as a share of the card's copy rate.
+    """Each candidate's speed on ops bound by memory, as a share of the GPU's copy rate.
 
     With no `cases` it draws the whole suite. The kernels over rows of logits are in `suite="rows"`.
     """

@@ -1,6 +1,5 @@
 """Checks of values, gradients, rounding and predictions. A failure says what is off."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,19 +8,14 @@ from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError
 
 from gradbook.backends import Backend, backend
-from gradbook.lab.memory import tensors_in
-from gradbook.lab.naming import format_bytes, format_dtype, name_arguments
+from gradbook.lab.naming import format_bytes, format_dtype
 from gradbook.lab.output import Output, have_triton, verdict
 from gradbook.lab.tables import table
+from gradbook.measure.accuracy import relative_error
+from gradbook.measure.tensors import cast, name_arguments, random_upstream, tensors_in
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-_TWINS: dict[str, str] = {"reference": "the derivation", "interpret": "the Triton kernel"}
-
-
-def relative_error(got: Tensor, want: Tensor) -> float:
-    """‖got − want‖ / ‖want‖, in float64."""
-    error, size = (got.double() - want.double()).norm().item(), want.double().norm().item()
-    return error / size if size else 0.0 if error == 0 else math.inf
+_SUBJECTS: dict[str, str] = {"reference": "the derivation", "interpret": "the Triton kernel"}
 
 
 def expect_close(
@@ -39,8 +33,8 @@ def expect_close(
         got: A tensor or a number.
         want: The right value. Its infinities must be matched exactly.
         tolerance: The largest error of an element, over the largest element of `want`. The default suits the
-            narrower of the two dtypes: 1e-9 for float64, 1e-5 for float32, two steps of a 16-bit type.
-        mistakes: Hints, each with the wrong value that earns it.
+            narrower of the two dtypes: 1e-9 for float64, 1e-5 for float32, two ulps of a 16-bit type.
+        mistakes: Maps a hint to the wrong value for which it is shown.
 
     Examples:
         >>> from gradbook import lab
@@ -104,27 +98,11 @@ def _diagnose(got: Tensor, want: Tensor, tolerance: float) -> str:
     )
 
 
-def _leaves(inputs: Sequence[Any], dtype: torch.dtype | None = None) -> list[Any]:
-    """Fresh copies of the tensors that require grad, and every floating-point tensor in `dtype`."""
-    return [
-        x.detach().to(dtype or x.dtype).requires_grad_(x.requires_grad)
-        if isinstance(x, Tensor) and x.is_floating_point()
-        else x
-        for x in inputs
-    ]
-
-
 def _differentiable(function: Callable[..., Any], inputs: Sequence[Any]) -> dict[str, Tensor]:
     named = {name: x for name, x in name_arguments(function, inputs, {}).items() if x.requires_grad}
     if not named:
         raise ValueError("no input has requires_grad=True, so there is no gradient to check")
     return named
-
-
-def _upstream(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Random, since ones would hide a forgotten `dy`; and exact in every float dtype."""
-    generator = torch.Generator().manual_seed(1)
-    return [torch.randn(y.shape, generator=generator).bfloat16().half().to(y) for y in outputs]
 
 
 def expect_backward(
@@ -134,10 +112,10 @@ def expect_backward(
 
     It returns a gradient for each input that requires grad. With several outputs it takes a `dy` for each.
     """
-    leaves = _leaves(inputs)
+    leaves = cast(inputs)
     named = _differentiable(definition, leaves)
     outputs = tensors_in(definition(*leaves))
-    upstream = _upstream(outputs)
+    upstream = random_upstream(outputs)
     wanted = torch.autograd.grad(outputs, list(named.values()), upstream, retain_graph=True)
     unweighted = torch.autograd.grad(outputs, list(named.values()), [torch.ones_like(y) for y in outputs])
     got = backward(*upstream, *[x.detach().clone() if isinstance(x, Tensor) else x for x in inputs])
@@ -168,14 +146,14 @@ def gradcheck(
         name: What to call the function in the verdict.
         fast: Check one random direction, not every element: the interpreter is slow.
     """
-    leaves = _leaves(inputs, torch.float64)
+    leaves = cast(inputs, torch.float64)
     _differentiable(function, leaves)
-    for twin in backends or ("auto",):
-        if twin == "interpret" and not have_triton():
+    for which in backends or ("auto",):
+        if which == "interpret" and not have_triton():
             continue
-        subject = ", ".join(filter(None, [name, _TWINS.get(twin)])) or "the backward pass"
+        subject = ", ".join(filter(None, [name, _SUBJECTS.get(which)])) or "the backward pass"
         try:
-            with backend(twin):
+            with backend(which):
                 torch.autograd.gradcheck(function, tuple(leaves), atol=1e-7, rtol=1e-5, fast_mode=fast)
         except GradcheckError as error:
             cause = str(error).splitlines()[0].rstrip(",.")
@@ -193,7 +171,7 @@ def rounding_errors(
 ) -> Output:
     """Show the error of each output and gradient in `dtype`: eager's, the derivation's and the kernel's.
 
-    The truth is `eager` in float64, on the same rounded inputs. The floor is that truth, rounded once.
+    Errors are against `eager` in float64, on the same rounded inputs. No code can beat that, rounded once.
 
     Args:
         ours: Calls one of gradbook's ops.
@@ -203,33 +181,35 @@ def rounding_errors(
         outputs: A name for each output.
         slack: Raise if an error of ours is more than this many times eager's.
     """
-    rounded = _leaves(inputs, dtype)
+    rounded = cast(inputs, dtype)
     names = [*outputs, *[f"d{name}" for name in _differentiable(eager, rounded)]]
 
-    def run(function: Callable[..., Any], dtype: torch.dtype, twin: Backend = "auto") -> list[Tensor]:
-        leaves = _leaves(rounded, dtype)
-        with backend(twin):
+    def run(function: Callable[..., Any], dtype: torch.dtype, which: Backend = "auto") -> list[Tensor]:
+        leaves = cast(rounded, dtype)
+        with backend(which):
             results = tensors_in(function(*leaves))
         if len(results) != len(outputs):
             raise ValueError(f"rounding_errors: there are {len(results)} outputs, but `outputs` is {outputs}")
         sources = list(_differentiable(eager, leaves).values())
-        return [*results, *torch.autograd.grad(results, sources, _upstream(results))]
+        return [*results, *torch.autograd.grad(results, sources, random_upstream(results))]
 
-    truth, twins = run(eager, torch.float64), {"reference": run(ours, dtype, "reference")}
+    truth, ours_by_backend = run(eager, torch.float64), {"reference": run(ours, dtype, "reference")}
     if have_triton():
-        twins["kernel"] = run(ours, dtype, "interpret")
-    floor = [exact.to(mine.dtype) for exact, mine in zip(truth, twins["reference"], strict=True)]
-    columns = {"rounded once": floor, "eager": run(eager, dtype), **twins}
+        ours_by_backend["kernel"] = run(ours, dtype, "interpret")
+    floor = [exact.to(mine.dtype) for exact, mine in zip(truth, ours_by_backend["reference"], strict=True)]
+    columns = {"rounded once": floor, "eager": run(eager, dtype), **ours_by_backend}
     errors = {column: list(map(relative_error, values, truth)) for column, values in columns.items()}
     shown = table(
         ["", *errors],
         zip([f"`{name}`" for name in names], *errors.values(), strict=True),
         caption=f"Relative error in {format_dtype(dtype)}, against float64 on the same inputs.",
     )
-    for twin in twins:
-        for name, mine, theirs in zip(names, errors[twin], errors["eager"], strict=True):
+    for which in ours_by_backend:
+        for name, mine, theirs in zip(names, errors[which], errors["eager"], strict=True):
             if not mine <= slack * theirs:
-                raise AssertionError(f"The {twin}'s `{name}` has error {mine:.3g}; eager's has {theirs:.3g}.")
+                raise AssertionError(
+                    f"The {which}'s `{name}` has error {mine:.3g}; eager's has {theirs:.3g}."
+                )
     return shown
 
 

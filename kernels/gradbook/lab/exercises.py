@@ -43,7 +43,7 @@ class Exercise:
         return None
 
     def __call__(self, *answer: Any) -> Output:
-        """Judge an answer. This never raises, so that the lesson runs on."""
+        """Judge an answer. This never raises, so that the rest of the lesson still runs."""
         fault = self.fault(*answer)
         return verdict("correct", "") if fault is None else verdict("not-yet", "", fault)
 
@@ -72,7 +72,7 @@ def estimate(
         answer: The right number. Measure it where you can.
         unit: Its unit, such as "GiB".
         tolerance: The relative error that still counts as right.
-        mistakes: Hints, each with the wrong number that earns it.
+        mistakes: Maps a hint to the wrong number for which it is shown.
     """
 
     def test(guess: Any) -> None:

@@ -1,4 +1,4 @@
-"""The style of every picture, and its way onto the page as a small, repeatable SVG.
+"""The style of every picture, and its conversion to a small, reproducible SVG.
 
 Text and axes are drawn in `currentColor`. Inlined in a page, a picture takes the page's text colour, light or
 dark. Shown as an image on its own, it brings a white background. Matplotlib is imported by the first picture.
@@ -52,7 +52,7 @@ class Canvas:
 def canvas(
     alt: str, height: float, *, stamp: str = "", width: float = WIDTH, **grid: Any
 ) -> Iterator[Canvas]:
-    """As `figure`, for the lab's own plots. A change of `stamp` makes a lesson stale."""
+    """As `figure`, for the lab's own plots. `stamp` is added to the plain text that the tests compare."""
     if not alt.strip():
         raise ValueError("alt is empty, but must say in a sentence what the picture shows")
     try:
@@ -102,9 +102,8 @@ def _svg(picture: Any, alt: str) -> str:
     buffer = io.StringIO()
     picture.savefig(buffer, format="svg", transparent=True)
     body = buffer.getvalue().partition("</metadata>")[2]
-    body = re.sub(
-        r"<defs>\s*<style.*?</defs>", "", body, count=1, flags=re.DOTALL
-    )  # would style a whole page
+    # Inlined in a page, matplotlib's <style> would apply to the whole page.
+    body = re.sub(r"<defs>\s*<style.*?</defs>", "", body, count=1, flags=re.DOTALL)
     body = re.sub(r'<g id="[^"]*"', "<g", body)
     body = re.sub(r"font-family: 'DejaVu Sans',[^;\"]*;? ?", "", body)
     body = re.sub(r"<[^>]+>", lambda tag: _shorten(tag[0]), body)

@@ -40,11 +40,11 @@ class Output:
         return self.text
 
     def _ipython_display_(self) -> None:
-        """As the value of a cell it adds nothing, since it was shown when it was made."""
+        """Display nothing as a cell's value: `show` has displayed it already."""
 
 
 def show(output: Output) -> Output:
-    """Put `output` on the page at once, if there is one, so that it appears from inside any block."""
+    """In a notebook, display `output` at once, so that it also appears from inside an `if` or a `with`."""
     ipython = sys.modules.get("IPython")
     if ipython and (shell := ipython.get_ipython()):
         forms = {"text/plain": output.text, "text/html": output.html, "image/svg+xml": output.svg}

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from gradbook.lab.figures import INK, canvas
-from gradbook.lab.memory import Memory, Sample, Saved
 from gradbook.lab.naming import byte_unit, format_bytes, format_dtype
 from gradbook.lab.output import BLUE, GRAY, GREEN, ORANGE, PALETTE, PURPLE, Output
-from gradbook.lab.traffic import Step, Traffic
+from gradbook.measure.memory import Memory, Sample, Saved
+from gradbook.measure.traffic import Step, Traffic
 
 Segment = tuple[str, str, float, str]  # its label, a shorter one, its size, and its entry in the legend
 

@@ -1,4 +1,4 @@
-"""A card's data sheet, and the roofline that follows from it."""
+"""A GPU's data sheet, and the roofline that follows from it."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,11 +8,11 @@ from gradbook.lab.output import BLUE, GRAY, ORANGE, Output
 
 
 class DataSheet(NamedTuple):
-    """A card's nominal limits. A real card sustains less."""
+    """A GPU's nominal limits. A real GPU sustains less."""
 
     name: str
-    bandwidth: float  # bytes a second, to and from main memory
-    matmul: float  # FLOP/s of dense bf16 products, on the tensor cores
+    bandwidth: float  # bytes a second, to and from HBM
+    matmul: float  # FLOP/s of dense bf16 matmuls, on the tensor cores
     scalar: float  # FLOP/s of all other float32 arithmetic
 
 
@@ -20,7 +20,7 @@ H100 = DataSheet("H100 SXM", bandwidth=3.35e12, matmul=989e12, scalar=67e12)
 
 
 def plot_roofline(intensities: Mapping[str, float], *, alt: str, card: DataSheet = H100) -> Output:
-    """The roofline of a card's data sheet, with a point on it for each op's FLOPs per byte."""
+    """The roofline of a GPU's data sheet, with a point on it for each op's FLOPs per byte."""
     ridge, peak = card.matmul / card.bandwidth, card.matmul / 1e12
     low, high = min(0.1, min(intensities.values()) / 2), max(1e4, 2 * max(intensities.values()))
 
@@ -47,6 +47,6 @@ def plot_roofline(intensities: Mapping[str, float], *, alt: str, card: DataSheet
         ax.set(xlim=(low, high), ylim=(roof(low) / 2, peak * 2.5), xlabel="FLOPs per byte moved")
         ax.set_ylabel("at most, TFLOP/s")
         ax.set_title(
-            f"{card.name} data sheet: {card.bandwidth / 1e12:g} TB/s, {peak:g} TFLOP/s in bf16 products"
+            f"{card.name} data sheet: {card.bandwidth / 1e12:g} TB/s, {peak:g} TFLOP/s in bf16 matmuls"
         )
     return drawing.output

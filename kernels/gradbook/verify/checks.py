@@ -10,20 +10,21 @@ from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError
 
 from gradbook.backends import HAS_TRITON, Backend, backend
-from gradbook.bench import timing
-from gradbook.bench.accuracy import share_of_limit
-from gradbook.lab.accuracy import BESIDE_EAGER, LIMITS, Rows, Truth
-from gradbook.lab.checks import relative_error
-from gradbook.lab.memory import measure, shapes_only, tensors_in
-from gradbook.verify.subjects import Function, Size, Subject
+from gradbook.measure import timing
+from gradbook.measure.accuracy import BESIDE_EAGER, LIMITS, Rows, Truth, relative_error, share_of_limit
+from gradbook.measure.catalogue import Function, Op
+from gradbook.measure.inputs import Size, draw
+from gradbook.measure.memory import measure, shapes_only
+from gradbook.measure.tensors import cast, random_upstream, tensors_in
 
-# The interpreter spends milliseconds on each program, so these are small. No width fills its last block.
+# The interpreter spends milliseconds on each program, so these are small. Every width leaves a partial tile.
 EXACT = Size(tokens=4, hidden=24, intermediate=20, vocab=300, heads=3, head_dim=12)
 ROUNDED = Size(tokens=12, hidden=72, intermediate=100, vocab=300, heads=4, head_dim=24)
 LLAMA_3_8B = Size(tokens=8192, hidden=4096, intermediate=14336, vocab=128256, heads=32, head_dim=128)
 # The reference visits each tile in Python, which would take minutes at Llama's size.
 MODEST = Size(tokens=1024, hidden=256, intermediate=1024, vocab=2048, heads=4, head_dim=64)
 
+_SCALES = {"gate": 2, "packed": 4, "logits": 3, "weight": 2}  # large enough to reach the nonlinear ranges
 _FLOAT64_TOLERANCE = 1e-9
 _ROUNDED_ONCE = 2.5e-3  # rounding to bf16 leaves an error of 1.7e-3 of the norm, on average
 
@@ -49,34 +50,26 @@ class Pair(NamedTuple):
     fault: str | None = None
 
 
-def _cast(inputs: Sequence[Tensor], dtype: torch.dtype, device: str) -> list[Tensor]:
-    return [
-        x.detach().to(device, dtype if x.is_floating_point() else x.dtype).requires_grad_(x.requires_grad)
-        for x in inputs
-    ]
+def _draw(kind: str, size: Size) -> Tensor:
+    x = draw(kind, size, scale=_SCALES.get(kind, 1))
+    if kind == "target":  # one token is ignored, and one has the last class
+        position = torch.arange(size.tokens)
+        return x.masked_fill(position == 1, -100).masked_fill(position == 2, size.vocab - 1)
+    return 3 * x - 1 if kind in ("table", "token_weights") else x  # either sign
 
 
-def _inputs(subject: Subject, size: Size, dtype: torch.dtype, device: str) -> list[Tensor]:
-    """Small ones are drawn on the CPU, so that every machine checks the same numbers."""
+def _inputs(op: Op, size: Size, dtype: torch.dtype, device: str) -> list[Tensor]:
+    """Small inputs are drawn on the CPU, so that every machine checks the same numbers."""
     torch.manual_seed(0)
     with torch.device(device if size == LLAMA_3_8B else "cpu"):
-        return _cast(subject.make(size), dtype, device)
-
-
-def _upstream(outputs: Sequence[Tensor], scalar: float) -> list[Tensor]:
-    """Random, because ones would hide a forgotten factor; and exact in every dtype."""
-    generator = torch.Generator().manual_seed(1)
-    return [
-        (torch.randn(y.shape, generator=generator).bfloat16() if y.dim() else torch.tensor(scalar)).to(y)
-        for y in outputs
-    ]
+        return cast(op.make(size) if op.make else [_draw(kind, size) for kind in op.inputs], dtype, device)
 
 
 def _results(function: Function, inputs: Sequence[Tensor], scalar: float = 1.0) -> dict[str, Tensor]:
     """Each output and each gradient, by name."""
     outputs = tensors_in(function(*inputs))
     leaves = {f"the gradient of input {i}": x for i, x in enumerate(inputs, 1) if x.requires_grad}
-    gradients = torch.autograd.grad(outputs, list(leaves.values()), _upstream(outputs, scalar))
+    gradients = torch.autograd.grad(outputs, list(leaves.values()), random_upstream(outputs, scalar))
     named = {f"output {i}": y.detach() for i, y in enumerate(outputs, 1)}
     return named | dict(zip(leaves, gradients, strict=True))
 
@@ -85,16 +78,16 @@ def _errors(results: dict[str, Tensor], truth: dict[str, Tensor]) -> dict[str, f
     return {name: relative_error(results[name], truth[name]) for name in truth}
 
 
-def gradcheck(subject: Subject, machine: Machine) -> str | None:
+def gradcheck(op: Op, machine: Machine) -> str | None:
     """What is wrong in float64, if anything.
 
     Every element is compared with autograd on the definition. Then `torch.autograd.gradcheck` takes finite
     differences of the op's own forward pass, along a random direction in each input.
     """
-    inputs = _inputs(subject, EXACT, torch.float64, machine.device)
-    truth = _results(subject.definition, inputs, 0.75)
+    inputs = _inputs(op, EXACT, torch.float64, machine.device)
+    truth = _results(op.definition, inputs, 0.75)
     with backend(machine.backend):
-        for name, error in _errors(_results(subject.ours, inputs, 0.75), truth).items():
+        for name, error in _errors(_results(op.ours, inputs, 0.75), truth).items():
             if not error <= _FLOAT64_TOLERANCE:
                 return f"{name} differs from autograd on the definition, by {error:.1e} of its norm"
 
@@ -104,11 +97,11 @@ def gradcheck(subject: Subject, machine: Machine) -> str | None:
             moved = list(inputs)
             for step, (i, direction) in zip(steps, directions.items(), strict=True):
                 moved[i] = inputs[i].detach() + step * direction
-            outputs = tensors_in(subject.ours(*moved))
-            if subject.potential is not None:
-                outputs = [outputs[0] + subject.potential(*moved).detach()]
+            outputs = tensors_in(op.ours(*moved))
+            if op.potential is not None:
+                outputs = [outputs[0] + op.potential(*moved).detach()]
             return sum(
-                ((y * dy).sum() for y, dy in zip(outputs, _upstream(outputs, 0.75), strict=True)),
+                ((y * dy).sum() for y, dy in zip(outputs, random_upstream(outputs, 0.75), strict=True)),
                 steps[0] * 0,
             )
 
@@ -122,26 +115,26 @@ def gradcheck(subject: Subject, machine: Machine) -> str | None:
     return None
 
 
-def rounding(subject: Subject, machine: Machine) -> Pair:
+def rounding(op: Op, machine: Machine) -> Pair:
     """The worst relative error of an output or gradient in bf16, against float64 on the same inputs."""
-    inputs = _inputs(subject, ROUNDED, torch.bfloat16, machine.device)
-    truth = _results(subject.definition, _cast(inputs, torch.float64, machine.device))
-    theirs = _results(subject.eager, inputs)
+    inputs = _inputs(op, ROUNDED, torch.bfloat16, machine.device)
+    truth = _results(op.definition, cast(inputs, torch.float64, machine.device))
+    theirs = _results(op.eager, inputs)
     with backend(machine.backend):
-        ours = _results(subject.ours, inputs)
-    errors, eagers = _errors(ours, truth), _errors(theirs, truth)
-    pair = partial(Pair, max(errors.values()), max(eagers.values()))
+        ours = _results(op.ours, inputs)
+    errors, baseline = _errors(ours, truth), _errors(theirs, truth)
+    pair = partial(Pair, max(errors.values()), max(baseline.values()))
     for name, error in errors.items():
-        limit = max(LIMITS.norm if subject.products else _ROUNDED_ONCE, BESIDE_EAGER.norm * eagers[name])
+        limit = max(LIMITS.norm if op.has_matmuls else _ROUNDED_ONCE, BESIDE_EAGER.norm * baseline[name])
         if not error <= limit:
             return pair(f"in bf16, {name} has an error of {error:.1e}, but may have {limit:.1e}")
-    if subject.path is not None:
+    if op.path is not None:
         head = Truth(Rows(*inputs))
         found = [
             dict(zip(("dX", "dW"), list(results.values())[1:], strict=True)) for results in (ours, theirs)
         ]
         measures = [{name: head.compare(name, x) for name, x in gradients.items()} for gradients in found]
-        if (share := share_of_limit(measures[0], measures[1], subject.path)) > 1:
+        if (share := share_of_limit(measures[0], measures[1], op.path)) > 1:
             return pair(f"in bf16, an error is {share:.2f} times its limit: {measures[0]}")
     return pair()
 
@@ -150,31 +143,31 @@ def memory_size(machine: Machine) -> Size:
     return MODEST if machine.backend == "reference" else LLAMA_3_8B
 
 
-def memory(subject: Subject, machine: Machine) -> Pair:
+def memory(op: Op, machine: Machine) -> Pair:
     """The peak bytes above the inputs and gradients, counted on tensors that have shapes but no memory.
 
     A kernel must not need more than eager. The reference may: it holds its intermediates in float32.
     """
     with shapes_only(), backend(machine.backend):
-        inputs = _inputs(subject, memory_size(machine), torch.bfloat16, machine.device)
+        inputs = _inputs(op, memory_size(machine), torch.bfloat16, machine.device)
         gradients = sum(x.numel() * x.element_size() for x in inputs if x.requires_grad)
-        ours, eager = (measure(f, *inputs).peak - gradients for f in (subject.ours, subject.eager))
+        ours, eager = (measure(f, *inputs).peak - gradients for f in (op.ours, op.eager))
     fails = ours > eager and machine.backend != "reference"
     return Pair(ours, eager, "it needs more memory than eager" if fails else None)
 
 
-def speed(subject: Subject, machine: Machine, size: Size = LLAMA_3_8B) -> Pair | None:
-    """The device's milliseconds for forward and backward. None if the card has too little memory."""
+def speed(op: Op, machine: Machine, size: Size = LLAMA_3_8B) -> Pair | None:
+    """The GPU time in ms for forward and backward. None if the GPU has too little memory."""
 
     def call(function: Function) -> None:
         torch.autograd.grad(tensors_in(function(*inputs)), [x for x in inputs if x.requires_grad], upstream)
 
     times = defaultdict(list)
-    functions = {"ours": subject.ours, "eager": subject.eager}
+    functions = {"ours": op.ours, "eager": op.eager}
     try:
-        inputs = _inputs(subject, size, torch.bfloat16, machine.device)
-        upstream = [torch.randn_like(y) for y in tensors_in(subject.ours(*inputs))]
-        for name in timing.turns(dict.fromkeys(functions, 1), rounds=4):
+        inputs = _inputs(op, size, torch.bfloat16, machine.device)
+        upstream = [torch.randn_like(y) for y in tensors_in(op.ours(*inputs))]
+        for name in timing.interleave(dict.fromkeys(functions, 1), rounds=4):
             times[name].append(timing.device_ms(partial(call, functions[name]), machine.device))
     except torch.OutOfMemoryError:
         return None

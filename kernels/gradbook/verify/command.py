@@ -8,14 +8,13 @@ import torch
 from rich.console import Console
 from rich.text import Text
 
-from gradbook.bench import real_rows
-from gradbook.bench.job import describe
-from gradbook.terminal import CommandError, mark, new_console, new_table, progress
+from gradbook.measure import real_rows
+from gradbook.measure.catalogue import Op, ops
+from gradbook.terminal import CommandError, describe, mark, new_console, new_table, progress
 from gradbook.verify import checks
 from gradbook.verify.checks import Machine, Pair
 from gradbook.verify.model import LEAST_TOKENS, read_rows
 from gradbook.verify.real import check_real_rows
-from gradbook.verify.subjects import Subject, subjects
 from gradbook.verify.text import read_text
 
 
@@ -45,13 +44,13 @@ def main(arguments: argparse.Namespace) -> int:
     return int(bool(faults))
 
 
-def _choose(words: list[str]) -> list[Subject]:
-    every = subjects()
+def _choose(words: list[str]) -> list[Op]:
+    every = ops()
     for word in words:
-        if not any(word in subject.name for subject in every):
-            ops = dict.fromkeys(subject.name.partition(":")[0] for subject in every)
-            raise CommandError(f"no row's name contains {word!r}; the ops are {', '.join(ops)}")
-    return [subject for subject in every if not words or any(word in subject.name for word in words)]
+        if not any(word in op.name for op in every):
+            names = dict.fromkeys(op.function_name for op in every)
+            raise CommandError(f"no row's name contains {word!r}; the ops are {', '.join(names)}")
+    return [op for op in every if not words or any(word in op.name for word in words)]
 
 
 def _real_rows(arguments: argparse.Namespace, machine: Machine) -> real_rows.RealRows | None:
@@ -87,7 +86,7 @@ def _introduction(machine: Machine) -> str:
     return f"torch {torch.__version__}. Triton {triton.__version__} runs the kernels {where}."
 
 
-def _check_ops(chosen: list[Subject], machine: Machine, console: Console) -> list[str]:
+def _check_ops(chosen: list[Op], machine: Machine, console: Console) -> list[str]:
     titles = [
         "gradcheck\nderivation",
         "\nkernel",
@@ -101,13 +100,13 @@ def _check_ops(chosen: list[Subject], machine: Machine, console: Console) -> lis
     faults: list[str] = []
     previous = None
     with progress(log=False) as report:
-        for done, subject in enumerate(chosen):
-            report(subject.name, done, len(chosen))
-            op, _, variant = subject.name.partition(": ")
-            if variant and op != previous:
-                table.add_row(op)
-            table.add_row(f"  {variant}" if variant else op, *_cells(subject, machine, faults))
-            previous = op
+        for done, op in enumerate(chosen):
+            report(op.name, done, len(chosen))
+            name, _, variant = op.name.partition(": ")
+            if variant and name != previous:
+                table.add_row(name)
+            table.add_row(f"  {variant}" if variant else name, *_cells(op, machine, faults))
+            previous = name
     console.print(table)
     size = checks.memory_size(machine)
     for note in (
@@ -124,16 +123,16 @@ def _check_ops(chosen: list[Subject], machine: Machine, console: Console) -> lis
     return faults
 
 
-def _cells(subject: Subject, machine: Machine, faults: list[str]) -> list[Text | str]:
+def _cells(op: Op, machine: Machine, faults: list[str]) -> list[Text | str]:
     """Run one row's checks, and add what they find to `faults`. A check that raises has failed."""
 
-    def attempt(title: str, check: Callable[[Subject, Machine], Any], where: Machine) -> Any:
+    def attempt(title: str, check: Callable[[Op, Machine], Any], where: Machine) -> Any:
         try:
-            result = check(subject, where)
+            result = check(op, where)
         except Exception as error:
             result = describe(error)
         if fault := result.fault if isinstance(result, Pair) else result:
-            faults.append(f"{subject.name}, {title}: {fault}")
+            faults.append(f"{op.name}, {title}: {fault}")
         return result
 
     def figures(result: Any, *forms: Callable[[Pair], str]) -> list[Text | str]:

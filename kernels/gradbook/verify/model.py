@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradbook.bench.real_rows import RealRows
-from gradbook.lab.checks import relative_error
+from gradbook.measure.accuracy import relative_error
+from gradbook.measure.real_rows import RealRows
 from gradbook.terminal import CommandError
 from gradbook_reference.squash import squash
 

@@ -8,12 +8,10 @@ from rich.console import Console
 from torch import Tensor
 
 import gradbook as gb
-from gradbook.bench import eager
-from gradbook.bench.accuracy import PATHS, share_of_limit
-from gradbook.bench.job import describe
-from gradbook.bench.real_rows import RealRows
-from gradbook.lab.accuracy import BESIDE_EAGER, LIMITS, Errors, Truth
-from gradbook.terminal import mark, new_table, progress
+from gradbook.measure import eager
+from gradbook.measure.accuracy import BESIDE_EAGER, LIMITS, PATHS, Errors, Truth, share_of_limit
+from gradbook.measure.real_rows import RealRows
+from gradbook.terminal import describe, mark, new_table, progress
 from gradbook.verify.checks import Machine
 
 _LOSS_TOLERANCE = 1e-4
@@ -28,15 +26,17 @@ def check_real_rows(real: RealRows, machine: Machine, console: Console) -> list[
     with progress(log=False) as report, gb.backend(machine.backend):
         report("float64 and eager, on the real rows", 0, len(PATHS))
         truth = real.truth(machine.device)
-        eagers = _measure(truth, eager.linear_cross_entropy if machine.device == "cuda" else _eager_on_a_cpu)
+        baseline = _measure(
+            truth, eager.linear_cross_entropy if machine.device == "cuda" else _eager_on_a_cpu
+        )
         for done, keywords in enumerate(PATHS.values()):
             name = ", ".join(keywords.values())
             report(name, done, len(PATHS))
-            errors, fault = _check_path(truth, keywords, *eagers)
+            errors, fault = _check_path(truth, keywords, *baseline)
             table.add_row(name, *_cells(errors), mark(fault))
             if fault is not None:
                 faults.append(f"{real.model}, {name}: {fault}")
-    table.add_row("eager", *_cells(eagers[0]), style="dim")
+    table.add_row("eager", *_cells(baseline[0]), style="dim")
     table.add_row("limit", *_cells({"dX": LIMITS, "dW": LIMITS}), style="dim")
 
     console.print(f"\nThe head of {real.model}", style="bold")
@@ -52,15 +52,15 @@ def check_real_rows(real: RealRows, machine: Machine, console: Console) -> list[
 
 
 def _check_path(
-    truth: Truth, keywords: dict[str, str], eagers: Gradients, eagers_loss: float
+    truth: Truth, keywords: dict[str, str], baseline: Gradients, baseline_loss: float
 ) -> tuple[Gradients, str | None]:
     try:
         errors, loss = _measure(truth, gb.linear_cross_entropy, **keywords)
     except Exception as error:
         return {}, describe(error)
-    if (share := share_of_limit(errors, eagers, keywords["path"])) > 1:
+    if (share := share_of_limit(errors, baseline, keywords["path"])) > 1:
         return errors, f"an error is {share:.2f} times its limit"
-    if not loss <= max(_LOSS_TOLERANCE, 2 * eagers_loss):
+    if not loss <= max(_LOSS_TOLERANCE, 2 * baseline_loss):
         return errors, f"the loss is off by {loss:.1e}"
     return errors, None
 

@@ -1,4 +1,4 @@
-"""Clocks, and the order in which rivals take their turns."""
+"""Timers, and the order in which candidates are timed."""
 
 import random
 import statistics
@@ -24,17 +24,17 @@ class Summary(NamedTuple):
 
 
 def summarise(times: Sequence[float]) -> Summary:
-    """The median, and the distance between the quartiles as a share of it."""
+    """The median, and the interquartile range divided by it."""
     median = statistics.median(times)
     low, _, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else [median] * 3
     return Summary(median, (high - low) / median, len(times))
 
 
-def turns(every: Mapping[K, int], rounds: int) -> Iterator[K]:
+def interleave(every: Mapping[K, int], rounds: int) -> Iterator[K]:
     """Each key once in `every[key]` rounds, and at least once.
 
-    A card that throttles is slower after a hot neighbour. Rotating the order would keep each key's
-    neighbour, so each round is shuffled.
+    A GPU throttles after a power-hungry call, which slows the next one. So each round is shuffled: a rotation
+    would always give a key the same predecessor.
     """
     shuffler = random.Random(0)
     for number in range(rounds):
@@ -50,7 +50,7 @@ def synchronize(device: str) -> None:
 
 
 def device_ms(call: Callable[[], Any], device: str) -> float:
-    """The device's time for one call. A sleep is queued first, so that it does not wait for the launches."""
+    """The GPU time of one call. A sleep kernel is queued first, so that launch overhead is not counted."""
     if device == "cuda":
         torch.cuda._sleep(_SLEEP_CYCLES)
     return back_to_back_ms(call, device, 1)[0]
@@ -75,7 +75,7 @@ def back_to_back_ms(call: Callable[[], Any], device: str, count: int) -> list[fl
 
 
 def wall_ms(call: Callable[[], Any], device: str) -> float:
-    """The host's time for one call, launches included, as the mean of a burst."""
+    """The wall time of one call, launches included, as the mean of a burst."""
     call()
     synchronize(device)
     start = time.perf_counter()

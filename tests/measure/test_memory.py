@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from gradbook.lab.memory import MemoryMeter, measure, shapes_only
+from gradbook.measure.memory import MemoryMeter, measure, shapes_only
 
 N, H = 64, 256
 BLOCK = N * H * 4
@@ -108,7 +108,9 @@ def test_views_and_inplace_ops_are_free_and_a_resize_is_not():
 
 
 def test_the_meter_needs_only_torch():
-    code = "import sys, gradbook.lab.memory; assert not {'matplotlib', 'IPython', 'triton'} & {*sys.modules}"
+    code = (
+        "import sys, gradbook.measure.memory; assert not {'matplotlib', 'IPython', 'triton'} & {*sys.modules}"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

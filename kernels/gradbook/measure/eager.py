@@ -1,4 +1,4 @@
-"""Each op as models write it in plain PyTorch: the `eager` candidate, and what `compile` compiles."""
+"""The baselines: each op as models write it in plain PyTorch. The `compile` candidate compiles these."""
 
 from typing import Any
 
@@ -18,11 +18,11 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, T
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    def turn(x: Tensor) -> Tensor:
+    def rotate(x: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
         return x * cos.unsqueeze(-3) + torch.cat([-second, first], -1) * sin.unsqueeze(-3)
 
-    return turn(q), turn(k)
+    return rotate(q), rotate(k)
 
 
 def rms_norm_rope(

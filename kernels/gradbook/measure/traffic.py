@@ -14,24 +14,16 @@ from torch.utils._python_dispatch import (
 )
 
 from gradbook.backends import HAS_TRITON
-from gradbook.lab.memory import tensors_in
-from gradbook.lab.naming import storage_key
-from gradbook.lab.programs import Touch, observe
+from gradbook.measure.programs import Touch, observe
+from gradbook.measure.tensors import storage_key, tensors_in
 
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_IGNORES_FIRST = {
-    "copy_",
-    "fill_",
-    "zero_",
-    "zeros_like",
-    "ones_like",
-    "full_like",
-    "randn_like",
-    "rand_like",
-}
-_IGNORES_FIRST |= {"new_zeros", "new_ones", "new_full", "normal_", "uniform_"}
-_PICKS = {"gather", "index", "index_select", "embedding"}
-_PLACES = {"scatter_", "scatter_add_", "index_put_", "index_add_", "index_copy_"}
+# These take their first argument only as a destination, or for its shape.
+_FILLS = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
+_LIKES = {"zeros_like", "ones_like", "full_like", "randn_like", "rand_like"}
+_IGNORES_FIRST = _FILLS | _LIKES | {"new_zeros", "new_ones", "new_full"}
+_GATHERS = {"gather", "index", "index_select", "embedding"}
+_SCATTERS = {"scatter_", "scatter_add_", "index_put_", "index_add_", "index_copy_"}
 
 
 @dataclass
@@ -39,7 +31,7 @@ class Step:
     """One PyTorch op, or one launch of a Triton kernel.
 
     Attributes:
-        name: The op's or the kernel's.
+        name: The name of the op or the kernel.
         loads: The bytes read, for each tensor. In a kernel, what two programs read counts twice.
         stores: The bytes written, for each tensor.
         grid: The kernel's grid, or None for an op.
@@ -165,9 +157,9 @@ class _EagerCounter(TorchDispatchMode):
         loads, stores = [_extent(x) for x in inputs], [_extent(y) for y in outputs]
         if op in _IGNORES_FIRST:
             loads[0] = 0
-        elif op in _PICKS:
+        elif op in _GATHERS:
             loads[0] = stores[0]
-        elif op in _PLACES:
+        elif op in _SCATTERS:
             stores[0] = max(x.numel() for x in inputs[1:]) * inputs[0].element_size()
             loads[0] = stores[0] if "add" in op else 0
         elif op == "nll_loss_forward":  # one entry for each target

@@ -1,4 +1,4 @@
-"""Candidates that share inputs: each is checked against eager, then all are timed in turn."""
+"""Candidates that share inputs: each is checked against eager, then their timings are interleaved."""
 
 import math
 from collections import defaultdict
@@ -10,26 +10,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradbook.bench import compiler, timing
-from gradbook.bench.job import Failures, Name, guarded
-from gradbook.bench.results import Row
-from gradbook.bench.settings import Settings
+from gradbook.bench import compiler
+from gradbook.bench.job import Failures, Name, Settings, guarded
+from gradbook.measure import timing
+from gradbook.measure.catalogue import Function
+from gradbook.measure.results import Row
 
 Inputs = dict[str, Tensor]
-Function = Callable[..., Any]
 
-# How far a result may lie from eager's, as a share of its norm. Both round to bf16. Some peers also sum in
-# it, or drop small terms, by design: they get room for that, and their `error` is recorded.
+# The largest relative error against eager, where both round to bf16. Some peers also accumulate in bf16 or
+# drop small terms by design, so they get a wider tolerance, and their `error` is recorded.
 OUR_TOLERANCE = 1.5e-2
 PEER_TOLERANCE = 1e-1
 
-SELDOM = 8
+SELDOM = 8  # slow candidates are timed once in this many rounds
 
 
-class Entry(NamedTuple):
+class Candidate(NamedTuple):
     """A candidate, timed once in `every` rounds."""
 
-    candidate: str
+    name: str
     function: Function
     every: int = 1
 
@@ -55,7 +55,7 @@ class Case:
     arguments: tuple[str, ...]
     upstream: tuple[str, ...]
     eager: Function
-    entries: tuple[Entry, ...]
+    candidates: tuple[Candidate, ...]
     floor: Floor | None = None
     metrics: dict[str, float] = field(default_factory=dict)
 
@@ -80,13 +80,13 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Contest:
-    """A `Job` that times its cases together, so that ratios between them hold too.
+class Comparison:
+    """A `Job` that times its cases together, so that ratios between cases are valid too.
 
     Attributes:
         rounds: A factor on the number of rounds that the settings ask for.
-        wall: Time the host as well as the device.
-        compile_alone: The compiler takes timings as it builds this graph, so it must wait for an idle card.
+        wall: Measure wall time, launches included, in place of GPU time.
+        compile_alone: Inductor benchmarks while it compiles this graph, so that must wait for an idle GPU.
         make_floor_inputs: Further inputs that only the floor uses.
     """
 
@@ -101,11 +101,15 @@ class Contest:
     make_floor_inputs: Callable[[], Inputs] = dict
 
     turns = 1
-    solitary = False
+    needs_own_process = False
 
     @property
-    def entries(self) -> dict[Name, tuple[Case, Entry]]:
-        pairs = {(case.name, entry.candidate): (case, entry) for case in self.cases for entry in case.entries}
+    def entries(self) -> dict[Name, tuple[Case, Candidate]]:
+        pairs = {
+            (case.name, candidate.name): (case, candidate)
+            for case in self.cases
+            for candidate in case.candidates
+        }
         return {
             name: pair for name, pair in pairs.items() if self.settings.wants(name[0], self.shape, name[1])
         }
@@ -115,19 +119,19 @@ class Contest:
         return list(self.entries)
 
     @property
-    def effort(self) -> float:
+    def compile_seconds(self) -> float:
         return sum({"compile": 4, "eager": 0}.get(candidate, 1.5) for _, candidate in self.names)
 
     def prepare(self) -> None:
         inputs = self.make_inputs()
-        for name, (case, entry) in self.entries.items():
+        for name, (case, candidate) in self.entries.items():
             with guarded(name, {}, self.settings.device), compiler.strictly():
-                if isinstance(entry.function, compiler.Compiled):
+                if isinstance(candidate.function, compiler.Compiled):
                     if not self.compile_alone:
                         with compiler.build_only():
-                            case.run(entry.function, case.tensors(inputs))
-                elif entry.function is not case.eager:
-                    case.run(entry.function, case.tensors(inputs))
+                            case.run(candidate.function, case.tensors(inputs))
+                elif candidate.function is not case.eager:
+                    case.run(candidate.function, case.tensors(inputs))
             torch.cuda.empty_cache()
 
     def measure(self, failures: Failures) -> list[Row]:
@@ -151,18 +155,18 @@ class Contest:
         """Run each candidate once, on copies, to learn its error and whether it writes over its inputs."""
         checks = {}
         expected: dict[str, list[Tensor]] = {}
-        for name, (case, entry) in self.entries.items():
+        for name, (case, candidate) in self.entries.items():
             if name in failures:
                 continue
             with guarded(name, failures, self.settings.device):
                 if case.name not in expected:
                     expected = {case.name: _expected(case, inputs)}
                 copies = case.tensors(inputs, copy=True)
-                error = _distance(case.run(entry.function, copies), expected[case.name])
+                error = _distance(case.run(candidate.function, copies), expected[case.name])
                 checks[name] = {"error": error}
                 if not all(map(torch.equal, copies, case.tensors(inputs))):
                     checks[name]["overwrites_inputs"] = 1.0
-                if error > (OUR_TOLERANCE if entry.candidate.startswith("gradbook") else PEER_TOLERANCE):
+                if error > (OUR_TOLERANCE if candidate.name.startswith("gradbook") else PEER_TOLERANCE):
                     failures[name] = f"wrong result: it differs from eager's by {error:.3g} of the norm"
                 del copies
         return checks
@@ -172,28 +176,28 @@ class Contest:
     ) -> tuple[dict[Any, list[float]], dict[Name, float]]:
         device, clock = self.settings.device, timing.wall_ms if self.wall else timing.device_ms
         entries = {name: pair for name, pair in self.entries.items() if name not in failures}
-        every: dict[Any, int] = {name: entry.every for name, (_, entry) in entries.items()}
+        every: dict[Any, int] = {name: candidate.every for name, (_, candidate) in entries.items()}
         every |= {case.floor.run: 1 for case, _ in entries.values() if case.floor}
         times: dict[Any, list[float]] = defaultdict(list)
         memory = {}
 
-        def take_turn(name: Name) -> None:
-            case, entry = entries[name]
+        def time_once(name: Name) -> None:
+            case, candidate = entries[name]
             tensors = case.tensors(inputs, copy="overwrites_inputs" in checks[name])
             if device == "cuda":
                 torch.cuda.reset_peak_memory_stats()
                 before = torch.cuda.memory_allocated()
-            times[name].append(clock(partial(case.run, entry.function, tensors), device))
+            times[name].append(clock(partial(case.run, candidate.function, tensors), device))
             if device == "cuda" and not self.wall:
                 peak = torch.cuda.max_memory_allocated() - before
                 memory[name] = (peak - case.gradient_bytes(inputs)) / 2**20
 
-        for key in timing.turns(every, math.ceil(self.settings.rounds * self.rounds)):
+        for key in timing.interleave(every, math.ceil(self.settings.rounds * self.rounds)):
             name = key if key in entries else ("floor", key.__name__)
             if name not in failures:
                 with guarded(name, failures, device):
                     if key in entries:
-                        take_turn(key)
+                        time_once(key)
                     else:
                         times[key].append(clock(partial(key, inputs), device))
         return times, memory
@@ -203,13 +207,13 @@ def _expected(case: Case, inputs: Inputs) -> list[Tensor]:
     try:
         return [x.detach() for x in case.run(case.eager, case.tensors(inputs))]
     except torch.OutOfMemoryError:
-        pass  # on a smaller card, the same formula may still fit once it is compiled
+        pass  # on a smaller GPU, the same formula may still fit once it is compiled
     return [x.detach() for x in case.run(compiler.Compiled(case.eager), case.tensors(inputs))]
 
 
 @torch.no_grad()
 def _distance(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest relative error among the tensors. NaN, or another shape, is infinitely far."""
+    """The largest relative error among the tensors. It is infinite for NaN or a wrong shape."""
     norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
     errors = [
         float(norm(a - b) / norm(b).clamp(min=1e-30)) if a.shape == b.shape else math.inf

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradbook.lab.naming import named_tensors
+from gradbook.measure.tensors import named_tensors
 
 
 class Touch(NamedTuple):
@@ -47,7 +47,7 @@ class _Argument:
 
 
 def observe(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> list[Touch]:
-    """Interpret `kernel[grid](*args, **kwargs)`, and place every address in a tensor before it is used.
+    """Interpret `kernel[grid](*args, **kwargs)`, and find which tensor each access falls in.
 
     Raises:
         OutOfBounds: if a program loads or stores outside the storage of the kernel's tensors.

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from gradbook.bench import results
-from gradbook.bench.results import Results, ResultsError, Row, Run, load, save
+from gradbook.measure import results
+from gradbook.measure.results import Results, ResultsError, Row, Run, load, save
 
 RUN = Run("head", "Some card", {"torch": "2.11"}, "abc", "2026-01-01", "By hand.")
 SAMPLE = Results(
@@ -39,6 +39,13 @@ def test_whole_numbers_may_have_a_point(path):
     assert load(path) == SAMPLE
 
 
+def test_nulls_and_unknown_keys_are_skipped(path):
+    data = json.loads(path.read_text())
+    data["rows"][1] |= {"ms": None, "rounds": None, "watts": [float("nan")]}
+    path.write_text(json.dumps(data | {"driver": 580}))
+    assert load(path) == SAMPLE
+
+
 def test_queries():
     row = SAMPLE.one(shape="a", candidate="gradbook")
     assert (row.times_floor, row.share_of_floor, row["memory_mib"]) == (1.1, 10 / 11, 0)
@@ -57,16 +64,23 @@ def test_queries():
     [
         (lambda data: data.pop("format"), "not written by `gradbook bench`"),
         (lambda data: data.update(format_version=2), "version 2.*upgrade"),
-        (lambda data: data.update(format_version="1"), "format_version is '1'"),
-        (lambda data: data.pop("card"), "the header lacks card"),
-        (lambda data: data.update(rows={}), "not a list"),
-        (lambda data: data["rows"].append(3), "row 4 is 3"),
+        (lambda data: data.update(format_version="1"), "format_version must be integer, but is '1'"),
+        (lambda data: data.pop("card"), "must contain .'card'."),
+        (lambda data: data.update(rows={}), "rows must be array"),
+        (lambda data: data["rows"].append(3), r"rows\[3\] must be object, but is 3"),
         (lambda data: data["rows"].append(data["rows"][0]), "row 4 repeats"),
-        (lambda data: data["rows"][0].update(ms="11"), "in row 1, ms is '11', but must be a number"),
-        (lambda data: data["rows"][0].update(ms=float("nan")), "in row 1, ms is nan"),
-        (lambda data: data["rows"][0].update(ms=0), "not positive"),
+        (lambda data: data["rows"][0].update(ms="11"), r"rows\[0\].ms must be number.*is '11'"),
+        (lambda data: data["rows"][0].update(ms=float("nan")), "ms must be number.*NaN"),
+        (lambda data: data["rows"][0].update(ms=0), "ms must be bigger than 0"),
         (lambda data: data["rows"][0].update(suite="rows"), "of suite 'rows'"),
-        (lambda data: data["rows"][2].update(metrics={"error": None}), "in row 3, metrics"),
+        (
+            lambda data: data["rows"][2].update(metrics={"error": None}),
+            r"rows\[2\].metrics.error must be number",
+        ),
+        (lambda data: data["rows"][0].update(ms=True), "ms must be number"),
+        (lambda data: data["rows"][0].update(spread=10**400), "spread must be smaller"),
+        (lambda data: data["rows"][0].update(rounds=1.5), "rounds must be integer"),
+        (lambda data: data["rows"][0].pop("case"), "must contain .'case'."),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(path, change, message):
@@ -93,9 +107,10 @@ def test_a_missing_file_or_an_empty_folder_is_refused(tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("folder", ["results", "kernels/gradbook/bench/recorded"], ids=["checkout", "wheel"])
+@pytest.mark.parametrize("folder", ["results", "gradbook/measure/recorded"], ids=["checkout", "wheel"])
 def test_recorded_finds_its_files(tmp_path, monkeypatch, folder):
-    monkeypatch.setattr(results, "__file__", str(tmp_path / "kernels/gradbook/bench/results.py"))
+    monkeypatch.setattr(results, "_PACKAGE", tmp_path / "gradbook")
+    monkeypatch.setattr(results, "CHECKOUT", tmp_path if folder == "results" else None)
     with pytest.raises(ResultsError, match="no results are recorded"):
         results.recorded()
     save(SAMPLE, tmp_path / folder / "h100-head.json")

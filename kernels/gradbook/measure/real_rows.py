@@ -1,4 +1,4 @@
-"""A real model's head and hidden states, and the file that carries them to a machine with no network."""
+"""A real model's head and hidden states, and the file that `gradbook verify --save-rows` writes."""
 
 import math
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradbook.lab.accuracy import Rows, Truth
+from gradbook.measure.accuracy import Rows, Truth
 from gradbook.terminal import CommandError
 
 _FORMAT, _VERSION = "gradbook-rows", 1
@@ -56,7 +56,7 @@ def load(path: Path) -> RealRows:
     try:
         with file:
             data = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # the unpickler has no one error for a file that it cannot read
+    except Exception as error:  # the unpickler raises many kinds of error for a bad file
         raise CommandError(foreign) from error
     if not isinstance(data, dict) or data.get("format") != _FORMAT:
         raise CommandError(foreign)

@@ -1,0 +1,50 @@
+"""Random inputs for the ops of the catalogue, by kind and at any size."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Size(NamedTuple):
+    """With no `batch`, activations are matrices with a row for each token."""
+
+    tokens: int
+    hidden: int
+    intermediate: int
+    vocab: int
+    heads: int
+    head_dim: int
+    batch: int | None = None
+
+
+def shapes(s: Size) -> dict[str, tuple[int, ...]]:
+    """The shape of each kind of tensor."""
+    rows, sequences = ((s.tokens,), 1) if s.batch is None else ((s.batch, s.tokens), s.batch)
+    return {
+        **dict.fromkeys(["target", "token_weights", "per_token"], rows),
+        **dict.fromkeys(["gate", "up"], (*rows, s.intermediate)),
+        **dict.fromkeys(["bias", "class_weights"], (s.vocab,)),
+        "x": (*rows, s.hidden),
+        "packed": (*rows, 2 * s.intermediate),
+        "logits": (*rows, s.vocab),
+        "q": (sequences, s.heads, s.tokens, s.head_dim),
+        "k": (sequences, max(s.heads // 4, 1), s.tokens, s.head_dim),
+        "table": (s.tokens, s.head_dim),
+        "gain": (s.hidden,),
+        "head_gain": (s.head_dim,),
+        "down": (s.hidden, s.intermediate),
+        "weight": (s.vocab, s.hidden),
+    }
+
+
+def draw(kind: str, size: Size, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Tensor:
+    """One tensor, on the default device. If ops have a gradient for it, it requires grad and is scaled."""
+    shape = shapes(size)[kind]
+    if kind == "target":
+        return torch.randint(1, size.vocab, shape)  # class 0 is the excluded class
+    if kind in ("table", "class_weights", "token_weights"):
+        return torch.rand(shape, dtype=dtype)
+    if kind in ("weight", "down"):
+        scale *= shape[1] ** -0.5
+    return torch.randn(shape, dtype=dtype).mul_(scale).requires_grad_()
