@@ -10,9 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import gradbook.hf
+from gradbook.terminal import CommandError
+from gradbook.verify.text import read_text
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("text", type=Path, help="a UTF-8 text file")
+parser.add_argument("text", type=Path, help="a text file")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
 parser.add_argument("--out", type=Path, help="a folder for the tuned model")
 parser.add_argument("--steps", type=int, default=100)
@@ -20,11 +22,17 @@ parser.add_argument("--batch", type=int, default=4, help="sequences in a step")
 parser.add_argument("--length", type=int, default=256, help="tokens in a sequence")
 parser.add_argument("--lr", type=float, default=5e-5)
 args = parser.parse_args()
-if not args.text.is_file():
-    parser.error(f"{args.text} is not a file")
+if args.length < 2:
+    parser.error(f"--length is {args.length}, but must be at least 2: each token predicts the next")
+if args.out and any(path.is_file() for path in (args.out, *args.out.parents)):
+    parser.error(f"--out must be a folder, but {args.out} is a file or lies under one")
+try:
+    text = read_text(args.text)
+except CommandError as error:
+    parser.error(str(error))
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
-tokens = torch.tensor(tokenizer(args.text.read_text(encoding="utf-8"), verbose=False).input_ids)
+tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
 if len(tokens) < args.length:
     parser.error(f"{args.text} has {len(tokens)} tokens, fewer than --length {args.length}")
 windows = tokens.unfold(0, args.length, 1)

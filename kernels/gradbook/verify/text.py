@@ -1,25 +1,18 @@
 """Reads a text file as any editor may have saved it."""
 
-import codecs
+import math
 import re
 from pathlib import Path
 
+import charset_normalizer
+
 from gradbook.terminal import CommandError
 
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0e-\x19]|^ï»¿")  # a control character, or damaged UTF-8 with a BOM
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with each line ending in a line feed alone.
-
-    It may be UTF-8, UTF-16 or UTF-32. Bytes that are none of those are read as Windows-1252.
+    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, with Unix line ends.
 
     Raises:
         CommandError: if the file cannot be read, is empty, or is not text.
@@ -28,22 +21,14 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from error
-    for encoding in _encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if not text.strip():
-            raise CommandError(f"{path} is empty")
-        if not _CONTROL.search(text):
-            return re.sub(r"\r+\n|\r", "\n", text)
-    raise CommandError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as plain text in UTF-8")
-
-
-def _encodings(data: bytes) -> list[str]:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return [encoding]
-    if 0 in data:  # UTF-16 with no mark: the high byte of a space or a Latin letter is zero
-        return ["utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"]
-    return ["utf-8", "cp1252"]
+    encodings = ["utf_8", "utf_16", *(["utf_32", "utf_16_le", "utf_16_be"] if 0 in data else ["cp1252"])]
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
+    )
+    # `matches.best()` misreads short texts, such as "£5" in UTF-8. A misreading has more escapes, or NULs.
+    match = min(matches, key=lambda m: len(ascii(str(m))) + 100 * str(m).count("\0"), default=None)
+    if match is None or (match.encoding != "utf_8" and _NOT_TEXT.search(str(match))):
+        raise CommandError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as plain UTF-8")
+    if not str(match).strip():
+        raise CommandError(f"{path} is empty")
+    return re.sub(r"\r+\n|\r", "\n", str(match))
