@@ -1,5 +1,6 @@
 """The tests can fail: each planted bug fails a check that the real code passes."""
 
+import random
 import re
 
 import pytest
@@ -9,7 +10,15 @@ from gradbook.backends import HAS_TRITON
 from in_a_copy import ROOT
 from planted_bugs import BUGS, FUSED, Bug
 
-every_bug = pytest.mark.parametrize("bug", BUGS, ids=lambda bug: re.sub(r"\W+", "_", bug.name))
+# A sample is planted on every run, and the others with `-m slow`. Some contract tests reserve gigabytes.
+QUICK = sorted(bug for bug in BUGS if not bug.test.startswith("contract/"))
+SAMPLE = random.Random(0).sample(QUICK, 8)
+
+
+def name_of(bug):
+    return re.sub(r"\W+", "_", bug.name)
+
+
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
 
@@ -25,16 +34,17 @@ def plant(bug, folder):
     return in_a_copy.run(folder, [bug.test])
 
 
-@every_bug
+@pytest.mark.parametrize("bug", BUGS, ids=name_of)
 def test_it_still_fits_the_source(bug):
     compile(with_the_bug(bug), bug.file, "exec")
     file, name = bug.test.split("[")[0].split("::")
     assert f"def {name}(" in (ROOT / "tests" / file).read_text(encoding="utf-8")
 
 
-@pytest.mark.slow
 @needs_triton
-@every_bug
+@pytest.mark.parametrize(
+    "bug", [pytest.param(bug, marks=() if bug in SAMPLE else pytest.mark.slow) for bug in BUGS], ids=name_of
+)
 def test_it_is_caught(bug, tmp_path):
     outcome = plant(bug, tmp_path / "wrong")
     assert not outcome.broken
