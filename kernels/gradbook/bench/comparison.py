@@ -105,13 +105,12 @@ class Comparison:
 
     @property
     def entries(self) -> dict[Name, tuple[Case, Candidate]]:
-        pairs = {
+        """The rows that the filters let through."""
+        return {
             (case.name, candidate.name): (case, candidate)
             for case in self.cases
             for candidate in case.candidates
-        }
-        return {
-            name: pair for name, pair in pairs.items() if self.settings.wants(name[0], self.shape, name[1])
+            if self.settings.wants(case.name, self.shape, candidate.name)
         }
 
     @property

@@ -82,9 +82,9 @@ def _loss(
     **options: Any,
 ) -> Case:
     """A scalar loss. Arguments after the first three are options too, and `ours` go to gradbook alone."""
-    bind = partial(with_options, tensors=arguments[3:], **options)
-    formula = bind(eager.linear_cross_entropy)
-    candidates = [Candidate("gradbook", bind(gb.linear_cross_entropy, **(ours or {})), every)]
+    formula = with_options(eager.linear_cross_entropy, arguments[3:], **options)
+    fused = with_options(gb.linear_cross_entropy, arguments[3:], **options, **(ours or {}))
+    candidates = [Candidate("gradbook", fused, every)]
     if compiled:
         candidates.append(Candidate("compile", Compiled(formula), every))
     if others:
@@ -134,14 +134,11 @@ def head(settings: Settings) -> Iterator[Comparison]:
         yield _comparison("head", shape, cases, settings, {LONG: 2 / 3, SHORT: 2, ODD: 2}.get(shape, 1))
 
     ours = (Candidate("gradbook", gb.linear_cross_entropy),)
-    longest = Case(
-        "long_sequence", _HEAD, ("d_loss",), _eager_in_chunks, ours, Floor(_three_matmuls_in_chunks)
-    )
+    floor, few = Floor(_three_matmuls_in_chunks), TINY if settings.tiny else FEW
+    longest = Case("long_sequence", _HEAD, ("d_loss",), _eager_in_chunks, ours, floor)
     yield _comparison("head", TINY if settings.tiny else LONGEST, [longest], settings, 1 / 3)
     tiny_call = replace(_loss("tiny_head", others=others[:1]), floor=None)
-    yield replace(
-        _comparison("head", TINY if settings.tiny else FEW, [tiny_call], settings, 1 / 3), wall=True
-    )
+    yield replace(_comparison("head", few, [tiny_call], settings, 1 / 3), wall=True)
 
 
 def losses(settings: Settings) -> Iterator[Comparison]:

@@ -21,6 +21,8 @@ from gradbook.measure import real_rows
 from gradbook.measure.results import CHECKOUT, Results, Row, Run
 from gradbook.terminal import Report
 
+AnyWorker = Worker | RemoteWorker
+
 
 def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:
     """After each job, its suite's results so far."""
@@ -53,23 +55,19 @@ def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:
                 worker.close()
 
 
-def _assign(jobs: dict[int, Job], settings: Settings) -> dict[int, Worker | RemoteWorker]:
+def _assign(jobs: dict[int, Job], settings: Settings) -> dict[int, AnyWorker]:
     """Longest job first, to the least loaded worker. GPU jobs run in subprocesses, to survive a fault."""
-    workers: dict[int, Worker | RemoteWorker] = {
-        i: RemoteWorker(settings) for i in jobs if jobs[i].needs_own_process
-    }
+    workers: dict[int, AnyWorker] = {i: RemoteWorker(settings) for i in jobs if jobs[i].needs_own_process}
     kind = Worker if settings.jobs == 1 and settings.device == "cpu" else RemoteWorker
     load = {kind(settings): 0.0 for _ in range(max(1, settings.jobs - len(workers)) if jobs else 0)}
-    for index in sorted(
-        jobs.keys() - workers.keys(), key=lambda index: (-jobs[index].compile_seconds, index)
-    ):
+    for index in sorted(jobs.keys() - workers.keys(), key=lambda i: (-jobs[i].compile_seconds, i)):
         workers[index] = min(load, key=load.__getitem__)
         load[workers[index]] += jobs[index].compile_seconds
     return workers
 
 
-def _prepare(workers: dict[int, Worker | RemoteWorker], at_once: int) -> None:
-    def prepare(worker: Worker | RemoteWorker) -> None:
+def _prepare(workers: dict[int, AnyWorker], at_once: int) -> None:
+    def prepare(worker: AnyWorker) -> None:
         worker.prepare([index for index in workers if workers[index] is worker])
 
     pool = ThreadPoolExecutor(at_once)

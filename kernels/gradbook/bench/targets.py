@@ -34,4 +34,6 @@ class Verdict(NamedTuple):
 
 def verdicts(results: Results) -> list[Verdict]:
     """Every target of the suites in `results`, beside what was measured. An installed wheel has none."""
-    return runpy.run_path(str(CHECKOUT / "results/targets.py"))["verdicts"](results) if CHECKOUT else []
+    if CHECKOUT is None or not (file := CHECKOUT / "results/targets.py").is_file():
+        return []
+    return runpy.run_path(str(file))["verdicts"](results)

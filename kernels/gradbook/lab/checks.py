@@ -148,12 +148,12 @@ def gradcheck(
     """
     leaves = cast(inputs, torch.float64)
     _differentiable(function, leaves)
-    for which in backends or ("auto",):
-        if which == "interpret" and not have_triton():
+    for chosen in backends or ("auto",):
+        if chosen == "interpret" and not have_triton():
             continue
-        subject = ", ".join(filter(None, [name, _SUBJECTS.get(which)])) or "the backward pass"
+        subject = ", ".join(filter(None, [name, _SUBJECTS.get(chosen)])) or "the backward pass"
         try:
-            with backend(which):
+            with backend(chosen):
                 torch.autograd.gradcheck(function, tuple(leaves), atol=1e-7, rtol=1e-5, fast_mode=fast)
         except GradcheckError as error:
             cause = str(error).splitlines()[0].rstrip(",.")
@@ -171,7 +171,7 @@ def rounding_errors(
 ) -> Output:
     """Show the error of each output and gradient in `dtype`: eager's, the derivation's and the kernel's.
 
-    Errors are against `eager` in float64, on the same rounded inputs. No code can beat that, rounded once.
+    Errors are against `eager` in float64, on the same inputs. That result, rounded once, is the optimum.
 
     Args:
         ours: Calls one of gradbook's ops.
@@ -184,32 +184,30 @@ def rounding_errors(
     rounded = cast(inputs, dtype)
     names = [*outputs, *[f"d{name}" for name in _differentiable(eager, rounded)]]
 
-    def run(function: Callable[..., Any], dtype: torch.dtype, which: Backend = "auto") -> list[Tensor]:
+    def run(function: Callable[..., Any], dtype: torch.dtype, chosen: Backend = "auto") -> list[Tensor]:
         leaves = cast(rounded, dtype)
-        with backend(which):
+        with backend(chosen):
             results = tensors_in(function(*leaves))
         if len(results) != len(outputs):
             raise ValueError(f"rounding_errors: there are {len(results)} outputs, but `outputs` is {outputs}")
         sources = list(_differentiable(eager, leaves).values())
         return [*results, *torch.autograd.grad(results, sources, random_upstream(results))]
 
-    truth, ours_by_backend = run(eager, torch.float64), {"reference": run(ours, dtype, "reference")}
+    truth, versions = run(eager, torch.float64), {"reference": run(ours, dtype, "reference")}
     if have_triton():
-        ours_by_backend["kernel"] = run(ours, dtype, "interpret")
-    floor = [exact.to(mine.dtype) for exact, mine in zip(truth, ours_by_backend["reference"], strict=True)]
-    columns = {"rounded once": floor, "eager": run(eager, dtype), **ours_by_backend}
+        versions["kernel"] = run(ours, dtype, "interpret")
+    floor = [exact.to(mine.dtype) for exact, mine in zip(truth, versions["reference"], strict=True)]
+    columns = {"rounded once": floor, "eager": run(eager, dtype), **versions}
     errors = {column: list(map(relative_error, values, truth)) for column, values in columns.items()}
     shown = table(
         ["", *errors],
         zip([f"`{name}`" for name in names], *errors.values(), strict=True),
         caption=f"Relative error in {format_dtype(dtype)}, against float64 on the same inputs.",
     )
-    for which in ours_by_backend:
-        for name, mine, theirs in zip(names, errors[which], errors["eager"], strict=True):
+    for who in versions:
+        for name, mine, theirs in zip(names, errors[who], errors["eager"], strict=True):
             if not mine <= slack * theirs:
-                raise AssertionError(
-                    f"The {which}'s `{name}` has error {mine:.3g}; eager's has {theirs:.3g}."
-                )
+                raise AssertionError(f"The {who}'s `{name}` has error {mine:.3g}; eager's has {theirs:.3g}.")
     return shown
 
 

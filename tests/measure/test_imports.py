@@ -1,0 +1,42 @@
+"""`lab`, `bench` and `verify` use `measure`, and never each other."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import pytest
+
+import gradbook
+
+TOOLS = {"lab", "bench", "verify"}
+
+
+def imported_by(package):
+    """The subpackages of gradbook that it imports, anywhere in any of its files."""
+    names = []
+    for path in (Path(gradbook.__file__).parent / package).glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names += [prefix + alias.name for alias in node.names]
+    return {name.split(".")[1] for name in names if name.startswith("gradbook.")}
+
+
+@pytest.mark.parametrize("package", [*sorted(TOOLS), "measure"])
+def test_no_tool_imports_another(package):
+    assert "measure" in imported_by(package)
+    assert imported_by(package) & TOOLS <= {package}
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("lab.memory", "Memory MemoryMeter Sample Saved measure shapes_only tensors_in"),
+        ("lab.accuracy", "BESIDE_EAGER LIMITS Errors Rows Truth confident eager gaussian"),
+        ("bench.results", "FORMAT FORMAT_VERSION Results ResultsError Row Run files_at load recorded save"),
+    ],
+)
+def test_the_released_names_of_moved_modules(module, names):
+    old = importlib.import_module(f"gradbook.{module}")
+    new = importlib.import_module(f"gradbook.measure.{module.partition('.')[2]}")
+    assert all(getattr(old, name) is getattr(new, name) for name in names.split())
