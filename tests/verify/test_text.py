@@ -59,10 +59,21 @@ def test_a_stray_control_character_in_utf_8_is_kept(tmp_path, stray):
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1", "not text"),
         (b"\x1f\x8b\x08\x01\x02\x03", "not text"),
         (bytes(64), "not text"),
+        ("مرحبا".encode("utf-16-le"), "not text"),  # no BOM, space or line end to tell it by
         (b"\xef\xbb\xbfcut short \xc3", "not text"),
         ("cut short".encode("utf-16")[:-1], "not text"),
     ],
-    ids=["nothing", "mark", "blank", "picture", "gzip", "zeros", "damaged-utf-8", "damaged-utf-16"],
+    ids=[
+        "nothing",
+        "mark",
+        "blank",
+        "picture",
+        "gzip",
+        "zeros",
+        "ambiguous",
+        "damaged-utf-8",
+        "damaged-utf-16",
+    ],
 )
 def test_a_file_with_no_text_is_refused(tmp_path, content, message):
     with pytest.raises(CommandError, match=message):

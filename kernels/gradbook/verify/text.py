@@ -27,8 +27,10 @@ def read_text(path: Path) -> str:
     )
     # `matches.best()` misreads short texts, such as "£5" in UTF-8. A misreading has more escapes, or NULs.
     match = min(matches, key=lambda m: len(ascii(str(m))) + 100 * str(m).count("\0"), default=None)
-    if match is None or (match.encoding != "utf_8" and _NOT_TEXT.search(str(match))):
+    text = str(match or "")
+    strays = len(text) // 50 if match and match.encoding == "utf_8" else 0  # scraped text has a few
+    if match is None or len(_NOT_TEXT.findall(text)) > strays:
         raise CommandError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as plain UTF-8")
-    if not str(match).strip():
+    if not text.strip():
         raise CommandError(f"{path} is empty")
-    return re.sub(r"\r+\n|\r", "\n", str(match))
+    return re.sub(r"\r+\n|\r", "\n", text)
