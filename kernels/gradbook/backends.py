@@ -1,14 +1,17 @@
-"""Which twin serves a call: the reference in PyTorch, or the Triton kernel."""
+"""Which code serves a call: the reference in PyTorch, or its Triton twins."""
 
 import functools
-import importlib
 import importlib.util
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor
+
+import gradbook_reference as r
+from gradbook_reference import protocols
+from gradbook_reference.loss import Loss
 
 Backend = Literal["auto", "triton", "reference", "interpret"]
 BACKENDS: tuple[str, ...] = get_args(Backend)
@@ -17,7 +20,7 @@ BACKENDS: tuple[str, ...] = get_args(Backend)
 def _triton_is_installed() -> bool:
     try:
         return importlib.util.find_spec("triton") is not None
-    except ImportError:  # an import hook that bars it
+    except ImportError:  # an import hook blocks it
         return False
 
 
@@ -61,7 +64,7 @@ def backend(name: Backend) -> Iterator[None]:
 
 
 def use_triton(x: Tensor) -> bool:
-    """Whether the Triton twin serves `x` under the current backend. The device decides how it then runs."""
+    """Whether the Triton twins serve `x` under the current backend. The device decides how it then runs."""
     name = _choice.name
     if name == "auto":
         return HAS_TRITON and x.is_cuda
@@ -81,7 +84,32 @@ def use_triton(x: Tensor) -> bool:
     return True
 
 
+class Implementation(NamedTuple):
+    """The reference modules, or their twins."""
+
+    glu: protocols.GLU
+    rms_norm: protocols.RMSNorm
+    rope: protocols.RoPE
+    rms_norm_rope: protocols.RMSNormRoPE
+    logsumexp: protocols.LogSumExp
+    cross_entropy: protocols.CrossEntropy
+    linear_cross_entropy: protocols.LinearCrossEntropy
+    labels: protocols.LabelReader
+    scaling: protocols.Scaling
+    Loss: type[Loss]
+
+
 @functools.cache
-def twin(module: str, fused: bool) -> Any:
-    """The Triton or the reference module of that name. Triton is first imported here."""
-    return importlib.import_module(f"gradbook.fused.{module}" if fused else f"gradbook_reference.{module}")
+def implementation(fused: bool) -> Implementation:
+    """The twins if `fused`, else the reference. Triton is first imported here."""
+    if fused:
+        from gradbook import fused as f
+
+        return Implementation(
+            f.glu, f.rms_norm, f.rope, f.rms_norm_rope, f.logsumexp, f.cross_entropy, f.linear_cross_entropy,
+            f.labels, f.scaling, f.loss.Loss,
+        )  # fmt: skip
+    return Implementation(
+        r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
+        r.labels, r.scaling, r.loss.Loss,
+    )  # fmt: skip

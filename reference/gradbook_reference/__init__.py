@@ -3,3 +3,7 @@
 This package imports torch and nothing else. It is what runs where Triton does not, and what every kernel in
 `gradbook.fused` is tested against.
 """
+
+# isort: off
+from gradbook_reference import cross_entropy, glu, labels, linear_cross_entropy, logsumexp, loss
+from gradbook_reference import rms_norm, rms_norm_rope, rope, scaling

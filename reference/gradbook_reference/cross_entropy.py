@@ -12,7 +12,7 @@ from torch import Tensor
 from gradbook_reference.logsumexp import finite
 from gradbook_reference.pieces import join, slabs, take
 from gradbook_reference.precision import upcast
-from gradbook_reference.squash import slope, squash
+from gradbook_reference.softcap import scale_and_cap, slope
 from gradbook_reference.statistics import IGNORED, Classes, Statistics, Terms, Wanted, times
 
 
@@ -36,7 +36,7 @@ def definition(
     y = torch.where(counted, target, 0)
     w = z.new_ones(z.shape[-1]) if class_weights is None else class_weights.to(z.dtype)
     allowed = torch.arange(len(w), device=z.device) != (-1 if excluded_class is None else excluded_class)
-    u = squash(torch.where(counted[..., None], z, 0), logit_scale, softcap).where(allowed, -math.inf)
+    u = scale_and_cap(torch.where(counted[..., None], z, 0), logit_scale, softcap).where(allowed, -math.inf)
     surprise = -torch.log_softmax(u, -1).where(allowed, 0)
     loss = (1 - label_smoothing) * w[y] * surprise.gather(-1, y[..., None])[..., 0]
     if label_smoothing:
@@ -59,13 +59,13 @@ def statistics(z: Tensor, target: Tensor, classes: Classes, wanted: Wanted) -> S
     """`forward` for a few rows, in the compute dtype."""
     col = classes.first + torch.arange(z.shape[1], device=z.device)
     is_target, allowed = col == target[:, None], col != (-1 if classes.excluded is None else classes.excluded)
-    u = squash(z, classes.scale, classes.cap)  # (eq: squash)
-    picked = u.where(is_target, -math.inf).amax(1)  # (eq: picked)
-    others = u.where(allowed & ~is_target, -math.inf)  # (eq: rest)
-    top = torch.maximum(picked, others.amax(1))  # (eq: top)
+    u = scale_and_cap(z, classes.scale, classes.cap)  # (eq: softcap)
+    u_target = u.where(is_target, -math.inf).amax(1)  # (eq: u-target)
+    others = u.where(allowed & ~is_target, -math.inf)  # (eq: other-sum)
+    top = torch.maximum(u_target, others.amax(1))  # (eq: top)
     gap = others - finite(top)[:, None]
-    e = torch.exp(gap)  # (eq: rest)
-    stats = Statistics(top, e.sum(1), picked)  # (eq: rest)
+    e = torch.exp(gap)  # (eq: other-sum)
+    stats = Statistics(top, e.sum(1), u_target)  # (eq: other-sum)
     if wanted.total:
         weighted = u if classes.weights is None else classes.weights * u
         stats = stats._replace(total=weighted.where(allowed, 0).sum(1))  # (eq: total)
@@ -74,28 +74,28 @@ def statistics(z: Tensor, target: Tensor, classes: Classes, wanted: Wanted) -> S
     if wanted.argmax:
         best, index = z.where(allowed, -math.inf).max(1)
         stats = stats._replace(best=best, argmax=classes.first + index)
-    if wanted.barred:
-        stats = stats._replace(barred=z.where(~allowed, -math.inf).amax(1))
+    if wanted.z_excluded:
+        stats = stats._replace(z_excluded=z.where(~allowed, -math.inf).amax(1))
     return stats
 
 
 def gradient(z: Tensor, target: Tensor, classes: Classes, terms: Terms) -> Tensor:
     """`backward` for a few rows, in the compute dtype."""
     col, y = classes.first + torch.arange(z.shape[1], device=z.device), target[:, None]
-    u = squash(z, classes.scale, classes.cap)  # (eq: squash)
+    u = scale_and_cap(z, classes.scale, classes.cap)  # (eq: softcap)
     gap = u - terms.top[:, None]
     e = torch.exp(gap)
     du = terms.softmax[:, None] * e  # (eq: gradient)
-    if terms.tilt is not None:
-        du += terms.tilt[:, None] * times(e, gap)  # (eq: d-entropy)
+    if terms.entropy is not None:
+        du += terms.entropy[:, None] * times(e, gap)  # (eq: d-entropy)
     du = torch.where(col == y, terms.target[:, None], du)  # (eq: at-target)
-    if terms.flat is not None:
-        du += terms.flat[:, None] * (1 if classes.weights is None else classes.weights)  # (eq: d-total)
+    if terms.uniform is not None:
+        du += terms.uniform[:, None] * (1 if classes.weights is None else classes.weights)  # (eq: d-total)
     dz = torch.where(y != IGNORED, du * slope(u, classes.scale, classes.cap), 0)  # (eq: slope)
     if classes.excluded is not None:
         dz = torch.where(col != classes.excluded, dz, 0)
-    if terms.spike is not None and terms.spike_at is not None:
-        dz += torch.where(col == terms.spike_at[:, None], terms.spike[:, None], 0)  # (eq: d-max)
+    if terms.max_grad is not None and terms.max_class is not None:
+        dz += torch.where(col == terms.max_class[:, None], terms.max_grad[:, None], 0)  # (eq: d-max)
     return dz
 
 

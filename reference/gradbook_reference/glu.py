@@ -1,6 +1,6 @@
 """Gated linear units: h = a(gate) · b(up), element by element.
 
-Each unit is a pair of branches, and each branch returns its value and its slope. The rest is one skeleton.
+Each unit is a pair of branches, and each branch returns its value and its slope. All other code is shared.
 With `up=None`, `gate` is packed as [..., gate | up]. Backward needs the inputs alone.
 """
 

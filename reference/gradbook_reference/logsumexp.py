@@ -1,4 +1,4 @@
-"""log Σ exp(u) over each row, in one pass. x is [rows, width], and u = squash(x)."""
+"""log Σ exp(u) over each row, in one pass. x is [rows, width], and u = scale_and_cap(x)."""
 
 import math
 
@@ -7,14 +7,14 @@ from torch import Tensor
 
 from gradbook_reference.pieces import slabs, spans
 from gradbook_reference.precision import compute_dtype, upcast
-from gradbook_reference.squash import slope, squash
+from gradbook_reference.softcap import scale_and_cap, slope
 
 BLOCK = 4096
 
 
 def definition(x: Tensor, *, logit_scale: float = 1.0, softcap: float | None = None) -> Tensor:
     """The formula, for autograd to differentiate."""
-    return torch.logsumexp(squash(upcast(x), logit_scale, softcap), dim=-1)
+    return torch.logsumexp(scale_and_cap(upcast(x), logit_scale, softcap), dim=-1)
 
 
 def finite(top: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def forward(x: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor,
     top = x.new_full((len(x),), -math.inf, dtype=compute_dtype(x.dtype))
     total = torch.zeros_like(top)
     for cols in spans(x.shape[1], BLOCK):
-        u = squash(upcast(x[:, cols]), scale, cap)  # (eq: squash)
+        u = scale_and_cap(upcast(x[:, cols]), scale, cap)  # (eq: softcap)
         new_top = torch.maximum(top, u.amax(1))  # (eq: merge)
         shift = finite(new_top)  # (eq: guard)
         total = total * torch.exp(top - shift) + torch.exp(u - shift[:, None]).sum(1)  # (eq: merge)
@@ -40,7 +40,7 @@ def backward(dy: Tensor, x: Tensor, top: Tensor, total: Tensor, scale: float, ca
     dx = x.new_empty(x.shape)
     weight = torch.where(total == 0, 0, dy / total)  # (eq: softmax)
     for rows in slabs(x):
-        u = squash(upcast(x[rows]), scale, cap)  # (eq: squash)
+        u = scale_and_cap(upcast(x[rows]), scale, cap)  # (eq: softcap)
         du = weight[rows, None] * torch.exp(u - finite(top[rows, None]))  # (eq: softmax)
         dx[rows] = du * slope(u, scale, cap)  # (eq: slope)
     return dx

@@ -36,8 +36,19 @@ class Options(NamedTuple):
         return Wanted(
             total=self.label_smoothing != 0,
             argmax=self.return_stats or self.l2warp != 0,
-            barred=self.l2warp != 0 and self.excluded_class is not None,
+            z_excluded=self.l2warp != 0 and self.excluded_class is not None,
         )
+
+
+_DEFAULTS = tuple(Options._field_defaults.items())
+
+
+def unsupported(options: Options, supported: tuple[str, ...]) -> str | None:
+    """The first option that is in use but not in `supported`. Fast code takes no call that has one."""
+    for (name, default), value in zip(_DEFAULTS, options, strict=True):
+        if name not in supported and (value is not None if default is None else value != default):
+            return name
+    return None
 
 
 class LossStats(NamedTuple):
@@ -101,10 +112,10 @@ class Loss:
         loss = stats.log_sum - stats.gap  # (eq: loss)
         if self.w_y is not None:
             loss = loss * self.w_y[rows]  # (eq: family)
-        if stats.total is not None:
-            loss = (1 - smoothing) * loss + self.share * (
-                self.mass * stats.logsumexp - stats.total
-            )  # (eq: family)
+        if smoothing:
+            assert stats.total is not None
+            smooth = self.mass * stats.logsumexp - stats.total  # (eq: family)
+            loss = (1 - smoothing) * loss + self.share * smooth  # (eq: family)
         if z_loss:
             loss = loss + z_loss * stats.logsumexp.square()  # (eq: family)
         if self.t is not None:
@@ -129,7 +140,7 @@ class Loss:
         if z_loss:
             d_lse = g * (2 * z_loss) * stats.logsumexp  # (eq: slopes)
             d = d._replace(logsumexp=d_lse if d.logsumexp is None else d.logsumexp + d_lse)
-        if l2warp:  # a pull on the largest logit that is no derivative of the value
+        if l2warp:  # adds to the largest logit's gradient, and leaves the value alone
             pull = l2warp / max(len(self.target), 1)
             d = d._replace(peak=upstream * pull * peak(stats, self.classes)[0])  # (eq: l2warp)
         return d

@@ -1,8 +1,8 @@
 """Which schedule the fused head follows, and in pieces of what size. Integer arithmetic only.
 
-**Precompute** goes through the tokens in chunks and makes the gradients in the forward pass: three products,
+**Precompute** goes through the tokens in chunks and makes the gradients in the forward pass: three matmuls,
 but each chunk reads and writes all of dW. **Recompute** goes through the classes in blocks and makes the
-logits again in the backward pass: four products, very little memory, and any upstream gradient.
+logits again in the backward pass: four matmuls, very little memory, and any upstream gradient.
 """
 
 from typing import NamedTuple
@@ -10,12 +10,12 @@ from typing import NamedTuple
 from gradbook_reference.linear_cross_entropy import TILE
 from gradbook_reference.pieces import ceil_div
 
-CHUNK = 2048  # tokens: enough arithmetic in a chunk to hide its trip through dW
-SMALL = 2**26  # weights: such a head finishes a chunk before the host has queued the next, so it takes two
-LONG = 8 * CHUNK  # tokens: beside such a batch a double chunk is small, and it halves the trips
-BREAK_EVEN = 512  # tokens: below this, a fourth product costs less than those trips
+CHUNK = 2048  # tokens: enough arithmetic in a chunk to hide the time of reading and writing dW
+SMALL = 2**26  # weights: a smaller head outruns the host, so its chunks are doubled
+LONG = 8 * CHUNK  # tokens: from here on chunks are doubled too, which halves the traffic of dW
+BREAK_EVEN = 512  # tokens: below this, a fourth matmul costs less than that traffic
 WORKSPACE = 128 * 2**20  # bytes, for recompute
-BLOCK = 2048  # classes: enough arithmetic in a block to hide its trip through dX
+BLOCK = 2048  # classes: enough arithmetic in a block to hide the time of reading and writing dX
 NARROWEST = 16  # classes: keeps a block's rows aligned
 PARTIAL_SUMS = 8  # the most times that a 16-bit dW is rounded
 
@@ -29,10 +29,10 @@ class Problem(NamedTuple):
     logit_bytes: int = 2  # of one logit in the workspace
     partial_sums: int | None = PARTIAL_SUMS  # None if dW is float32 or wider, or not needed
     fast: bool = True  # the fast path keeps a sum and a shift for each tile
-    lean: bool = False  # smaller default pieces: they cost a CPU nothing
+    on_cpu: bool = False  # the default pieces are then smaller, which costs a CPU no time
 
     @property
-    def pitch(self) -> int:
+    def row_stride(self) -> int:
         """A row of logits, padded so that every row starts on a cache line."""
         return _round_up(self.vocab, 64)
 
@@ -43,7 +43,7 @@ class Problem(NamedTuple):
     @property
     def token_bytes(self) -> int:
         """The scratch memory that precompute needs for each token of a chunk."""
-        return self.pitch * self.logit_bytes + ceil_div(self.vocab, TILE) * self.tile_bytes
+        return self.row_stride * self.logit_bytes + ceil_div(self.vocab, TILE) * self.tile_bytes
 
     @property
     def fp32_dw_bytes(self) -> int:
@@ -84,23 +84,14 @@ def choose(problem: Problem, workspace_bytes: int | None = None, schedule: str =
         return "precompute" if schedule == "auto" else schedule
     one_block = problem.narrowest_block_bytes
     one_chunk = min(problem.least_chunk * problem.token_bytes, problem.fp32_dw_bytes + problem.token_bytes)
-    least = (
-        min(one_block, one_chunk)
-        if schedule == "auto"
-        else one_block
-        if schedule == "recompute"
-        else one_chunk
-    )
+    least = {"auto": min(one_block, one_chunk), "recompute": one_block, "precompute": one_chunk}[schedule]
     if workspace_bytes < least:
         raise ValueError(f"workspace_bytes is {workspace_bytes}, but this call needs at least {least}")
     if schedule != "auto":
         return schedule
     efficient = _largest_chunk(problem, workspace_bytes)[0] >= max(min(problem.tokens, BREAK_EVEN), 1)
-    return (
-        "precompute"
-        if workspace_bytes >= one_chunk and (efficient or workspace_bytes < one_block)
-        else "recompute"
-    )
+    precomputes = workspace_bytes >= one_chunk and (efficient or workspace_bytes < one_block)
+    return "precompute" if precomputes else "recompute"
 
 
 def statistics_step(problem: Problem, recompute: Plan) -> int:
@@ -114,7 +105,7 @@ def _largest_chunk(problem: Problem, workspace_bytes: int | None) -> tuple[int, 
     """The most tokens that a chunk may have, and whether dW then needs its float32 copy."""
     if workspace_bytes is None:
         doubled = problem.vocab * problem.hidden < SMALL or problem.tokens >= LONG
-        chunk = CHUNK // 8 if problem.lean else CHUNK * (2 if doubled else 1)
+        chunk = CHUNK // 8 if problem.on_cpu else CHUNK * (2 if doubled else 1)
         if (problem.least_chunk - chunk) * problem.token_bytes > problem.fp32_dw_bytes:
             return chunk, True
         return max(chunk, problem.least_chunk), False
@@ -129,7 +120,7 @@ def _recompute(problem: Problem, workspace_bytes: int | None) -> Plan:
     if workspace_bytes is not None:
         block = max(workspace_bytes // class_bytes, NARROWEST)
     else:
-        block = BLOCK // 2 if problem.lean else max(WORKSPACE // class_bytes, BLOCK)
+        block = BLOCK // 2 if problem.on_cpu else max(WORKSPACE // class_bytes, BLOCK)
     whole = _round_up(problem.vocab, NARROWEST)
     block = whole if block >= whole else block - block % (2 * TILE if block >= 2 * TILE else NARROWEST)
     return Plan("recompute", block, block * problem.tokens * problem.logit_bytes)

@@ -71,7 +71,7 @@ def turn(
     y1, y2 = pairs(y, rotary_dim, interleaved)
     y1.copy_(x1 * cos1 - x2 * sin1)  # (eq: y1)
     y2.copy_(x1 * sin2 + x2 * cos2)  # (eq: y2)
-    y[..., rotary_dim:] = x[..., rotary_dim:]  # (eq: rest)
+    y[..., rotary_dim:] = x[..., rotary_dim:]  # (eq: pass-through)
     return y
 
 

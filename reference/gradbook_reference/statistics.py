@@ -3,10 +3,11 @@
 A loss sees a row of logits only through a few `Statistics`. Its derivatives with respect to those are its
 `Slopes`, and the chain rule turns the two into the `Terms` of
 
-    dL/du[j] = exp(u[j] − top) · (softmax + tilt · (u[j] − top)) + flat · w[j]
+    dL/du[j] = exp(u[j] − top) · (softmax + entropy · (u[j] − top)) + uniform · w[j]
 
-with one exact value at the target and one spike. The code that touches logits (`cross_entropy.py`) makes
-statistics and applies terms, and knows no loss by name. Everything here is a number for each token.
+The target's entry is computed apart, and the largest logit may get `max_grad` as well. The code that touches
+logits (`cross_entropy.py`) makes statistics and applies terms, and knows no loss by name. Everything here is
+a number for each token.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from gradbook_reference.logsumexp import finite
 from gradbook_reference.precision import compute_dtype
-from gradbook_reference.squash import slope, squash
+from gradbook_reference.softcap import scale_and_cap, slope
 
 IGNORED = -1  # the target of a token that does not count
 
@@ -42,7 +43,7 @@ class Wanted(NamedTuple):
     total: bool = False
     moment: bool = False
     argmax: bool = False  # with `best`
-    barred: bool = False
+    z_excluded: bool = False
 
 
 class Statistics(NamedTuple):
@@ -52,13 +53,13 @@ class Statistics(NamedTuple):
     """
 
     top: Tensor
-    rest: Tensor  # Σ exp(u[j] − top) over j ≠ target
-    picked: Tensor  # u[target]; −∞ if these columns lack the target
+    other_sum: Tensor  # Σ exp(u[j] − top) over j ≠ target
+    u_target: Tensor  # u[target]; −∞ if these columns lack the target
     total: Tensor | None = None  # Σ w[j] · u[j]
     moment: Tensor | None = None  # Σ exp(u[j] − top) · (u[j] − top) over j ≠ target
     best: Tensor | None = None  # the largest raw logit z, the excluded class aside
     argmax: Tensor | None = None  # the first class that has it
-    barred: Tensor | None = None  # the excluded class's raw logit
+    z_excluded: Tensor | None = None  # the excluded class's raw logit
 
     @classmethod
     def empty(cls, like: Tensor, wanted: Wanted) -> "Statistics":
@@ -69,16 +70,16 @@ class Statistics(NamedTuple):
 
         best, argmax = room(wanted.argmax), room(wanted.argmax, torch.int64)
         sums = room(wanted.total), room(wanted.moment)
-        return cls._make((room(), room(), room(), *sums, best, argmax, room(wanted.barred)))
+        return cls._make((room(), room(), room(), *sums, best, argmax, room(wanted.z_excluded)))
 
     @property
     def gap(self) -> Tensor:
-        return self.picked - self.top
+        return self.u_target - self.top
 
     @property
     def log_sum(self) -> Tensor:
-        """log S, where S = rest + exp(gap). Adding the 1 of a confident row first would round `rest` away."""
-        return torch.log1p(self.rest + torch.expm1(self.gap))  # (eq: loss)
+        """log S, where S = other_sum + exp(gap). log1p keeps a confident row's small `other_sum`."""
+        return torch.log1p(self.other_sum + torch.expm1(self.gap))  # (eq: loss)
 
     @property
     def logprob(self) -> Tensor:
@@ -93,7 +94,7 @@ class Statistics(NamedTuple):
         """Σ p[j] · (u[j] − top)."""
         assert self.moment is not None
         e = torch.exp(self.gap)
-        return (self.moment + times(e, self.gap)) / (self.rest + e)
+        return (self.moment + times(e, self.gap)) / (self.other_sum + e)
 
     @property
     def entropy(self) -> Tensor:
@@ -111,28 +112,30 @@ def merge(a: Statistics, b: Statistics) -> Statistics:
     shift = finite(top)
     drop_a, drop_b = a.top - shift, b.top - shift
     keep_a, keep_b = torch.exp(drop_a), torch.exp(drop_b)
-    both = Statistics(top, a.rest * keep_a + b.rest * keep_b, torch.maximum(a.picked, b.picked))
+    other_sum = a.other_sum * keep_a + b.other_sum * keep_b
+    both = Statistics(top, other_sum, torch.maximum(a.u_target, b.u_target))
     if a.total is not None and b.total is not None:
         both = both._replace(total=a.total + b.total)
     if a.moment is not None and b.moment is not None:
-        moment = times(keep_a, a.moment + a.rest * drop_a) + times(keep_b, b.moment + b.rest * drop_b)
-        both = both._replace(moment=moment)
+        moment = times(keep_a, a.moment + a.other_sum * drop_a)
+        both = both._replace(moment=moment + times(keep_b, b.moment + b.other_sum * drop_b))
     if a.best is not None and b.best is not None:
         assert a.argmax is not None and b.argmax is not None
         argmax = torch.where(b.best > a.best, b.argmax, a.argmax)
         both = both._replace(best=torch.maximum(a.best, b.best), argmax=argmax)
-    if a.barred is not None and b.barred is not None:
-        both = both._replace(barred=torch.maximum(a.barred, b.barred))
+    if a.z_excluded is not None and b.z_excluded is not None:
+        both = both._replace(z_excluded=torch.maximum(a.z_excluded, b.z_excluded))
     return both
 
 
 def peak(stats: Statistics, classes: Classes) -> tuple[Tensor, Tensor]:
     """Each row's largest raw logit, the excluded class's too, and the first class that has it."""
     assert stats.best is not None and stats.argmax is not None
-    if stats.barred is None or classes.excluded is None:
+    if stats.z_excluded is None or classes.excluded is None:
         return stats.best, stats.argmax
-    wins = (stats.barred > stats.best) | ((stats.barred == stats.best) & (stats.argmax > classes.excluded))
-    return torch.where(wins, stats.barred, stats.best), torch.where(wins, classes.excluded, stats.argmax)
+    z = stats.z_excluded
+    wins = (z > stats.best) | ((z == stats.best) & (stats.argmax > classes.excluded))
+    return torch.where(wins, z, stats.best), torch.where(wins, classes.excluded, stats.argmax)
 
 
 class Slopes(NamedTuple):
@@ -152,32 +155,41 @@ class Terms(NamedTuple):
     top: Tensor
     softmax: Tensor
     target: Tensor  # replaces the first term at the target
-    tilt: Tensor | None = None
-    flat: Tensor | None = None
-    spike: Tensor | None = None  # added to dL/dz, after the cap's slope, and in ignored rows too
-    spike_at: Tensor | None = None
+    entropy: Tensor | None = None
+    uniform: Tensor | None = None
+    max_grad: Tensor | None = None  # added to dL/dz, after the cap's slope, and in ignored rows too
+    max_class: Tensor | None = None  # the class that gets `max_grad`
 
 
 def chain(stats: Statistics, d: Slopes, classes: Classes) -> Terms:
     """The chain rule, from the derivatives with respect to the statistics to those with respect to u."""
     e = torch.exp(stats.gap)
-    S = stats.rest + e
-    # d logprob/du = onehot − p. At the target that is 1 − e/S, which cancels, or rest/S, which does not.
+    S = stats.other_sum + e
+    # d logprob/du = onehot − p. At the target that is other_sum/S: the equal 1 − e/S would cancel.
     share = torch.zeros_like(S) if d.logprob is None else d.logprob / S  # (eq: d-logprob)
-    softmax, target = -share, share * stats.rest  # (eq: at-target)
+    softmax, target = -share, share * stats.other_sum  # (eq: at-target)
     if d.logsumexp is not None:  # d logsumexp/du = p
         share = d.logsumexp / S  # (eq: d-lse)
         softmax, target = softmax + share, torch.addcmul(target, share, e)  # (eq: d-lse)
-    terms = Terms(stats.top, softmax, target, flat=d.total)  # (eq: d-total)
+    terms = Terms(stats.top, softmax, target, uniform=d.total)  # (eq: d-total)
     if d.entropy is not None:  # d entropy/du = −p · (u − top − mean_gap)
-        tilt, mean_gap = -d.entropy / S, stats.mean_gap  # (eq: d-entropy)
-        target = target + tilt * times(e, stats.gap - mean_gap)  # (eq: d-entropy)
-        terms = terms._replace(softmax=softmax - tilt * mean_gap, target=target, tilt=tilt)  # (eq: d-entropy)
+        b, mean_gap = -d.entropy / S, stats.mean_gap  # (eq: d-entropy)
+        target = target + b * times(e, stats.gap - mean_gap)  # (eq: d-entropy)
+        terms = terms._replace(softmax=softmax - b * mean_gap, target=target, entropy=b)  # (eq: d-entropy)
     if d.max_logit is not None:
         assert stats.best is not None and d.peak is None
-        u = squash(stats.best, classes.scale, classes.cap)
-        spike = d.max_logit * slope(u, classes.scale, classes.cap)  # (eq: d-max)
-        terms = terms._replace(spike=spike, spike_at=stats.argmax)
+        u = scale_and_cap(stats.best, classes.scale, classes.cap)
+        max_grad = d.max_logit * slope(u, classes.scale, classes.cap)  # (eq: d-max)
+        terms = terms._replace(max_grad=max_grad, max_class=stats.argmax)
     if d.peak is not None:
-        terms = terms._replace(spike=d.peak, spike_at=peak(stats, classes)[1])  # (eq: l2warp)
+        terms = terms._replace(max_grad=d.peak, max_class=peak(stats, classes)[1])  # (eq: l2warp)
     return terms
+
+
+# The names that release 0.1.0 gave these fields.
+for _kind, _aliases in (
+    (Statistics, {"rest": "other_sum", "picked": "u_target", "barred": "z_excluded"}),
+    (Terms, {"tilt": "entropy", "flat": "uniform", "spike": "max_grad", "spike_at": "max_class"}),
+):
+    for _old, _new in _aliases.items():
+        setattr(_kind, _old, getattr(_kind, _new))

@@ -1,13 +1,12 @@
 """Differentiable numbers for each token, from which a user builds a loss: their values, and their slopes."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradbook_reference.precision import upcast
-from gradbook_reference.squash import squash
+from gradbook_reference.softcap import scale_and_cap
 from gradbook_reference.statistics import IGNORED, Classes, Slopes, Statistics, Wanted, times
 
 WANTED = Wanted(total=True, moment=True, argmax=True)
@@ -45,7 +44,7 @@ def definition(
     """The formulas on logits that are held whole, for autograd to differentiate."""
     counted = target != ignore_index
     z = torch.where(counted[..., None], upcast(logits), 0)
-    u = squash(z, logit_scale, softcap) / temperature
+    u = scale_and_cap(z, logit_scale, softcap) / temperature
     log_p = torch.log_softmax(u, -1)
     logprob = log_p.gather(-1, torch.where(counted, target, 0)[..., None])[..., 0]
     entropy = -times(log_p.exp(), log_p.nan_to_num(neginf=0)).sum(-1)
@@ -54,21 +53,20 @@ def definition(
     return TokenStats._make([*(torch.where(counted, x, 0) for x in values), torch.where(counted, argmax, -1)])
 
 
-def values(stats: Statistics, target: Tensor, classes: Classes, vocab: int) -> list[Tensor]:
-    """The fields of `TokenStats`, or the log-probability alone if `stats` has nothing more."""
+def values(stats: Statistics, target: Tensor, classes: Classes, vocab: int) -> TokenStats:
+    """Unless `stats` has all that is `WANTED`, every field but `logprob` is None."""
     counted, fields = target != IGNORED, [stats.logprob]
     if stats.total is None or stats.best is None or stats.argmax is None:
-        return [torch.where(counted, fields[0], 0)]
-    fields += [
-        stats.logsumexp,
-        stats.entropy,
-        stats.total / vocab,
-        squash(stats.best, classes.scale, classes.cap),
-    ]
-    return [*(torch.where(counted, x, 0) for x in fields), torch.where(counted, stats.argmax, -1)]
+        return TokenStats._make([torch.where(counted, fields[0], 0), None, None, None, None, None])
+    fields += stats.logsumexp, stats.entropy, stats.total / vocab
+    fields.append(scale_and_cap(stats.best, classes.scale, classes.cap))
+    return TokenStats._make(
+        [*(torch.where(counted, x, 0) for x in fields), torch.where(counted, stats.argmax, -1)]
+    )
 
 
-def slopes(grads: Sequence[Tensor | None], target: Tensor, vocab: int) -> Slopes:
+def slopes(grad: TokenStats, target: Tensor, vocab: int) -> Slopes:
     """From the upstream gradients of `values`. A field that was not used has None, and costs nothing."""
-    d = Slopes(*(None if grad is None else torch.where(target != IGNORED, grad, 0) for grad in grads))
+    given = grad.logprob, grad.logsumexp, grad.entropy, grad.mean_logit, grad.max_logit
+    d = Slopes(*(None if x is None else torch.where(target != IGNORED, x, 0) for x in given))
     return d if d.total is None else d._replace(total=d.total / vocab)

@@ -11,8 +11,9 @@ from every_op import Size, assert_same_bits, every_op, run
 
 pytest.importorskip("triton")
 
-from gradbook.fused import interpreter, scaling
-from gradbook.fused.launch import launch
+from gradbook.fused import scaling
+from gradbook.runtime import interpreter
+from gradbook.runtime.launch import launch
 
 
 def tensors_in(arguments):
@@ -96,7 +97,7 @@ def test_a_gradient_of_just_under_2_to_the_31_elements_is_scaled():
 
 
 def test_a_kernel_is_launched_on_the_device_of_its_tensors(monkeypatch):
-    """With stand-ins for two GPUs. `test_on_a_gpu.py` does the same where there are real ones."""
+    """With mocks of two GPUs. `test_on_a_gpu.py` does the same where there are real ones."""
     calls, x = MagicMock(), MagicMock(is_cuda=True, device=torch.device("cuda:1"), get_device=lambda: 1)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch.cuda, "device", calls.device)

@@ -195,7 +195,7 @@ def test_a_saved_tensor_hook_may_return_other_strides(device, op, layout):
 
 @every_op
 def test_backward_keeps_forwards_backend(kernel_device, op):
-    from gradbook.fused import interpreter, launch
+    from gradbook.runtime import interpreter, launch
 
     inputs, launches = op.make(kernel_device, BF16), []
     fused = op(*inputs)
@@ -206,7 +206,7 @@ def test_backward_keeps_forwards_backend(kernel_device, op):
         launches.append(kernel)
         (kernel[grid] if inputs[0].is_cuda else partial(interpreter.interpret, kernel, grid))(*args, **kwargs)
 
-    with launch.stand_in(launch.card(inputs[0]), spy):
+    with launch.redirect(launch.card(inputs[0]), spy):
         torch.autograd.backward(plain, upstream_for(plain))
         assert not launches
         with gb.backend("reference"):

@@ -15,7 +15,7 @@ from gradbook.lab.memory import shapes_only
 triton = pytest.importorskip("triton")
 
 from gradbook import fused  # noqa: E402
-from gradbook.fused import launch, offline  # noqa: E402
+from gradbook.runtime import launch, offline  # noqa: E402
 
 WIDE_NORM = Op("wide_rms_norm", gb.rms_norm, ("logits", "bias"))
 GPT2 = Size(768, 50_257, 12)
@@ -68,13 +68,13 @@ def test_the_fast_path_can_be_forced_on_other_cards(arch):
 @pytest.mark.parametrize("name", ["logsumexp", "general", "fast", "rms_norm", "situ_glu"])
 def test_float64_kernels_round_no_option_to_float32(name, softcap):
     """The compiler makes a float32 of a constant that is assigned or returned. The interpreter does not."""
-    squash = {"logit_scale": 0.7, "softcap": softcap}
+    options = {"logit_scale": 0.7, "softcap": softcap}
     op = {
-        "logsumexp": Op(name, partial(gb.logsumexp, **squash), ("logits",)),
+        "logsumexp": Op(name, partial(gb.logsumexp, **options), ("logits",)),
         "rms_norm": Op(name, partial(gb.rms_norm, eps=0.7, weight_offset=softcap or 0), ("x", "gain")),
         "situ_glu": Op(name, partial(gb.situ_glu, gate_cap=0.7, up_cap=softcap), ("x",)),
     }.get(name)
-    head = partial(gb.linear_cross_entropy, path=name, z_loss=0.7, **squash)
+    head = partial(gb.linear_cross_entropy, path=name, z_loss=0.7, **options)
     with offline.compile_for("sm90") as launches:
         launch_everything(op or Op(name, head, ("x", "weight", "target")), 8, TINY, torch.float64)
     code = "".join(compiled.kernel.asm["ttir"] for compiled in launches)
@@ -102,7 +102,7 @@ def test_norms_whose_tiles_have_several_rows(function, hidden, rounds):
 
 def test_those_ops_launch_every_kernel():
     launched = set()
-    with launch.stand_in(offline.TARGETS["sm90"].card, lambda kernel, *args, **kwargs: launched.add(kernel)):
+    with launch.redirect(offline.TARGETS["sm90"].card, lambda kernel, *args, **kwargs: launched.add(kernel)):
         for op in (*OPS, WIDE_NORM):
             launch_everything(op)
     modules = [

@@ -11,7 +11,7 @@ import torch
 
 import gradbook as gb
 from every_op import OPS, Size, assert_same_bits, every_op, run, upstream_for
-from gradbook.backends import twin
+from gradbook.backends import implementation
 from gradbook_reference import planner
 
 pytestmark = pytest.mark.gpu
@@ -206,7 +206,7 @@ def test_131072_tokens_keep_to_their_scratch_memory(workspace):
 @pytest.mark.parametrize("shape", [(2**19 - 1, 4096), (2**19 + 1, 4096)], ids=str)
 def test_a_gradient_of_about_2_to_the_31_elements_is_scaled(shape):
     x = torch.ones(shape, device="cuda", dtype=BF16)
-    twin("scaling", True).scale_in_place(x, torch.tensor(3.0, device="cuda"))
+    implementation(True).scaling.scale_in_place(x, torch.tensor(3.0, device="cuda"))
     assert x.min() == x.max() == 3
 
 

@@ -152,14 +152,14 @@ def test_any_inputs_may_be_frozen(pair, style):
 def short_of_work(mesh, style):
     hidden, weight, bias, target = batch()
     on_one_rank = target.masked_fill(torch.arange(5) >= 3, -100)
-    barred = bias.masked_fill(torch.arange(11) >= 6, -math.inf)
+    masked = bias.masked_fill(torch.arange(11) >= 6, -math.inf)
     for options in {}, EVERYTHING | {"l2warp": 0.3}, {"reduction": "none"}:
         compare(mesh, style, options, (hidden, weight, bias, on_one_rank))
         compare(mesh, style, options, (hidden, weight, bias, torch.full_like(target, -100)))
         compare(mesh, style, options, batch(length=1))  # rank 1 has no token
         compare(mesh, style, options, batch(length=0))
     compare(mesh, style, {"z_loss": 0.1, "return_stats": True}, batch(vocab=1))  # rank 1 has no class
-    compare(mesh, style, {}, (hidden, weight, barred, target.clamp(max=5)))  # its logits are all −∞
+    compare(mesh, style, {}, (hidden, weight, masked, target.clamp(max=5)))  # its logits are all −∞
     only_excluded = {"excluded_class": 2, "label_smoothing": 0.1, "l2warp": 0.3, "return_stats": True}
     compare(mesh, style, only_excluded, (*batch(vocab=3)[:3], target.clamp(max=1)))
     tied = torch.zeros_like(weight), torch.ones_like(bias)  # the first of equal maxima is on rank 0

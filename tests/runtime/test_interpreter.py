@@ -8,7 +8,7 @@ triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 private = pytest.importorskip("triton.runtime.interpreter")
 
-# What gradbook/fused/interpreter.py takes from Triton's private side, with the leading parameters that it
+# What gradbook/runtime/interpreter.py takes from Triton's private side, with the leading parameters that it
 # relies on. That module is imported inside the tests, so that a change shows here first.
 PRIVATE = {
     "_LangPatchScope.set_attr": ["self", "obj", "name", "value"],
@@ -31,7 +31,9 @@ PRIVATE = {
 
 @pytest.mark.parametrize("name", PRIVATE)
 def test_tritons_private_api_is_as_we_use_it(name):
-    advice = f"Triton {triton.__version__} changed interpreter's `{name}`: mend gradbook/fused/interpreter.py"
+    advice = (
+        f"Triton {triton.__version__} changed interpreter's `{name}`: mend gradbook/runtime/interpreter.py"
+    )
     member = private
     for part in name.split("."):
         assert hasattr(member, part), advice
@@ -42,7 +44,7 @@ def test_tritons_private_api_is_as_we_use_it(name):
 
 @pytest.fixture
 def interpreter():
-    from gradbook.fused import interpreter
+    from gradbook.runtime import interpreter
 
     return interpreter
 

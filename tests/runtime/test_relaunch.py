@@ -12,8 +12,8 @@ from triton.compiler import make_backend  # noqa: E402
 from triton.runtime.jit import JITFunction, create_function_from_signature  # noqa: E402
 
 import gradbook as gb  # noqa: E402
-from gradbook.fused.offline import TARGETS  # noqa: E402
-from gradbook.fused.relaunch import relaunch  # noqa: E402
+from gradbook.runtime.offline import TARGETS  # noqa: E402
+from gradbook.runtime.relaunch import relaunch  # noqa: E402
 
 
 def scale(X, n, factor, BLOCK: triton.language.constexpr):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import gradbook as gb
-from gradbook.backends import HAS_TRITON, twin
+from gradbook.backends import HAS_TRITON, implementation
 from gradbook.cli import main
 from gradbook.verify import checks
 from gradbook.verify.checks import Machine
@@ -33,7 +33,7 @@ def test_everything_passes_in_one_table_that_fits_80_columns(capsys, monkeypatch
 def test_a_bug_in_one_twin_fails_its_column(fused, monkeypatch, capsys):
     if fused and not HAS_TRITON:
         pytest.skip("needs Triton")
-    module = twin("glu", fused)
+    module = implementation(fused).glu
     right = module.backward
 
     def slightly_wrong(*args):

@@ -1,4 +1,9 @@
-"""The Triton twins of `gradbook_reference`: the same module names, function names and signatures.
+"""The Triton twins of `gradbook_reference`, and the device functions and tile shapes that they share.
 
-On CPU tensors they run in Triton's interpreter. Importing any module here imports Triton.
+A twin has its reference's module name, function name and signature: see `gradbook_reference.protocols`.
+On CPU tensors the kernels run in Triton's interpreter. Importing any module here imports Triton.
 """
+
+# isort: off
+from gradbook.fused import cross_entropy, glu, labels, linear_cross_entropy, logsumexp, loss
+from gradbook.fused import rms_norm, rms_norm_rope, rope, scaling

@@ -8,10 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.elementary import exp, upcast
-from gradbook.fused.launch import launch
 from gradbook.fused.logsumexp import INF, finite
-from gradbook.fused.squash import slope, squash
-from gradbook.fused.tiling import along_rows, at, over_tiles, these_rows, this_tile
+from gradbook.fused.matrix import at
+from gradbook.fused.softcap import scale_and_cap, slope
+from gradbook.fused.tiling import along_rows, over_tiles, these_rows, this_tile
+from gradbook.runtime.launch import launch
 from gradbook_reference import statistics
 from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
 
@@ -49,32 +50,38 @@ def statistics_kernel(
     y = column_of(target, classes)
     here = (y >= 0) & (y < width)
     z_y = upcast(tl.load(at(Z, row, y, strides), here, 0))
-    picked = tl.where(here, squash(z_y, classes.scale, classes.cap), -INF)  # (eq: picked)
-    top, rest = picked, tl.zeros_like(picked)
-    total, moment, best, barred, argmax = rest, rest, rest - INF, rest - INF, tl.zeros_like(y)
+    u_target = tl.where(here, scale_and_cap(z_y, classes.scale, classes.cap), -INF)  # (eq: u-target)
+    top, other_sum = u_target, tl.zeros_like(u_target)
+    total, moment, best, z_excluded, argmax = (
+        other_sum,
+        other_sum,
+        other_sum - INF,
+        other_sum - INF,
+        tl.zeros_like(y),
+    )
     lane = tl.arange(0, BLOCK)[None, :]
     for start in range(0, width, BLOCK):
         col, allowed = start + lane, lane < width - start
         z = upcast(tl.load(at(Z, row[:, None], col, strides), read[:, None] & allowed, 0))
         if classes.excluded is not None:
             allowed &= lane != classes.excluded - classes.first - start
-        u = squash(z, classes.scale, classes.cap)  # (eq: squash)
-        others = tl.where(allowed & (lane != y[:, None] - start), u, -INF)  # (eq: rest)
+        u = scale_and_cap(z, classes.scale, classes.cap)  # (eq: softcap)
+        others = tl.where(allowed & (lane != y[:, None] - start), u, -INF)  # (eq: other-sum)
         new_top = tl.maximum(top, tl.max(others, 1))  # (eq: top)
         drop, gap = top - finite(new_top), others - finite(new_top)[:, None]
-        e = exp(gap)  # (eq: rest)
+        e = exp(gap)  # (eq: other-sum)
         if out.moment is not None:
-            moment = times(exp(drop), moment + rest * drop) + tl.sum(times(e, gap), 1)  # (eq: moment)
-        top, rest = new_top, rest * exp(drop) + tl.sum(e, 1)  # (eq: rest)
+            moment = times(exp(drop), moment + other_sum * drop) + tl.sum(times(e, gap), 1)  # (eq: moment)
+        top, other_sum = new_top, other_sum * exp(drop) + tl.sum(e, 1)  # (eq: other-sum)
         if out.total is not None:
             total += tl.sum(tl.where(allowed, weighted(u, classes, col, width), 0), 1)  # (eq: total)
         if out.best is not None:
             high = tl.max(tl.where(allowed, z, -INF), 1)
             index = tl.min(tl.where(allowed & (z == high[:, None]), col, width), 1)
             best, argmax = tl.maximum(best, high), tl.where(high > best, index, argmax)
-        if out.barred is not None:
-            barred = tl.maximum(barred, tl.max(tl.where((col < width) & ~allowed, z, -INF), 1))
-    results = top, rest, picked, total, moment, best, classes.first + argmax, barred
+        if out.z_excluded is not None:
+            z_excluded = tl.maximum(z_excluded, tl.max(tl.where((col < width) & ~allowed, z, -INF), 1))
+    results = top, other_sum, u_target, total, moment, best, classes.first + argmax, z_excluded
     for i in tl.static_range(len(results)):
         if out[i] is not None:
             tl.store(out[i] + row, results[i], inside)
@@ -85,22 +92,22 @@ def gradient(z, target, classes, terms, row, start, lane, n_rows, width):
     """dL/dz for a tile of raw logits. `row` and `target` are [rows, 1]; its columns are `start + lane`."""
     col = start + lane
     inside = row < n_rows
-    u = squash(z, classes.scale, classes.cap)  # (eq: squash)
+    u = scale_and_cap(z, classes.scale, classes.cap)  # (eq: softcap)
     gap = u - tl.load(terms.top + row, inside)
     e = exp(gap)
     du = tl.load(terms.softmax + row, inside) * e  # (eq: gradient)
-    if terms.tilt is not None:
-        du += tl.load(terms.tilt + row, inside) * times(e, gap)  # (eq: d-entropy)
+    if terms.entropy is not None:
+        du += tl.load(terms.entropy + row, inside) * times(e, gap)  # (eq: d-entropy)
     y = column_of(target, classes)
     du = tl.where(lane == y - start, tl.load(terms.target + row, inside), du)  # (eq: at-target)
-    if terms.flat is not None:
-        du += weighted(tl.load(terms.flat + row, inside), classes, col, width)  # (eq: d-total)
+    if terms.uniform is not None:
+        du += weighted(tl.load(terms.uniform + row, inside), classes, col, width)  # (eq: d-total)
     dz = tl.where(target != IGNORED, du * slope(u, classes.scale, classes.cap), 0)  # (eq: slope)
     if classes.excluded is not None:
         dz = tl.where(col != classes.excluded - classes.first, dz, 0)
-    if terms.spike is not None:
-        spike_at = column_of(tl.load(terms.spike_at + row, inside), classes)
-        dz += tl.where(col == spike_at, tl.load(terms.spike + row, inside), 0)  # (eq: d-max)
+    if terms.max_grad is not None:
+        max_class = column_of(tl.load(terms.max_class + row, inside), classes)
+        dz += tl.where(col == max_class, tl.load(terms.max_grad + row, inside), 0)  # (eq: d-max)
     return dz
 
 

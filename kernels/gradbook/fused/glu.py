@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.elementary import exp, sigmoid, tanh
-from gradbook.fused.launch import Tile, card, launch, next_power_of_2
 from gradbook.fused.matrix import block, count_blocks, load, matrices, rounded, store
+from gradbook.runtime.launch import Tile, card, launch, next_power_of_2
 from gradbook_reference.glu import empty_gradients, unpack
 from gradbook_reference.pieces import ceil_div
 

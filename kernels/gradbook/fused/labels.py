@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.cross_entropy import IGNORED
-from gradbook.fused.launch import launch
 from gradbook.fused.tiling import LONE_TOKENS, alone
+from gradbook.runtime.launch import launch
 from gradbook_reference import labels as reference
 from gradbook_reference.labels import Labels
 

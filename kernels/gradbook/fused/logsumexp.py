@@ -1,13 +1,14 @@
-"""log Σ exp(u) over each row, in one pass. x is [rows, width], and u = squash(x)."""
+"""log Σ exp(u) over each row, in one pass. x is [rows, width], and u = scale_and_cap(x)."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.elementary import exp, upcast
-from gradbook.fused.launch import launch
-from gradbook.fused.squash import slope, squash
-from gradbook.fused.tiling import along_rows, at, over_tiles, these_rows, this_tile
+from gradbook.fused.matrix import at
+from gradbook.fused.softcap import scale_and_cap, slope
+from gradbook.fused.tiling import along_rows, over_tiles, these_rows, this_tile
+from gradbook.runtime.launch import launch
 from gradbook_reference.precision import compute_dtype
 
 INF = tl.constexpr(float("inf"))
@@ -29,7 +30,7 @@ def forward_kernel(
     for start in range(0, width, BLOCK):
         col = start + tl.arange(0, BLOCK)[None, :]
         x = tl.load(at(X, row[:, None], col, strides), (row[:, None] < n_rows) & (col < width), 0)
-        u = tl.where(col < width, squash(upcast(x), scale, cap), -INF)  # (eq: squash)
+        u = tl.where(col < width, scale_and_cap(upcast(x), scale, cap), -INF)  # (eq: softcap)
         new_top = tl.maximum(top, tl.max(u, 1))  # (eq: merge)
         shift = finite(new_top)  # (eq: guard)
         total = total * exp(top - shift) + tl.sum(exp(u - shift[:, None]), 1)  # (eq: merge)
@@ -48,9 +49,9 @@ def backward_kernel(
     x = tl.load(at(X, row, col, strides), inside, 0)
     top, total = tl.load(TOP + row, row < n_rows), tl.load(TOTAL + row, row < n_rows)
     weight = tl.where(total == 0, 0, tl.load(DY + row, row < n_rows) / total)  # (eq: softmax)
-    u = squash(upcast(x), scale, cap)  # (eq: squash)
+    u = scale_and_cap(upcast(x), scale, cap)  # (eq: softcap)
     du = weight * exp(u - finite(top))  # (eq: softmax)
-    tl.store(DX + row * width + col, du * slope(u, scale, cap), inside)  # (eq: slope)
+    tl.store(at(DX, row, col, (width, 1)), du * slope(u, scale, cap), inside)  # (eq: slope)
 
 
 def forward(x: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """Each token's loss, and the terms of its gradient, in a launch each. The twin of `gradbook_reference.loss`.
 
 The arithmetic is slight, so what counts is the host's time: the reference takes ten launches for either.
-Smoothing and L2Warp are left to the reference.
+A call with an option that is not listed below goes to the reference.
 """
 
 import triton
@@ -10,22 +10,28 @@ from torch import Tensor
 
 from gradbook.fused.cross_entropy import IGNORED
 from gradbook.fused.elementary import exp, log1p
-from gradbook.fused.launch import launch
 from gradbook.fused.logsumexp import INF
 from gradbook.fused.matrix import block
 from gradbook.fused.tiling import LONE_TOKENS, alone
+from gradbook.runtime.launch import launch
 from gradbook_reference import loss as reference
-from gradbook_reference.loss import EVERY_TOKEN
+from gradbook_reference.loss import EVERY_TOKEN, unsupported
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.statistics import Statistics, Terms
+
+# The options that `terms_kernel` and `value_kernel` apply, or that do not affect what they compute.
+TERMS_OPTIONS = (
+    "ignore_index", "reduction", "logit_scale", "softcap", "z_loss", "excluded_class", "return_stats"
+)  # fmt: skip
+VALUE_OPTIONS = (*TERMS_OPTIONS, "l2warp")
 
 
 @triton.jit
 def load_statistics(stats, row, inside):
-    """top, rest, gap and log S, as in `Statistics`."""
-    top, rest = tl.load(stats.top + row, inside), tl.load(stats.rest + row, inside)
-    gap = tl.load(stats.picked + row, inside) - top
-    return top, rest, gap, log1p(rest + (exp(gap) - 1))  # (eq: loss)
+    """top, other_sum, gap and log S, as in `Statistics`."""
+    top, other_sum = tl.load(stats.top + row, inside), tl.load(stats.other_sum + row, inside)
+    gap = tl.load(stats.u_target + row, inside) - top
+    return top, other_sum, gap, log1p(other_sum + (exp(gap) - 1))  # (eq: loss)
 
 
 @triton.jit
@@ -70,12 +76,12 @@ def value_kernel(
 def terms_kernel(out, stats, UPSTREAM, stride, W_Y, T, DIVISOR, z_loss, n_rows, BLOCK: tl.constexpr):
     row = block(tl.program_id(0), BLOCK)
     inside = row < n_rows
-    top, rest, gap, log_sum = load_statistics(stats, row, inside)
+    top, other_sum, gap, log_sum = load_statistics(stats, row, inside)
     g = tl.full((BLOCK,), 1, top.dtype) if UPSTREAM is None else tl.load(UPSTREAM + row * stride, inside)
     g = weighed(divided(g, DIVISOR), T, row, inside)  # (eq: mean)
-    S = rest + exp(gap)
+    S = other_sum + exp(gap)
     share = -weighed(g, W_Y, row, inside) / S  # (eq: d-logprob)
-    softmax, target = -share, share * rest  # (eq: at-target)
+    softmax, target = -share, share * other_sum  # (eq: at-target)
     if z_loss is not None:
         share = g * (2 * z_loss) * (top + log_sum) / S  # (eq: d-lse)
         softmax, target = softmax + share, target + share * exp(gap)  # (eq: d-lse)
@@ -89,7 +95,7 @@ class Loss(reference.Loss):
     def value(self, stats: Statistics, rows: slice | Tensor = EVERY_TOKEN) -> Tensor:
         """The loss, reduced. `stats` are those of the tokens `rows`, which include all that count."""
         (n_rows,), reduce = stats.top.shape, self.options.reduction != "none"
-        if self.options.label_smoothing or n_rows > LONE_TOKENS:
+        if unsupported(self.options, VALUE_OPTIONS) or n_rows > LONE_TOKENS:
             return super().value(stats, rows)
         loss = stats.top.new_empty(() if reduce else n_rows)
         target = self.target[rows] if isinstance(rows, slice) else None  # an index picks counted tokens only
@@ -101,7 +107,7 @@ class Loss(reference.Loss):
 
     def terms(self, stats: Statistics, upstream: Tensor | None, rows: slice | Tensor = EVERY_TOKEN) -> Terms:
         """The gradient's terms for the tokens `rows`. An upstream gradient of None stands for 1."""
-        if self.options.label_smoothing or self.options.l2warp:
+        if unsupported(self.options, TERMS_OPTIONS):
             return super().terms(stats, upstream, rows)
         top, size = stats.top, 256
         (n_rows,), stride = top.shape, upstream.stride(0) if upstream is not None and upstream.ndim else 0

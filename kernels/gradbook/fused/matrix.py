@@ -64,6 +64,12 @@ def pointers(X, rows, cols):
 
 
 @triton.jit
+def at(X, rows, cols, strides):
+    """`pointers` for a 2-D tensor that comes with its `stride()`."""
+    return pointers((X, strides[1], strides[0]), rows, cols)
+
+
+@triton.jit
 def load(X, rows, cols, mask):
     """A tile of X in its compute dtype, with 0 where `mask` is false."""
     return upcast(tl.load(pointers(X, rows, cols), mask, other=0.0))

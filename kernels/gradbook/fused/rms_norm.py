@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused import rms_norm_wide
-from gradbook.fused.launch import Card, Tile, card, launch, next_power_of_2
 from gradbook.fused.matrix import block, count_blocks, load, matrices, rounded, store
+from gradbook.runtime.launch import Card, Tile, card, launch, next_power_of_2
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.precision import compute_dtype
 

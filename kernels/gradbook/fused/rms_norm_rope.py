@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gradbook.fused.launch import card, launch
 from gradbook.fused.matrix import block, count_blocks, rounded
 from gradbook.fused.rms_norm import second_stage, sum_partials_kernel
 from gradbook.fused.rope import (
@@ -24,6 +23,7 @@ from gradbook.fused.rope import (
     this_group,
     tokens_of,
 )
+from gradbook.runtime.launch import card, launch
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.rms_norm_rope import Variant

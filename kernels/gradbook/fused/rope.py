@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.elementary import upcast
-from gradbook.fused.launch import launch, next_power_of_2
 from gradbook.fused.matrix import block
+from gradbook.runtime.launch import launch, next_power_of_2
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.rope import empty_gradient
 
@@ -84,8 +84,8 @@ def turn(
     if REST > 0:
         cols = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(REST))
         mask &= cols < 2 * PAIRS + REST
-        rest = tl.load(features(X, batch, seq, heads, cols), mask)
-        tl.store(features(Y, batch, seq, heads, cols), rest, mask)  # (eq: rest)
+        unturned = tl.load(features(X, batch, seq, heads, cols), mask)
+        tl.store(features(Y, batch, seq, heads, cols), unturned, mask)  # (eq: pass-through)
 
 
 @triton.jit

@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.elementary import upcast
-from gradbook.fused.launch import card, launch
-from gradbook.fused.matrix import count_blocks
-from gradbook.fused.tiling import at, over_tiles, this_tile
+from gradbook.fused.matrix import at, count_blocks
+from gradbook.fused.tiling import over_tiles, this_tile
+from gradbook.runtime.launch import card, launch
 from gradbook_reference.pieces import ceil_div
 
 

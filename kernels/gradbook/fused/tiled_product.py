@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gradbook.fused.elementary import upcast
-from gradbook.fused.launch import INTERPRETER, card
+from gradbook.runtime.launch import INTERPRETER, card
 from gradbook_reference.linear_cross_entropy import TILE
 from gradbook_reference.pieces import ceil_div, has_values
 
@@ -47,11 +47,10 @@ def _describe(x: Tensor | None, rows: int, cols: int) -> TensorDescriptor | None
     """A descriptor moves whole tiles, reads zeros beyond the matrix's edges and writes nothing there."""
     if x is None or len(x) == 0:  # no rows, so no launch
         return None
-    pitch = (
-        x.stride(0) if len(x) > 1 else ceil_div(x.shape[1], 16) * 16
-    )  # a lone row's stride can be anything
+    # A single row may report any stride, so it is given an aligned one.
+    row_stride = x.stride(0) if len(x) > 1 else ceil_div(x.shape[1], 16) * 16
     base = x if has_values(x) else _NoMemory(x)
-    return TensorDescriptor(base, list(x.shape), [pitch, 1], [rows, cols])
+    return TensorDescriptor(base, list(x.shape), [row_stride, 1], [rows, cols])
 
 
 class _NoMemory:

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gradbook.fused.launch import INTERPRETER, card, next_power_of_2
 from gradbook.fused.matrix import block
+from gradbook.runtime.launch import INTERPRETER, card, next_power_of_2
 from gradbook_reference.pieces import ceil_div
 
 Settings = dict[str, int]
@@ -61,9 +61,3 @@ def this_tile(width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     row = block(tl.program_id(0) // blocks, ROWS)
     col = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     return row[:, None], col[None, :]
-
-
-@triton.jit
-def at(X, row, col, strides):
-    """Pointers to X[row, col]."""
-    return X + row * strides[0] + col.to(tl.int64) * strides[1]

@@ -54,7 +54,7 @@ def observe(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> li
     """
     from triton.runtime.errors import InterpreterError
 
-    from gradbook.fused.interpreter import Access, interpret, watch
+    from gradbook.runtime.interpreter import Access, interpret, watch
 
     if not hasattr(kernel, "arg_names"):
         raise TypeError(f"the kernel is a {type(kernel).__name__}, but must be decorated with @triton.jit")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
+from gradbook.lab import renamed
 from gradbook.lab.output import BLUE, GRAY, GREEN, ORANGE, PURPLE, Output, show
 
 _TAG = re.compile(r"\s*\(eq: ([\w\-, ]+)\)")
@@ -73,11 +74,11 @@ def panes(*names: str, docstrings: bool = False) -> Output:
 
 def read(name: str, *, docstrings: bool = False) -> list[Line]:
     """The lines of `"module:function,function"`."""
-    module, _, members = name.partition(":")
-    text = _file(module).read_text(encoding="utf-8")
-    definitions = _definitions(ast.parse(text))
+    given, _, members = name.partition(":")
     lines: list[Line] = []
-    for member in map(str.strip, members.split(",")):
+    for module, member in (renamed.source(given, member.strip()) for member in members.split(",")):
+        text = _file(module).read_text(encoding="utf-8")
+        definitions = _definitions(ast.parse(text))
         if member not in definitions:
             raise LookupError(
                 f"panes: {name!r} must be 'module:function', and {module} has {', '.join(definitions)}"

@@ -115,9 +115,9 @@ def trace(**names: Tensor) -> Iterator[Traffic]:
     traffic = Traffic()
     with ExitStack() as stack:
         if HAS_TRITON:
-            from gradbook.fused.launch import INTERPRETER, stand_in
+            from gradbook.runtime.launch import INTERPRETER, redirect
 
-            stack.enter_context(stand_in(INTERPRETER, cast(Any, run_kernel)))
+            stack.enter_context(redirect(INTERPRETER, cast(Any, run_kernel)))
         stack.enter_context(_EagerCounter(traffic, names))
         yield traffic
 

@@ -1,1 +1,1 @@
-"""The public functions. Each checks its arguments, chooses a backend and joins a twin to autograd."""
+"""The public functions. Each checks its arguments, chooses a backend and joins its code to autograd."""

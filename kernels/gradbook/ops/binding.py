@@ -5,8 +5,8 @@ in. Traced calls go through a pair of custom ops, `gradbook::NAME` and `gradbook
 compiler treats as opaque: the same kernels run, with the same bits.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,21 +15,28 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from gradbook.ops.checks import is_pending
+from gradbook.ops.layout import Layout
 
 Tensors = Sequence[Any]  # each a Tensor, or None
+Flags = Any  # an op's `Inputs`, holding a bool in place of each tensor
 
-_SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str"}
-_SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}  # type: ignore[misc]
+Settings = TypeVar("Settings", bound=tuple[Any, ...])
+Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
+Outputs = TypeVar("Outputs", bound=tuple[Any, ...])
+Saved = TypeVar("Saved", bound=tuple[Any, ...])
 
 
-class Op:
-    """Subclass this, make one instance, and call it as `op(settings, *inputs)` for the outputs.
+class Op(Generic[Settings, Inputs, Outputs, Saved]):
+    """Subclass this, make one instance, and call it as `op(settings, inputs)` for the outputs.
+
+    Args:
+        name: The custom op's name.
+        settings: A NamedTuple of bools, ints, floats and strings. Its field `fused` says whether twins run.
+        inputs: A NamedTuple of tensors, each of which may be None.
+        outputs: Likewise: the results, then whatever else backward needs. They share no memory.
+        saved: Likewise: the inputs and outputs that backward needs.
 
     Attributes:
-        name: The custom op's name.
-        inputs: The names of the tensor inputs. An input may be None.
-        settings: A NamedTuple of bools, ints, floats and strings, each of which may be optional, and of
-            other such NamedTuples. Its field `fused` says which twin runs.
         differentiable: How many of the outputs, from the first, carry a gradient.
         saves_on_host: Whether forward hands backward a CPU tensor. The compiler then keeps the op out of the
             CUDA graphs that it records itself, which hold tensors of one device alone.
@@ -37,87 +44,103 @@ class Op:
             cache such a result and skip the write, so it is shown the custom op instead.
     """
 
-    name: ClassVar[str]
-    inputs: ClassVar[tuple[str, ...]]
-    settings: ClassVar[Any]
     differentiable: ClassVar[int] = 1
     saves_on_host: ClassVar[bool] = False
     reuses_buffers: ClassVar[bool] = False
 
-    def forward(self, s: Any, *inputs: Any) -> Tensors:
-        """The outputs, then anything else that backward needs: new tensors that share no memory, or None."""
+    def forward(self, s: Settings, inputs: Inputs) -> Outputs:
         raise NotImplementedError
 
-    def saved(self, s: Any, inputs: Tensors, outputs: Tensors) -> Tensors:
-        """The inputs and outputs that backward needs."""
+    def save(self, inputs: Inputs, outputs: Outputs) -> Saved:
         raise NotImplementedError
 
-    def backward(self, s: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        """A gradient for each input, or None where `needs` is false. `grads` is None for an unused output."""
+    def backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
+        """The gradients of the leading inputs, None where not needed. An unused output's `grad` is None."""
         raise NotImplementedError
 
-    def fake_forward(self, s: Any, *inputs: Any) -> Tensors:
-        """Forward's shapes, strides and dtypes, for the compiler. Twins agree on all three."""
-        return self.forward(s._replace(fused=False), *inputs)
+    def fake_forward(self, s: Any, inputs: Inputs) -> Outputs:
+        """Forward's shapes, strides and dtypes, for the compiler. A twin has those of its reference."""
+        return self.forward(s._replace(fused=False), inputs)
 
-    def fake_backward(self, s: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
+    def fake_backward(self, s: Any, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
         """Backward's shapes, strides and dtypes."""
-        return self.backward(s._replace(fused=False), needs, saved, grads)
+        return self.backward(s._replace(fused=False), needs, saved, grad)
 
-    def __init__(self) -> None:
+    def eager_backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
+        """Backward outside the compiler. An op that writes over what it saved overrides this."""
+        return self.backward(s, needs, saved, grad)
+
+    def traced_backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
+        """Backward under the compiler: a call of the second custom op."""
+        lists = self._inputs.flatten(needs), self._saved.flatten(saved), self._outputs.flatten(grad)
+        return _from_list(self._backward_op(*map(list, lists), *self._settings.flatten(s)))
+
+    def __init__(
+        self,
+        name: str,
+        settings: type[Settings],
+        inputs: type[Inputs],
+        outputs: type[Outputs],
+        saved: type[Saved],
+    ) -> None:
+        self.name = name
+        self._settings, self._inputs = Layout(settings), Layout(inputs)
+        self._outputs, self._saved = Layout(outputs), Layout(saved)
         self._function = self._bind_function()
         # `Function.apply`, less its preamble for torch.func's transforms.
         self._apply = super(torch.autograd.Function, self._function).apply  # type: ignore[misc]
         self.custom_op = self._bind_custom_op()
 
-    def __call__(self, s: Any, *inputs: Any) -> Tensors:
+    def __call__(self, s: Settings, inputs: Inputs) -> Outputs:
+        tensors = given = self._inputs.flatten(inputs)
         if is_tracing() or (self.reuses_buffers and _is_checkpointing_selectively()):
-            return _from_list(self.custom_op(*inputs, *flatten(s)))
-        inputs = _as_stored(inputs)
+            return self._outputs.build(_from_list(self.custom_op(*tensors, *self._settings.flatten(s))))
+        tensors = _as_stored(tensors)
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return self._function.apply(s, *inputs)  # it refuses what `forward` would silently drop
+            return self._outputs.build(self._function.apply(s, *tensors))  # it raises; `forward` would not
         if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-            for x in inputs:
+            for x in tensors:
                 if x is not None and x.requires_grad:
-                    return self._apply(s, *inputs)
-        return self.forward(s, *inputs)
+                    return self._outputs.unflatten(self._apply(s, *tensors))
+        return self.forward(s, inputs if tensors is given else self._inputs.unflatten(tensors))
 
-    def remember(self, ctx: Any, s: Any, inputs: Tensors, outputs: Tensors) -> None:
-        """Keep on `ctx` what `differentiate` needs."""
-        ctx.settings = s
+    def _remember(self, ctx: Any, s: Settings, inputs: Inputs, outputs: Outputs) -> Tensors:
+        """Keep on `ctx` what `_differentiate` needs. Returns the outputs' tensors."""
+        ctx.settings, tensors = s, self._outputs.flatten(outputs)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*self.saved(s, inputs, outputs))
-        if len(outputs) > self.differentiable:
-            ctx.mark_non_differentiable(*[x for x in outputs[self.differentiable :] if x is not None])
-
-    def eager_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        """Backward outside the compiler. An op that writes over what it saved overrides this."""
-        return self.backward(ctx.settings, needs, saved, grads)
-
-    def traced_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        return _from_list(self._backward_op(list(needs), list(saved), list(grads), *flatten(ctx.settings)))
+        ctx.save_for_backward(*self._saved.flatten(self.save(inputs, outputs)))
+        if len(tensors) > self.differentiable:
+            ctx.mark_non_differentiable(*[x for x in tensors[self.differentiable :] if x is not None])
+        return tensors
 
     def _differentiate(
         self, backward: Callable[..., Tensors], ctx: Any, needs: Any, grads: Tensors
     ) -> Tensors:
+        """A gradient for each input."""
+        unused = (None,) * (len(grads) - self.differentiable)
         grads = _as_stored(tuple(grads[: self.differentiable]))
         if grads[0] is None and all(grad is None for grad in grads):
             return [None] * len(needs)
         # A saved-tensor hook may return any strides. Kernels take a matrix's strides, but not a vector's.
-        saved = _as_stored(
-            tuple(x if x is None or x.ndim != 1 else x.contiguous() for x in ctx.saved_tensors)
-        )
+        saved = _as_stored([x if x is None or x.ndim != 1 else x.contiguous() for x in ctx.saved_tensors])
+        arguments = self._backward_arguments(needs, saved, (*grads, *unused))
         if not torch.is_grad_enabled():
-            return backward(ctx, needs, saved, grads)
-        with torch.no_grad():  # create_graph=True
-            results = backward(ctx, needs, saved, grads)
-        return [x if x is None else _FirstDerivative.apply(self.name, [x], *saved, *grads) for x in results]
+            results = backward(ctx.settings, *arguments)
+        else:  # create_graph=True
+            with torch.no_grad():
+                results = backward(ctx.settings, *arguments)
+            results = [
+                x if x is None else _FirstDerivative.apply(self.name, [x], *saved, *grads) for x in results
+            ]
+        return *results, *(None,) * (len(needs) - len(results))
+
+    def _backward_arguments(self, needs: Any, saved: Tensors, grads: Tensors) -> tuple[Flags, Saved, Outputs]:
+        return self._inputs.unflatten(needs), self._saved.unflatten(saved), self._outputs.unflatten(grads)
 
     def _bind_function(self) -> Any:
-        def forward(ctx: Any, s: Any, *inputs: Any) -> Tensors:
-            outputs = self.forward(s, *inputs)
-            self.remember(ctx, s, inputs, outputs)
-            return tuple(outputs)
+        def forward(ctx: Any, s: Settings, *tensors: Any) -> Tensors:
+            inputs = self._inputs.unflatten(tensors)
+            return tuple(self._remember(ctx, s, inputs, self.forward(s, inputs)))
 
         def backward(ctx: Any, *grads: Any) -> Tensors:
             return None, *self._differentiate(self.eager_backward, ctx, ctx.needs_input_grad[1:], grads)
@@ -126,39 +149,41 @@ class Op:
         return type(type(self).__name__.lstrip("_"), (torch.autograd.Function,), members)
 
     def _bind_custom_op(self) -> Any:
-        n = len(self.inputs)
-        tensors = ", ".join(f"Tensor? {name}" for name in self.inputs)
-        options = _schema(self.settings)
+        n, settings, inputs = len(self._inputs.leaves), self._settings.build, self._inputs.build
 
-        def flat_forward(forward: Callable[..., Tensors]) -> Callable[..., list[Tensor]]:
-            return lambda *args: _to_list(forward(_unflatten(self.settings, iter(args[n:])), *args[:n]))
+        def run_forward(forward: Callable[..., Outputs], *args: Any) -> list[Tensor]:
+            return _to_list(self._outputs.flatten(forward(settings(args[n:]), inputs(args[:n]))))
 
-        def flat_backward(backward: Callable[..., Tensors]) -> Callable[..., list[Tensor]]:
-            return lambda *args: _to_list(
-                backward(_unflatten(self.settings, iter(args[3:])), *args[:3]), args[2]
+        def run_backward(backward: Callable[..., Tensors], *args: Any) -> list[Tensor]:
+            needs, saved, grads, *options = args
+            return _to_list(
+                backward(settings(options), *self._backward_arguments(needs, saved, grads)), grads
             )
 
-        def define(name: str, arguments: str, real: Any, fake: Any) -> Any:
-            schema = f"({arguments}, {options}) -> Tensor[]"
-            tags = [torch.Tag.cudagraph_unsafe] if self.saves_on_host else []
-            op = torch.library.custom_op(f"gradbook::{name}", real, mutates_args=(), schema=schema, tags=tags)
-            op.register_fake(fake)
+        def define(name: str, arguments: str, run: Any, real: Any, fake: Any) -> Any:
+            op = torch.library.custom_op(
+                f"gradbook::{name}",
+                lambda *args: run(real, *args),
+                mutates_args=(),
+                schema=f"({arguments}, {self._settings.schema()}) -> Tensor[]",
+                tags=[torch.Tag.cudagraph_unsafe] if self.saves_on_host else [],
+            )
+            op.register_fake(lambda *args: run(fake, *args))
             return op
 
         def setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
-            self.remember(ctx, _unflatten(self.settings, iter(inputs[n:])), inputs[:n], _from_list(output))
+            outputs = self._outputs.build(_from_list(output))
+            self._remember(ctx, settings(inputs[n:]), self._inputs.build(inputs[:n]), outputs)
 
         def differentiate(ctx: Any, grads: Tensors) -> Tensors:
             results = self._differentiate(self.traced_backward, ctx, ctx.needs_input_grad[:n], grads)
-            return *results, *[None] * len(flatten(ctx.settings))
+            return *results, *[None] * len(self._settings.leaves)
 
-        op = define(self.name, tensors, flat_forward(self.forward), flat_forward(self.fake_forward))
+        op = define(self.name, self._inputs.schema(), run_forward, self.forward, self.fake_forward)
         op.register_autograd(differentiate, setup_context=setup_context)
+        lists = "bool[] needs, Tensor?[] saved, Tensor?[] grads"
         self._backward_op = define(
-            f"{self.name}_backward",
-            "bool[] needs, Tensor?[] saved, Tensor?[] grads",
-            flat_backward(self.backward),
-            flat_backward(self.fake_backward),
+            f"{self.name}_backward", lists, run_backward, self.backward, self.fake_backward
         )
         return getattr(torch.ops.gradbook, self.name).default
 
@@ -181,24 +206,7 @@ def graph_is_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def flatten(s: Any) -> list[Any]:
-    """Settings as the flat arguments that follow a custom op's tensors."""
-    return [leaf for field in s for leaf in (flatten(field) if isinstance(field, tuple) else [field])]
-
-
-def _unflatten(kind: Any, leaves: Iterator[Any]) -> Any:
-    fields = kind.__annotations__.values()
-    return kind(*[next(leaves) if field in _SCHEMA_TYPES else _unflatten(field, leaves) for field in fields])
-
-
-def _schema(kind: Any) -> str:
-    return ", ".join(
-        f"{_SCHEMA_TYPES[field]} {name}" if field in _SCHEMA_TYPES else _schema(field)
-        for name, field in kind.__annotations__.items()
-    )
-
-
-def _as_stored(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+def _as_stored(tensors: Tensors) -> Tensors:
     """The same tensors, each with its values in its memory, which is all that a kernel sees."""
     for x in tensors:
         if x is not None and _is_lazy(x):
@@ -207,7 +215,7 @@ def _as_stored(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _is_lazy(x: Tensor) -> bool:
-    """`z.conj().imag` only notes its minus sign, and the gradient of `sgn` only that it is 0."""
+    """Whether x's memory lacks its values: a lazy negation, a lazy zero, or a collective's pending result."""
     return x.is_neg() or x._is_zerotensor() or (type(x) is not Tensor and is_pending(x))
 
 

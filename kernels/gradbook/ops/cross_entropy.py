@@ -1,16 +1,22 @@
 """`cross_entropy`, for logits that exist already."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradbook.backends import twin, use_triton
-from gradbook.ops.binding import Op, Tensors
+from gradbook.backends import implementation, use_triton
+from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_flag, check_float
-from gradbook.ops.loss_checks import check_options, check_target, check_weights, checked_labels, saved_labels
-from gradbook.ops.loss_outputs import PUBLIC, fake_outputs, public_outputs, result
+from gradbook.ops.loss_checks import (
+    Weights,
+    check_options,
+    check_target,
+    check_weights,
+    checked_labels,
+    saved_labels,
+)
+from gradbook.ops.loss_outputs import LossOutputs, fake_outputs, loss_outputs, result
 from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Loss, Options
 from gradbook_reference.precision import compute_dtype
@@ -23,53 +29,60 @@ class _Settings(NamedTuple):
     options: Options
 
 
-def _loss(s: _Settings, z: Tensor, labels: Labels, weights: Tensors) -> Loss:
-    return twin("loss", s.fused).Loss(s.options, labels, z.shape[1], compute_dtype(z.dtype), *weights)
+class _Inputs(NamedTuple):
+    logits: Tensor
+    target: Tensor
+    weights: Weights
 
 
-class _CrossEntropy(Op):
-    name = "cross_entropy"
-    inputs = ("logits", "target", "class_weights", "token_weights")
-    settings = _Settings
+class _Saved(NamedTuple):
+    logits: Tensor
+    weights: Weights
+    target: Tensor
+    stats: Statistics
 
-    def forward(self, s: _Settings, *inputs: Any) -> Tensors:
-        z, target, *weights = inputs
+
+def _loss(s: _Settings, z: Tensor, labels: Labels, weights: Weights) -> Loss:
+    return implementation(s.fused).Loss(s.options, labels, z.shape[1], compute_dtype(z.dtype), *weights)
+
+
+class _CrossEntropy(Op[_Settings, _Inputs, LossOutputs, _Saved]):
+    def forward(self, s: _Settings, inputs: _Inputs) -> LossOutputs:
+        z, target, weights = inputs
         labels = checked_labels(s.fused, target, z.shape[1], s.options.ignore_index, s.options.excluded_class)
         loss = _loss(s, z, labels, weights)
-        stats = twin("cross_entropy", s.fused).forward(z, loss.target, loss.classes, s.options.wanted)
-        return *public_outputs(loss, stats), loss.target, *stats
+        stats = implementation(s.fused).cross_entropy.forward(z, loss.target, loss.classes, s.options.wanted)
+        return loss_outputs(loss, stats)
 
-    def saved(self, s: _Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return inputs[0], *inputs[2:], *outputs[PUBLIC:]
+    def save(self, inputs: _Inputs, outputs: LossOutputs) -> _Saved:
+        return _Saved(inputs.logits, inputs.weights, outputs.target, outputs.stats)
 
     def backward(
-        self, s: _Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors, out: Tensor | None = None
+        self, s: _Settings, needs: Flags, saved: _Saved, grad: LossOutputs, out: Tensor | None = None
     ) -> Tensors:
-        z, *weights, target = saved[:4]
+        z, weights, target, stats = saved
         loss = _loss(s, z, saved_labels(s.fused, target), weights)
-        terms = loss.terms(Statistics(*saved[4:]), grads[0])
+        terms = loss.terms(stats, grad.loss)
         dz = z.new_empty(z.shape) if out is None else out
-        twin("cross_entropy", s.fused).backward(z, target, loss.classes, terms, dz)
-        return dz, None, None, None
+        implementation(s.fused).cross_entropy.backward(z, target, loss.classes, terms, dz)
+        return (dz,)
 
-    def eager_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        z = saved[0].detach()
+    def eager_backward(self, s: _Settings, needs: Flags, saved: _Saved, grad: LossOutputs) -> Tensors:
+        z = saved.logits.detach()
         rows_are_apart = z.stride(1) == 1 and z.stride(0) >= z.shape[1]
-        if not (ctx.settings.inplace_backward and rows_are_apart):
-            return self.backward(ctx.settings, needs, saved, grads)
+        if not (s.inplace_backward and rows_are_apart):
+            return self.backward(s, needs, saved, grad)
         torch.autograd.graph.increment_version(z)  # so that whatever else saved the logits raises
-        return self.backward(ctx.settings, needs, saved, grads, out=z)
+        return self.backward(s, needs, saved, grad, out=z)
 
-    def fake_forward(self, s: _Settings, *inputs: Any) -> Tensors:
-        z, target = inputs[:2]
-        public, stats = fake_outputs(s.options, z, target)
-        return *public, target.new_empty(target.shape), *stats
+    def fake_forward(self, s: _Settings, inputs: _Inputs) -> LossOutputs:
+        return fake_outputs(s.options, inputs.logits, inputs.target)
 
-    def fake_backward(self, s: _Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        return saved[0].new_empty(saved[0].shape), None, None, None
+    def fake_backward(self, s: _Settings, needs: Flags, saved: _Saved, grad: LossOutputs) -> Tensors:
+        return (saved.logits.new_empty(saved.logits.shape),)
 
 
-CROSS_ENTROPY = _CrossEntropy()
+CROSS_ENTROPY = _CrossEntropy("cross_entropy", _Settings, _Inputs, LossOutputs, _Saved)
 
 
 def cross_entropy(
@@ -155,18 +168,10 @@ def cross_entropy(
     flat_target = check_target(op, target, "logits", logits)
     weights = check_weights(op, class_weights, token_weights, target, vocab)
     given = Options(
-        ignore_index,
-        reduction,
-        label_smoothing,
-        logit_scale,
-        softcap,
-        z_loss,
-        excluded_class,
-        l2warp,
+        ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, excluded_class, l2warp,
         return_stats,
-    )
+    )  # fmt: skip
     options = check_options(op, given, vocab)
     settings = _Settings(use_triton(logits), check_flag(op, "inplace_backward", inplace_backward), options)
-    return result(
-        CROSS_ENTROPY(settings, logits.reshape(-1, vocab), flat_target, *weights), options, target.shape
-    )
+    outputs = CROSS_ENTROPY(settings, _Inputs(logits.reshape(-1, vocab), flat_target, weights))
+    return result(outputs.loss, outputs.report, options, target.shape)

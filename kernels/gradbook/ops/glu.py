@@ -1,12 +1,11 @@
 """`swiglu`, `geglu` and `situ_glu`."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from gradbook.backends import twin, use_triton
-from gradbook.ops.binding import Op, Tensors
+from gradbook.backends import implementation, use_triton
+from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_choice, check_features, check_number, check_same_shape
 
 
@@ -17,22 +16,27 @@ class Settings(NamedTuple):
     up_cap: float | None = None
 
 
-class _GLU(Op):
-    name = "glu"
-    inputs = ("gate", "up")
-    settings = Settings
+class Inputs(NamedTuple):
+    gate: Tensor
+    up: Tensor | None
 
-    def forward(self, s: Settings, *inputs: Any) -> Tensors:
-        return (twin("glu", s.fused).forward(*inputs, *s[1:]),)
 
-    def saved(self, s: Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
+class Outputs(NamedTuple):
+    h: Tensor
+
+
+class _GLU(Op[Settings, Inputs, Outputs, Inputs]):
+    def forward(self, s: Settings, inputs: Inputs) -> Outputs:
+        return Outputs(implementation(s.fused).glu.forward(*inputs, s.activation, s.gate_cap, s.up_cap))
+
+    def save(self, inputs: Inputs, outputs: Outputs) -> Inputs:
         return inputs
 
-    def backward(self, s: Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        return twin("glu", s.fused).backward(grads[0], *saved, *s[1:], needs)
+    def backward(self, s: Settings, needs: Flags, saved: Inputs, grad: Outputs) -> Tensors:
+        return implementation(s.fused).glu.backward(grad.h, *saved, s.activation, s.gate_cap, s.up_cap, needs)
 
 
-GLU = _GLU()
+GLU = _GLU("glu", Settings, Inputs, Outputs, Inputs)
 
 
 def check_halves(op: str, gate: Tensor, up: Tensor | None) -> None:
@@ -60,7 +64,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     h = g \, \sigma(g) \cdot u
     $$
 
-    Backward keeps the inputs, and recomputes the rest.
+    Backward keeps the inputs, and recomputes everything else.
 
     Args:
         gate: `[..., features]`. With `up=None` it is packed, `[..., gate | up]`, and so is its gradient.
@@ -80,7 +84,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
         tensor([0.0000, 1.4621])
     """
     check_halves("swiglu", gate, up)
-    return GLU(Settings(use_triton(gate), "swiglu"), gate, up)[0]
+    return GLU(Settings(use_triton(gate), "swiglu"), Inputs(gate, up)).h
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh") -> Tensor:
@@ -109,7 +113,8 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh") 
     """
     check_halves("geglu", gate, up)
     check_choice("geglu", "approximate", approximate, ("tanh", "none"))
-    return GLU(Settings(use_triton(gate), "geglu" if approximate == "tanh" else "geglu_exact"), gate, up)[0]
+    activation = "geglu" if approximate == "tanh" else "geglu_exact"
+    return GLU(Settings(use_triton(gate), activation), Inputs(gate, up)).h
 
 
 def situ_glu(
@@ -139,4 +144,5 @@ def situ_glu(
         tensor([  0.7158, 100.0000])
     """
     check_halves("situ_glu", gate, up)
-    return GLU(Settings(use_triton(gate), "situ_glu", *check_caps("situ_glu", gate_cap, up_cap)), gate, up)[0]
+    settings = Settings(use_triton(gate), "situ_glu", *check_caps("situ_glu", gate_cap, up_cap))
+    return GLU(settings, Inputs(gate, up)).h

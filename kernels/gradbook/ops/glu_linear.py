@@ -1,55 +1,44 @@
 """`glu_linear`: a gated unit and the projection after it, without keeping the tensor between them."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gradbook.backends import twin, use_triton
+from gradbook.backends import implementation, use_triton
 from gradbook.ops.autocast import product_dtype
-from gradbook.ops.binding import Op, Tensors
+from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_choice, check_float
 from gradbook.ops.glu import Settings, check_caps, check_halves
+from gradbook_reference import glu_linear as reference
 from gradbook_reference.glu import ACTIVATIONS
 
 
-class _GLULinear(Op):
-    """The products take the dtype of the weight, which the caller has already cast for autocast."""
-
-    name = "glu_linear"
-    inputs = ("gate", "up", "weight", "bias")
-    settings = Settings
-
-    def forward(self, s: Settings, *inputs: Any) -> Tensors:
-        gate, up, weight, bias = inputs
-        h = twin("glu", s.fused).forward(gate, up, *s[1:]).to(weight.dtype)
-        y = F.linear(_rows(h), weight, bias).view(*h.shape[:-1], weight.shape[0])
-        return (y.detach(),)  # autograd would not let a caller change a view in place
-
-    def saved(self, s: Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return inputs[:3]
-
-    def backward(self, s: Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        (gate, up, weight), (dy,) = saved, grads
-        glu = twin("glu", s.fused)
-        dgate = dup = dweight = None
-        if needs[0] or needs[1]:
-            h = dh = dy @ weight  # the pass that reads dh leaves h in its place
-            dgate, dup = glu.backward(dh, gate, up, *s[1:], needs, h if needs[2] else None)
-        elif needs[2]:
-            h = glu.forward(gate, up, *s[1:]).to(weight.dtype)
-        if needs[2]:
-            dweight = _rows(dy).t() @ _rows(h)
-        return dgate, dup, dweight, _rows(dy).sum(0) if needs[3] else None
+class Inputs(NamedTuple):
+    gate: Tensor
+    up: Tensor | None
+    weight: Tensor  # already cast for autocast
+    bias: Tensor | None
 
 
-GLU_LINEAR = _GLULinear()
+class Outputs(NamedTuple):
+    y: Tensor
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.ndim > 1 else x[None]
+class _GLULinear(Op[Settings, Inputs, Outputs, Inputs]):
+    def forward(self, s: Settings, inputs: Inputs) -> Outputs:
+        y = reference.forward(*inputs, s.activation, s.gate_cap, s.up_cap, implementation(s.fused).glu)
+        return Outputs(y.detach())  # autograd would not let a caller change a view in place
+
+    def save(self, inputs: Inputs, outputs: Outputs) -> Inputs:
+        return Inputs(inputs.gate, inputs.up, inputs.weight, None)
+
+    def backward(self, s: Settings, needs: Flags, saved: Inputs, grad: Outputs) -> Tensors:
+        (gate, up, weight, _), unit = saved, implementation(s.fused).glu
+        return reference.backward(grad.y, gate, up, weight, s.activation, s.gate_cap, s.up_cap, needs, unit)
+
+
+GLU_LINEAR = _GLULinear("glu_linear", Settings, Inputs, Outputs, Inputs)
 
 
 def _operand(name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -118,4 +107,4 @@ def glu_linear(
             )
         bias = _operand("bias", bias, dtype)
     settings = Settings(use_triton(gate), activation, *check_caps(op, gate_cap, up_cap))
-    return GLU_LINEAR(settings, gate, up, _operand("weight", weight, dtype), bias)[0]
+    return GLU_LINEAR(settings, Inputs(gate, up, _operand("weight", weight, dtype), bias)).y

@@ -1,24 +1,29 @@
-"""What every op on the fused head does first: check the operands, then choose a path, a worker and a plan."""
+"""What every op on the fused head does first: check the operands, then choose the path and the plan."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradbook.backends import twin, use_triton
+from gradbook.backends import implementation, use_triton
+from gradbook.head import loops
+from gradbook.head.loops import Head, Needs, Objective, Stats, Terms
+from gradbook.head.objectives import FastPath, GeneralPath
+from gradbook.head.selection import Selection
 from gradbook.ops.autocast import is_autocasting, no_autocast, product_operands
 from gradbook.ops.checks import check_choice, check_flag, check_float, check_integer
-from gradbook_reference import planner, schedules
+from gradbook_reference import planner
 from gradbook_reference.labels import Labels
-from gradbook_reference.loss import Loss
+from gradbook_reference.linear_cross_entropy import Gradients
+from gradbook_reference.loss import Options, unsupported
 from gradbook_reference.pieces import has_values
 from gradbook_reference.precision import compute_dtype
-from gradbook_reference.schedules import Gradients, Head, Worker
-from gradbook_reference.selection import Selection
-from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
+from gradbook_reference.statistics import Classes, Statistics, Wanted
 
+# The options that need no more of a row than its sum of exponentials and its target's logit.
+FAST_PATH_OPTIONS = ("ignore_index", "reduction", "logit_scale", "softcap", "z_loss")
 _NOT_SKIPPED = -1  # in place of the count of tokens
 
 
@@ -27,8 +32,8 @@ class HeadSettings(NamedTuple):
     workspace_bytes: int | None
     skip_ignored: bool
     path: str  # "fast" or "general"; "auto" if the card and the operands' layout are left to decide
-    keep_ignored: bool = False
-    accumulate_fp32: bool = False
+    keep_ignored: bool  # L2Warp reads the logits of ignored tokens too
+    accumulate_fp32: bool
 
     @property
     def sorts(self) -> bool:
@@ -63,12 +68,14 @@ def check_head(op: str, hidden: Any, weight: Any, bias: Any, is_shard: bool = Fa
 
 
 def check_settings(
-    op: str, head: Head, workspace_bytes: Any, skip_ignored: Any, path: Any, obstacle: str | None
-) -> HeadSettings:
-    """`obstacle` names something in the call that the fast path does not take, if there is any."""
+    op: str, head: Head, options: Options, workspace_bytes: Any, skip_ignored: Any, path: Any,
+    accumulate_fp32: Any = False,
+) -> HeadSettings:  # fmt: skip
+    """The settings for a loss with these options. A call that cannot be fast gets the general path."""
     if workspace_bytes is not None:
         workspace_bytes = check_integer(op, "workspace_bytes", workspace_bytes)
     check_choice(op, "path", path, ("auto", "fast", "general"))
+    obstacle = unsupported(options, FAST_PATH_OPTIONS)
     if head.hidden.dtype == torch.float16:
         obstacle = "float16, whose range is too small for the exponentials"
     if obstacle is not None and path == "fast":
@@ -76,7 +83,9 @@ def check_settings(
     fused = use_triton(head.hidden)
     if path == "auto" and (obstacle is not None or not fused or head.hidden.dtype != torch.bfloat16):
         path = "general"
-    return HeadSettings(fused, workspace_bytes, check_flag(op, "skip_ignored", skip_ignored), path)
+    check_flag(op, "skip_ignored", skip_ignored)
+    check_flag(op, "accumulate_fp32", accumulate_fp32)
+    return HeadSettings(fused, workspace_bytes, skip_ignored, path, options.l2warp != 0, accumulate_fp32)
 
 
 def problem(s: HeadSettings, head: Head, tokens: int, need_dw: bool) -> planner.Problem:
@@ -85,73 +94,76 @@ def problem(s: HeadSettings, head: Head, tokens: int, need_dw: bool) -> planner.
     rounded = need_dw and head.weight.dtype.itemsize == 2
     partial_sums = (1 if s.accumulate_fp32 else planner.PARTIAL_SUMS) if rounded else None
     logit_bytes = _logits_dtype(s, head).itemsize
-    lean = not s.fused and head.hidden.is_cpu
-    return planner.Problem(tokens, hidden, vocab, logit_bytes, partial_sums, s.path != "general", lean)
+    on_cpu = not s.fused and head.hidden.is_cpu
+    return planner.Problem(tokens, hidden, vocab, logit_bytes, partial_sums, s.path != "general", on_cpu)
 
 
 class Run:
-    """One pass over the head: the tokens to work on, and the worker. A later pass is given `count()`."""
+    """One pass over the head: its tokens, its path and the size of its pieces.
 
-    def __init__(self, s: HeadSettings, head: Head, labels: Labels, count: int | None = None) -> None:
-        self.tokens = _select(s, labels, count)
-        fast = self.tokens.count > 0 and _takes_fast_path(s, head)
-        if fast:
+    A later pass over the same labels is given `count_to_save()`, so that it need not wait for the GPU.
+    """
+
+    def __init__(self, s: HeadSettings, head: Head, labels: Labels, count: Tensor | None = None) -> None:
+        self.tokens = _select(s, labels, None if count is None else int(count))
+        self.fast = self.tokens.count > 0 and _takes_fast_path(s, head)
+        if self.fast:
             bias = None if head.bias is None else head.bias.contiguous()
             head = Head(_aligned(head.hidden), head.weight, bias)
-        else:  # the library's products take their sizes from the host
+        else:  # cuBLAS takes its sizes from the host
             self.tokens.settle()
         self.s, self.head = s, head
-        epilogue = twin("linear_cross_entropy", s.fused) if fast else None
-        rows, scaling = twin("cross_entropy", s.fused), twin("scaling", s.fused)
-        self.worker = Worker(rows, epilogue, scaling, _logits_dtype(s, head))
-
-    def count(self) -> int:
-        """What spares a later pass from waiting for the GPU again."""
-        return self.tokens.settle() if self.tokens.ignored == "skip" else _NOT_SKIPPED
 
     def count_to_save(self) -> Tensor:
-        """`count`, in a form that autograd can save."""
-        return torch.tensor(self.count(), device="cpu")
+        count = self.tokens.settle() if self.tokens.ignored == "skip" else _NOT_SKIPPED
+        return torch.tensor(count, device="cpu")
 
-    def precompute(self, loss: Loss, wanted: Wanted, needs: Sequence[bool]) -> tuple[Statistics, Gradients]:
+    def objective(self, classes: Classes, wanted: Wanted) -> Objective[Statistics, Any]:
+        """This pass's objective for a loss with one target class a token."""
+        code, dtype = implementation(self.s.fused), _logits_dtype(self.s, self.head)
+        return FastPath(code, dtype, classes) if self.fast else GeneralPath(code, dtype, classes, wanted)
+
+    def precompute(
+        self,
+        objective: Objective[Stats, Terms],
+        terms_of: Callable[[Stats, slice | Tensor], Terms],
+        needs: Needs,
+    ) -> tuple[Stats, Gradients]:
         """The statistics are those of the selected tokens alone."""
-        sizes = problem(self.s, self.head, len(self.head.hidden), needs[1])
+        sizes = problem(self.s, self.head, len(self.head.hidden), needs.dw)
         plan = planner.plan(sizes, self.s.workspace_bytes, "precompute")  # before the count is known
         with no_autocast(self.head.hidden):
-            return schedules.precompute(
-                self.worker, self.head, self.tokens, loss, wanted, needs,
-                chunk=min(plan.step, self.tokens.count), pitch=sizes.pitch, fp32_dw=plan.fp32_dw,
+            return loops.precompute(
+                objective, self.head, self.tokens, terms_of, needs,
+                chunk=min(plan.step, self.tokens.count), row_stride=sizes.row_stride, fp32_dw=plan.fp32_dw,
             )  # fmt: skip
 
-    def statistics(self, classes: Classes, wanted: Wanted) -> Statistics:
+    def statistics(self, objective: Objective[Stats, Any]) -> Stats:
         block = planner.statistics_step(*self._recompute_plan())
         with no_autocast(self.head.hidden):
-            return schedules.recompute_forward(
-                self.worker, self.head, self.tokens, classes, wanted, block=block
-            )
+            return loops.recompute_forward(objective, self.head, self.tokens, block=block)
 
     def gradients(
-        self, classes: Classes, terms: Terms, needs: Sequence[bool], wide_dx: bool = False
+        self, objective: Objective[Any, Terms], terms: Terms, needs: Needs, wide_dx: bool = False
     ) -> Gradients:
         """With `wide_dx`, dX stays in the compute dtype: for a sum over ranks that is rounded afterwards."""
         self.tokens.settle()
         block, dtype = self._recompute_plan()[1].step, self.head.hidden.dtype
+        dtype = compute_dtype(dtype) if wide_dx else dtype
         with no_autocast(self.head.hidden):
-            return schedules.recompute_backward(
-                self.worker, self.head, self.tokens, classes, terms, needs,
-                block=block, dx_dtype=compute_dtype(dtype) if wide_dx else dtype,
-            )  # fmt: skip
+            return loops.recompute_backward(
+                objective, self.head, self.tokens, terms, needs, block=block, dx_dtype=dtype
+            )
 
     def _recompute_plan(self) -> tuple[planner.Problem, planner.Plan]:
-        sizes = problem(self.s, self.head, self.tokens.count, False)._replace(fast=bool(self.worker.epilogue))
+        sizes = problem(self.s, self.head, self.tokens.count, False)._replace(fast=self.fast)
         return sizes, planner.plan(sizes, self.s.workspace_bytes, "recompute")
 
 
-def fake_gradients(head: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor | None]:
+def fake_gradients(head: Head, needs: Needs) -> Gradients:
     """dX, dW and db, in shape alone."""
-    return [
-        x.new_empty(x.shape) if x is not None and need else None for x, need in zip(head, needs, strict=True)
-    ]
+    pairs = zip(head, needs, strict=True)
+    return Gradients(*[x.new_empty(x.shape) if x is not None and need else None for x, need in pairs])
 
 
 def _select(s: HeadSettings, labels: Labels, count: int | None) -> Selection:
@@ -165,7 +177,7 @@ def _select(s: HeadSettings, labels: Labels, count: int | None) -> Selection:
 
 
 def _logits_dtype(s: HeadSettings, head: Head) -> torch.dtype:
-    """The reference's general path never rounds a logit; a GPU's fast products need 16-bit operands."""
+    """The reference's general path never rounds a logit; a GPU's fast matmuls need 16-bit operands."""
     return head.hidden.dtype if s.fused or s.path == "fast" else compute_dtype(head.hidden.dtype)
 
 
@@ -173,7 +185,9 @@ def _takes_fast_path(s: HeadSettings, head: Head) -> bool:
     if s.path == "general" or not s.fused:
         return s.path == "fast"
     if s.path == "auto":
-        return twin("tiled_product", True).is_tuned(head.weight) and _is_aligned(head.weight)
+        from gradbook.fused.tiled_product import is_tuned
+
+        return is_tuned(head.weight) and _is_aligned(head.weight)
     if not _is_aligned(head.weight):
         raise ValueError(
             f"path is 'fast', but weight has shape {tuple(head.weight.shape)} and strides "

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradbook.ops.checks import check_choice, check_flag
+from gradbook.head.loops import Head, Needs
+from gradbook.ops.checks import check_choice
 from gradbook.ops.head import HeadSettings, check_head, check_settings, problem
-from gradbook.ops.head_loss import PRECOMPUTED_LOSS, RECOMPUTED_LOSS, LossSettings, Needs
+from gradbook.ops.head_loss import PRECOMPUTED_LOSS, RECOMPUTED_LOSS, Inputs, LossSettings
 from gradbook.ops.loss_checks import check_options, check_target, check_weights
 from gradbook.ops.loss_outputs import result
 from gradbook_reference import planner
 from gradbook_reference.loss import Options
-from gradbook_reference.schedules import Head
 
 
 def linear_cross_entropy(
@@ -89,40 +89,25 @@ def linear_cross_entropy(
     flat_target = check_target(op, target, "hidden", hidden)
     weights = check_weights(op, class_weights, token_weights, target, vocab)
     given = Options(
-        ignore_index,
-        reduction,
-        label_smoothing,
-        logit_scale,
-        softcap,
-        z_loss,
-        excluded_class,
-        l2warp,
+        ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, excluded_class, l2warp,
         return_stats,
-    )
+    )  # fmt: skip
     options = check_options(op, given, vocab)
-    s = check_settings(op, head, workspace_bytes, skip_ignored, path, fast_path_obstacle(options))._replace(
-        keep_ignored=options.l2warp != 0, accumulate_fp32=check_flag(op, "accumulate_fp32", accumulate_fp32)
-    )
-    needs = Needs(*[x is not None and x.requires_grad and torch.is_grad_enabled() for x in head])
+    s = check_settings(op, head, options, workspace_bytes, skip_ignored, path, accumulate_fp32)
+    inputs, needs = Inputs(head, flat_target, weights), needs_of(head)
     if precomputes(op, s, head, options, needs, schedule):
-        outputs = PRECOMPUTED_LOSS(LossSettings(s, options, needs), *head, flat_target, *weights)
+        outputs: Any = PRECOMPUTED_LOSS(LossSettings(s, options, needs), inputs)
     else:
-        outputs = RECOMPUTED_LOSS(LossSettings(s, options, Needs()), *head, flat_target, *weights)
-    return result(outputs, options, target.shape)
+        outputs = RECOMPUTED_LOSS(LossSettings(s, options, Needs()), inputs)
+    return result(outputs.loss, outputs.report, options, target.shape)
 
 
-def fast_path_obstacle(options: Options) -> str | None:
-    """The first option that needs more of a row than its sum of exponentials, if any."""
-    if options.label_smoothing != 0:
-        return "label_smoothing"
-    if options.excluded_class is not None:
-        return "excluded_class"
-    if options.l2warp != 0:
-        return "l2warp"
-    return "return_stats" if options.return_stats else None
+def needs_of(head: Head) -> Needs:
+    return Needs(*[x is not None and x.requires_grad and torch.is_grad_enabled() for x in head])
 
 
 def precomputes(op: str, s: HeadSettings, head: Head, options: Options, needs: Needs, schedule: str) -> bool:
+    """Whether the call follows the precompute schedule."""
     check_choice(op, "schedule", schedule, ("auto", "precompute", "recompute"))
     obstacle = None
     if options.reduction == "none":

@@ -1,34 +1,26 @@
 """`linear_logprobs` and `linear_token_stats`: differentiable numbers for each token, without the logits."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from gradbook.ops.binding import Op, Tensors
-from gradbook.ops.checks import check_flag, check_number
-from gradbook.ops.head import (
-    HeadSettings,
-    Run,
-    check_head,
-    check_settings,
-    fake_gradients,
-    problem,
-)
-from gradbook.ops.head_loss import LOSS_WITH_STATS, LossSettings, Needs
-from gradbook.ops.linear_cross_entropy import precomputes
+from gradbook.head.loops import Needs
+from gradbook.ops.binding import Flags, Op, Tensors
+from gradbook.ops.checks import check_number
+from gradbook.ops.head import HeadSettings, Run, check_head, check_settings, fake_gradients, problem
+from gradbook.ops.head_loss import LOSS_WITH_STATS, Inputs, LossSettings, Saved
+from gradbook.ops.linear_cross_entropy import needs_of, precomputes
 from gradbook.ops.loss_checks import (
+    Weights,
     check_ignore_index,
     check_options,
-    check_squash,
+    check_scale_and_cap,
     check_target,
     checked_labels,
     saved_labels,
 )
 from gradbook_reference import planner, token_stats
 from gradbook_reference.loss import Options
-from gradbook_reference.schedules import Head
 from gradbook_reference.statistics import Classes, Statistics, Wanted, chain
 from gradbook_reference.token_stats import TokenStats
 
@@ -40,79 +32,70 @@ class _Settings(NamedTuple):
     cap: float | None
 
 
-class _LogProbs(Op):
-    name = "linear_logprobs"
-    inputs = ("hidden", "weight", "bias", "target")
-    settings = _Settings
+class _Outputs(NamedTuple):
+    values: TokenStats
+    target: Tensor  # the checked labels
+    n_counted: Tensor
+    stats: Statistics
+
+
+class _LogProbs(Op[_Settings, Inputs, _Outputs, Saved]):
     saves_on_host = True  # the count of tokens
     reuses_buffers = True
     wanted = Wanted()
-    public = 1  # how many outputs are the caller's
 
-    def forward(self, s: _Settings, *inputs: Any) -> Tensors:
-        head, classes = Head(*inputs[:3]), Classes(s.scale, s.cap)
-        vocab = len(head.weight)
-        labels = checked_labels(s.head.fused, inputs[3], vocab, s.ignore_index, None, s.head.sorts)
-        run = Run(s.head, head, labels)
-        stats = run.statistics(classes, self.wanted)
+    def forward(self, s: _Settings, inputs: Inputs) -> _Outputs:
+        classes, vocab = Classes(s.scale, s.cap), len(inputs.head.weight)
+        labels = checked_labels(s.head.fused, inputs.target, vocab, s.ignore_index, None, s.head.sorts)
+        run = Run(s.head, inputs.head, labels)
+        stats = run.statistics(run.objective(classes, self.wanted))
         values = token_stats.values(stats, labels.target, classes, vocab)
-        return *values, labels.target, run.count_to_save(), *stats
+        return _Outputs(values, labels.target, run.count_to_save(), stats)
 
-    def saved(self, s: _Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return *inputs[:3], *outputs[self.public :]
+    def save(self, inputs: Inputs, outputs: _Outputs) -> Saved:
+        return Saved(inputs.head, outputs.target, inputs.weights, outputs.n_counted, outputs.stats)
 
-    def backward(self, s: _Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        head, (target, count), stats = Head(*saved[:3]), saved[3:5], Statistics(*saved[5:])
-        classes = Classes(s.scale, s.cap)
-        terms = chain(stats, token_stats.slopes(grads, target, len(head.weight)), classes)
-        run = Run(s.head, head, saved_labels(s.head.fused, target, s.head.sorts), int(count))
-        return *run.gradients(classes, terms, needs), None
+    def backward(self, s: _Settings, needs: Flags, saved: Saved, grad: _Outputs) -> Tensors:
+        classes, vocab = Classes(s.scale, s.cap), len(saved.head.weight)
+        terms = chain(saved.stats, token_stats.slopes(grad.values, saved.target, vocab), classes)
+        run = Run(s.head, saved.head, saved_labels(s.head.fused, saved.target, s.head.sorts), saved.n_counted)
+        return run.gradients(run.objective(classes, self.wanted), terms, Needs(*needs.head))
 
-    def fake_forward(self, s: _Settings, *inputs: Any) -> Tensors:
-        target, stats = inputs[3], Statistics.empty(inputs[0], self.wanted)
+    def fake_forward(self, s: _Settings, inputs: Inputs) -> _Outputs:
+        target, stats = inputs.target, Statistics.empty(inputs.head.hidden, self.wanted)
         values = token_stats.values(stats, target, Classes(), 1)
-        return *values, target.new_empty(target.shape), target.new_empty((), device="cpu"), *stats
+        return _Outputs(values, target.new_empty(target.shape), target.new_empty((), device="cpu"), stats)
 
-    def fake_backward(self, s: _Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        return *fake_gradients(saved[:3], needs[:3]), None
+    def fake_backward(self, s: _Settings, needs: Flags, saved: Saved, grad: _Outputs) -> Tensors:
+        return fake_gradients(saved.head, needs.head)
 
     def apply(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        target: Tensor,
-        bias: Tensor | None,
-        ignore_index: int,
-        logit_scale: float,
-        softcap: float | None,
-        temperature: float,
-        workspace_bytes: int | None,
-        skip_ignored: bool,
-        path: str,
-    ) -> list[Tensor]:
+        self, hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignore_index: int,
+        logit_scale: float, softcap: float | None, temperature: float, workspace_bytes: int | None,
+        skip_ignored: bool, path: str,
+    ) -> list[Tensor]:  # fmt: skip
         """Check a public call's arguments, and return its results in the target's shape."""
         op = self.name
         head = check_head(op, hidden, weight, bias)
         flat_target = check_target(op, target, "hidden", hidden)
-        scale, cap = check_squash(op, logit_scale, softcap)
+        scale, cap = check_scale_and_cap(op, logit_scale, softcap)
         temperature = check_number(op, "temperature", temperature, positive=True)
-        s = check_settings(op, head, workspace_bytes, skip_ignored, path, None)
+        s = check_settings(op, head, Options(), workspace_bytes, skip_ignored, path)
         planner.choose(problem(s, head, flat_target.shape[0], False), s.workspace_bytes, "recompute")
         # c·tanh(s·z/c)/T is the same map with the scale s/T and the cap c/T.
         cap = None if cap is None else cap / temperature
         settings = _Settings(s, check_ignore_index(op, ignore_index), scale / temperature, cap)
-        return [x.view(target.shape) for x in self(settings, *head, flat_target)[: self.public]]
+        values = self(settings, Inputs(head, flat_target, Weights())).values
+        return [x.view(target.shape) for x in values if x is not None]
 
 
 class _TokenStats(_LogProbs):
-    name = "linear_token_stats"
     wanted = token_stats.WANTED
-    public = len(TokenStats._fields)
-    differentiable = public - 1
+    differentiable = TokenStats._fields.index("argmax")
 
 
-LINEAR_LOGPROBS = _LogProbs()
-LINEAR_TOKEN_STATS = _TokenStats()
+LINEAR_LOGPROBS = _LogProbs("linear_logprobs", _Settings, Inputs, _Outputs, Saved)
+LINEAR_TOKEN_STATS = _TokenStats("linear_token_stats", _Settings, Inputs, _Outputs, Saved)
 
 
 def linear_logprobs(
@@ -228,13 +211,11 @@ def linear_loss_with_stats(
     head = check_head(op, hidden, weight, bias)
     flat_target = check_target(op, target, "hidden", hidden)
     options = check_options(op, Options(reduction="sum", logit_scale=logit_scale, softcap=softcap))
-    s = check_settings(op, head, workspace_bytes, skip_ignored, "general", None)._replace(
-        accumulate_fp32=check_flag(op, "accumulate_fp32", accumulate_fp32)
-    )
-    needs = Needs(*[x is not None and x.requires_grad and torch.is_grad_enabled() for x in head])
+    s = check_settings(op, head, options, workspace_bytes, skip_ignored, "general", accumulate_fp32)
+    needs = needs_of(head)
     if any(needs) and precomputes(op, s, head, options, needs, "auto"):
-        loss, *values = LOSS_WITH_STATS(LossSettings(s, options, needs), *head, flat_target, None, None)[:-3]
-        return loss, TokenStats(*[x.view(target.shape) for x in values])
+        outputs = LOSS_WITH_STATS(LossSettings(s, options, needs), Inputs(head, flat_target, Weights()))
+        return outputs.loss, TokenStats(*[x.view(target.shape) for x in outputs.report])
     stats = linear_token_stats(
         hidden, weight, target, bias=bias, logit_scale=logit_scale, softcap=softcap,
         workspace_bytes=workspace_bytes, skip_ignored=skip_ignored,

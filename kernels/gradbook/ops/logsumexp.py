@@ -1,15 +1,14 @@
 """`logsumexp`."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from gradbook.backends import twin, use_triton
-from gradbook.ops.binding import Op, Tensors
+from gradbook.backends import implementation, use_triton
+from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_float
-from gradbook.ops.loss_checks import check_squash
+from gradbook.ops.loss_checks import check_scale_and_cap
 from gradbook_reference.precision import compute_dtype
 
 
@@ -19,29 +18,41 @@ class _Settings(NamedTuple):
     cap: float | None
 
 
-class _LogSumExp(Op):
-    name = "logsumexp"
-    inputs = ("x",)
-    settings = _Settings
-
-    def forward(self, s: _Settings, *inputs: Tensor) -> Tensors:
-        return twin("logsumexp", s.fused).forward(*inputs, s.scale, s.cap)
-
-    def saved(self, s: _Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return *inputs, *outputs[1:]
-
-    def backward(self, s: _Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        return (twin("logsumexp", s.fused).backward(*grads, *saved, s.scale, s.cap),)
-
-    def fake_forward(self, s: _Settings, *inputs: Tensor) -> Tensors:
-        (x,) = inputs
-        return [x.new_empty(x.shape[0], dtype=compute_dtype(x.dtype)) for _ in range(3)]
-
-    def fake_backward(self, s: _Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        return (saved[0].new_empty(saved[0].shape),)
+class _Inputs(NamedTuple):
+    x: Tensor
 
 
-LOGSUMEXP = _LogSumExp()
+class _Outputs(NamedTuple):
+    lse: Tensor
+    top: Tensor
+    total: Tensor
+
+
+class _Saved(NamedTuple):
+    x: Tensor
+    top: Tensor
+    total: Tensor
+
+
+class _LogSumExp(Op[_Settings, _Inputs, _Outputs, _Saved]):
+    def forward(self, s: _Settings, inputs: _Inputs) -> _Outputs:
+        return _Outputs(*implementation(s.fused).logsumexp.forward(inputs.x, s.scale, s.cap))
+
+    def save(self, inputs: _Inputs, outputs: _Outputs) -> _Saved:
+        return _Saved(inputs.x, outputs.top, outputs.total)
+
+    def backward(self, s: _Settings, needs: Flags, saved: _Saved, grad: _Outputs) -> Tensors:
+        return (implementation(s.fused).logsumexp.backward(grad.lse, *saved, s.scale, s.cap),)
+
+    def fake_forward(self, s: _Settings, inputs: _Inputs) -> _Outputs:
+        x = inputs.x
+        return _Outputs(*[x.new_empty(x.shape[0], dtype=compute_dtype(x.dtype)) for _ in _Outputs._fields])
+
+    def fake_backward(self, s: _Settings, needs: Flags, saved: _Saved, grad: _Outputs) -> Tensors:
+        return (saved.x.new_empty(saved.x.shape),)
+
+
+LOGSUMEXP = _LogSumExp("logsumexp", _Settings, _Inputs, _Outputs, _Saved)
 
 
 def logsumexp(x: Tensor, *, logit_scale: float = 1.0, softcap: float | None = None) -> Tensor:
@@ -73,6 +84,6 @@ def logsumexp(x: Tensor, *, logit_scale: float = 1.0, softcap: float | None = No
     check_float("logsumexp", "x", x)
     if x.dim() == 0:
         raise ValueError("logsumexp: x has shape (), but needs a last dimension to sum over")
-    settings = _Settings(use_triton(x), *check_squash("logsumexp", logit_scale, softcap))
+    settings = _Settings(use_triton(x), *check_scale_and_cap("logsumexp", logit_scale, softcap))
     leading = x.shape[:-1]
-    return LOGSUMEXP(settings, x.reshape(math.prod(leading), x.shape[-1]))[0].view(leading)
+    return LOGSUMEXP(settings, _Inputs(x.reshape(math.prod(leading), x.shape[-1]))).lse.view(leading)

@@ -1,11 +1,11 @@
 """Checks of the arguments that the losses share: options, weights and labels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradbook.backends import twin
+from gradbook.backends import implementation
 from gradbook.ops.checks import (
     check_choice,
     check_constant,
@@ -24,7 +24,12 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, tor
 _LARGEST = 2**63 - 1
 
 
-def check_squash(op: str, logit_scale: Any, softcap: Any) -> tuple[float, float | None]:
+class Weights(NamedTuple):
+    class_weights: Tensor | None = None
+    token_weights: Tensor | None = None
+
+
+def check_scale_and_cap(op: str, logit_scale: Any, softcap: Any) -> tuple[float, float | None]:
     """The scale and the cap, as floats."""
     scale = check_number(op, "logit_scale", logit_scale, positive=True)
     cap = None if softcap is None else check_number(op, "softcap", softcap, positive=True)
@@ -59,7 +64,7 @@ def check_options(op: str, given: Options, vocab: int | None = None) -> Options:
         check_ignore_index(op, given.ignore_index),
         given.reduction,
         check_number(op, "label_smoothing", given.label_smoothing, low=0, high=1),
-        *check_squash(op, given.logit_scale, given.softcap),
+        *check_scale_and_cap(op, given.logit_scale, given.softcap),
         check_number(op, "z_loss", given.z_loss, low=0),
         excluded,
         l2warp,
@@ -75,7 +80,7 @@ def check_integers(op: str, name: str, labels: Any, like: Tensor) -> None:
 
 
 def check_target(op: str, target: Any, name: str, like: Tensor) -> Tensor:
-    """`target` has a class for each row of `like`. Returns it flat, as int64."""
+    """`target` has a class for each row of `like`. Returns it flattened, as int64."""
     check_integers(op, "target", target, like)
     if target.shape != like.shape[:-1]:
         raise ValueError(
@@ -85,10 +90,8 @@ def check_target(op: str, target: Any, name: str, like: Tensor) -> Tensor:
     return target.reshape(-1).long()
 
 
-def check_weights(
-    op: str, class_weights: Any, token_weights: Any, target: Tensor, vocab: int
-) -> tuple[Tensor | None, Tensor | None]:
-    """The class weights, and the token weights flat. Neither gets a gradient."""
+def check_weights(op: str, class_weights: Any, token_weights: Any, target: Tensor, vocab: int) -> Weights:
+    """The class weights, and the token weights flattened. Neither gets a gradient."""
     if class_weights is not None:
         check_float(op, "class_weights", class_weights, target)
         if class_weights.shape != (vocab,):
@@ -108,14 +111,14 @@ def check_weights(
             )
         check_constant(op, "token_weights", token_weights, ", or multiply by it after reduction='none'")
         token_weights = token_weights.reshape(-1)
-    return class_weights, token_weights
+    return Weights(class_weights, token_weights)
 
 
 def checked_labels(
     fused: bool, target: Tensor, vocab: int, ignore_index: int, excluded: int | None, sort: bool = False
 ) -> Labels:
     """The labels, each known to be a class or `ignore_index`. On a GPU the check is a device-side assert."""
-    labels = twin("labels", fused).read(target, vocab, ignore_index, excluded, sort)
+    labels = implementation(fused).labels.read(target, vocab, ignore_index, excluded, sort)
     needs = f"a class from 0 to {vocab - 1}, or ignore_index ({ignore_index})"
     if excluded is not None:
         needs += f", and not excluded_class ({excluded})"
@@ -129,4 +132,4 @@ def checked_labels(
 
 def saved_labels(fused: bool, target: Tensor, sort: bool = False) -> Labels:
     """The labels again, from the `target` of checked ones, which is all that backward keeps of them."""
-    return twin("labels", fused).read(target, _LARGEST, IGNORED, None, sort)
+    return implementation(fused).labels.read(target, _LARGEST, IGNORED, None, sort)

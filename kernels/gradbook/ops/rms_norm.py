@@ -1,12 +1,11 @@
 """`rms_norm` and `add_rms_norm`."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradbook.backends import twin, use_triton
-from gradbook.ops.binding import Op, Tensors
+from gradbook.backends import implementation, use_triton
+from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_features, check_flag, check_float, check_number, check_same_shape
 
 
@@ -17,58 +16,62 @@ class Settings(NamedTuple):
     round_before_weight: bool
 
 
-class _RMSNorm(Op):
-    name = "rms_norm"
-    inputs = ("x", "weight")
-    settings = Settings
-
-    def forward(self, s: Settings, *inputs: Any) -> Tensors:
-        return twin("rms_norm", s.fused).forward(*inputs, *s[1:])[:2]
-
-    def saved(self, s: Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return *inputs, outputs[1]
-
-    def backward(self, s: Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        backward = twin("rms_norm", s.fused).backward
-        return backward(grads[0], *saved, s.weight_offset, s.round_before_weight, None, needs)
+class Inputs(NamedTuple):
+    x: Tensor
+    residual: Tensor | None
+    weight: Tensor | None
 
 
-class _AddRMSNorm(Op):
+class Outputs(NamedTuple):
+    y: Tensor
+    total: Tensor  # x + residual; None without a residual
+    rstd: Tensor
+
+
+class Saved(NamedTuple):
+    x: Tensor  # what was normalised
+    weight: Tensor | None
+    rstd: Tensor
+
+
+class _RMSNorm(Op[Settings, Inputs, Outputs, Saved]):
+    def forward(self, s: Settings, inputs: Inputs) -> Outputs:
+        y, rstd, total = implementation(s.fused).rms_norm.forward(
+            inputs.x, inputs.weight, s.eps, s.weight_offset, s.round_before_weight, inputs.residual
+        )
+        return Outputs(y, total, rstd)
+
+    def save(self, inputs: Inputs, outputs: Outputs) -> Saved:
+        return Saved(inputs.x if inputs.residual is None else outputs.total, inputs.weight, outputs.rstd)
+
+    def backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
+        """The residual gets no gradient here, since the results of a custom op may not share memory."""
+        wanted = needs.x or needs.residual, needs.weight
+        dx, dw = implementation(s.fused).rms_norm.backward(
+            grad.y, *saved, s.weight_offset, s.round_before_weight, grad.total, wanted
+        )
+        return dx, None, dw
+
+
+class _AddRMSNorm(_RMSNorm):
     """Both addends get one tensor as their gradient, as from `+`. Autograd rounds it to each one's dtype."""
 
-    name = "add_rms_norm"
-    inputs = ("x", "residual", "weight")
-    settings = Settings
     differentiable = 2
 
-    def forward(self, s: Settings, *inputs: Any) -> Tensors:
-        x, residual, weight = inputs
-        y, rstd, total = twin("rms_norm", s.fused).forward(x, weight, *s[1:], residual)
-        return y, total, rstd
+    def eager_backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
+        return self._share(super().eager_backward, s, needs, saved, grad)
 
-    def saved(self, s: Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return outputs[1], inputs[2], outputs[2]
-
-    def backward(self, s: Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        """The addends' gradient once, since the results of a custom op may not share memory; then dw."""
-        backward = twin("rms_norm", s.fused).backward
-        needs = needs[0] or needs[1], needs[2]
-        return backward(grads[0], *saved, s.weight_offset, s.round_before_weight, grads[1], needs)
-
-    def eager_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        return self._share(super().eager_backward, ctx, needs, saved, grads)
-
-    def traced_backward(self, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        return self._share(super().traced_backward, ctx, needs, saved, grads)
+    def traced_backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
+        return self._share(super().traced_backward, s, needs, saved, grad)
 
     @staticmethod
-    def _share(backward: Any, ctx: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        dx, dw = (grads[1], None) if grads[0] is None else backward(ctx, needs, saved, grads)
-        return dx if needs[0] else None, dx if needs[1] else None, dw
+    def _share(backward: Any, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
+        dx, _, dw = (grad.total, None, None) if grad.y is None else backward(s, needs, saved, grad)
+        return dx if needs.x else None, dx if needs.residual else None, dw
 
 
-RMS_NORM = _RMSNorm()
-ADD_RMS_NORM = _AddRMSNorm()
+RMS_NORM = _RMSNorm("rms_norm", Settings, Inputs, Outputs, Saved)
+ADD_RMS_NORM = _AddRMSNorm("add_rms_norm", Settings, Inputs, Outputs, Saved)
 
 
 def _check(
@@ -124,7 +127,8 @@ def rms_norm(
         >>> gb.rms_norm(torch.tensor([1.0, 7.0]), torch.tensor([1.0, 2.0]))
         tensor([0.2000, 2.8000])
     """
-    return RMS_NORM(_check("rms_norm", x, weight, eps, weight_offset, round_before_weight), x, weight)[0]
+    settings = _check("rms_norm", x, weight, eps, weight_offset, round_before_weight)
+    return RMS_NORM(settings, Inputs(x, None, weight)).y
 
 
 def add_rms_norm(
@@ -165,5 +169,5 @@ def add_rms_norm(
     """
     settings = _check("add_rms_norm", x, weight, eps, weight_offset, round_before_weight)
     check_same_shape("add_rms_norm", "residual", residual, "x", x)
-    y, total, _ = ADD_RMS_NORM(settings, x, residual, weight)
+    y, total, _ = ADD_RMS_NORM(settings, Inputs(x, residual, weight))
     return y, total

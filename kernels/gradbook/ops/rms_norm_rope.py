@@ -1,14 +1,13 @@
 """`rms_norm_rope`."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from gradbook.backends import twin, use_triton
-from gradbook.ops.binding import Op, Tensors
+from gradbook.backends import implementation, use_triton
+from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_flag, check_float, check_number
-from gradbook.ops.rope import check_operands
+from gradbook.ops.rope import Outputs, check_operands
 from gradbook_reference.rms_norm_rope import Variant
 
 WIDEST = 1024  # a program holds whole heads
@@ -19,23 +18,30 @@ class Settings(NamedTuple):
     variant: Variant
 
 
-class _RMSNormRoPE(Op):
-    name = "rms_norm_rope"
-    inputs = ("q", "k", "q_weight", "k_weight", "cos", "sin")
-    settings = Settings
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    q_weight: Tensor
+    k_weight: Tensor
+    cos: Tensor
+    sin: Tensor
+
+
+class _RMSNormRoPE(Op[Settings, Inputs, Outputs, Inputs]):
     differentiable = 2
 
-    def forward(self, s: Settings, *inputs: Any) -> Tensors:
-        return twin("rms_norm_rope", s.fused).forward(*inputs, s.variant)
+    def forward(self, s: Settings, inputs: Inputs) -> Outputs:
+        return Outputs(*implementation(s.fused).rms_norm_rope.forward(*inputs, s.variant))
 
-    def saved(self, s: Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
+    def save(self, inputs: Inputs, outputs: Outputs) -> Inputs:
         return inputs
 
-    def backward(self, s: Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        return *twin("rms_norm_rope", s.fused).backward(*grads, saved, s.variant, needs[:4]), None, None
+    def backward(self, s: Settings, needs: Flags, saved: Inputs, grad: Outputs) -> Tensors:
+        wanted = needs.q, needs.k, needs.q_weight, needs.k_weight
+        return implementation(s.fused).rms_norm_rope.backward(grad.q, grad.k, saved, s.variant, wanted)
 
 
-RMS_NORM_ROPE = _RMSNormRoPE()
+RMS_NORM_ROPE = _RMSNormRoPE("rms_norm_rope", Settings, Inputs, Outputs, Inputs)
 
 
 def rms_norm_rope(
@@ -109,5 +115,6 @@ def rms_norm_rope(
         check_flag(op, "interleaved", interleaved),
         heads_dim,
     )
-    q_out, k_out = RMS_NORM_ROPE(Settings(use_triton(q), variant), q, k, q_weight, k_weight, cos, sin)
+    inputs = Inputs(q, k, q_weight, k_weight, cos, sin)
+    q_out, k_out = RMS_NORM_ROPE(Settings(use_triton(q), variant), inputs)
     return q_out, k_out

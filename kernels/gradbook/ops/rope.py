@@ -1,12 +1,11 @@
 """`rope`."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Size, Tensor
 
-from gradbook.backends import twin, use_triton
-from gradbook.ops.binding import Op, Tensors
+from gradbook.backends import implementation, use_triton
+from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_choice, check_constant, check_flag, check_float, check_integer
 
 
@@ -18,24 +17,40 @@ class Settings(NamedTuple):
     swapped: bool  # q is a view with dimensions 1 and 2 transposed; its gradient should be one too
 
 
-class _RoPE(Op):
-    name = "rope"
-    inputs = ("q", "k", "cos", "sin")
-    settings = Settings
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    cos: Tensor
+    sin: Tensor
+
+
+class Outputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+
+
+class Tables(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+
+
+class _RoPE(Op[Settings, Inputs, Outputs, Tables]):
     differentiable = 2
 
-    def forward(self, s: Settings, *inputs: Any) -> Tensors:
-        return twin("rope", s.fused).forward(*inputs, s.interleaved, s.heads_dim, s.rotary_dim)
+    def forward(self, s: Settings, inputs: Inputs) -> Outputs:
+        forward = implementation(s.fused).rope.forward
+        return Outputs(*forward(*inputs, s.interleaved, s.heads_dim, s.rotary_dim))
 
-    def saved(self, s: Settings, inputs: Tensors, outputs: Tensors) -> Tensors:
-        return inputs[2:]
+    def save(self, inputs: Inputs, outputs: Outputs) -> Tables:
+        return Tables(inputs.cos, inputs.sin)
 
-    def backward(self, s: Settings, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        dq_out, dk_out = grads[0] if needs[0] else None, grads[1] if needs[1] else None
-        return *twin("rope", s.fused).backward(dq_out, dk_out, *saved, *s[1:]), None, None
+    def backward(self, s: Settings, needs: Flags, saved: Tables, grad: Outputs) -> Tensors:
+        dq_out, dk_out = grad.q if needs.q else None, grad.k if needs.k else None
+        backward = implementation(s.fused).rope.backward
+        return backward(dq_out, dk_out, *saved, s.interleaved, s.heads_dim, s.rotary_dim, s.swapped)
 
 
-ROPE = _RoPE()
+ROPE = _RoPE("rope", Settings, Inputs, Outputs, Tables)
 
 
 def check_operands(op: str, q: Any, k: Any, cos: Any, sin: Any, heads_dim: Any) -> int:
@@ -96,7 +111,7 @@ def rope(
         sin: The same shape as `cos`.
         interleaved: Pair feature `2i` with `2i + 1`, instead of `i` with `i + rotary_dim / 2`.
         heads_dim: 1 or 2: the dimension that counts the heads.
-        rotary_dim: How many features turn, from the first; the rest pass through. It defaults to `w`, so
+        rotary_dim: How many features turn, from the first; the others are copied. It defaults to `w`, so
             tables with a column for each pair need it spelled out.
 
     Returns:
@@ -123,5 +138,5 @@ def rope(
         raise ValueError(f"rope: cos is {width} wide, but must be {n} or {n // 2} wide for rotary_dim={n}")
     swapped = True if strides[1] < strides[2] else False  # noqa: SIM210 (settles a symbolic comparison)
     settings = Settings(use_triton(q), check_flag("rope", "interleaved", interleaved), heads_dim, n, swapped)
-    q_out, k_out = ROPE(settings, q, k, cos, sin)
+    q_out, k_out = ROPE(settings, Inputs(q, k, cos, sin))
     return q_out, k_out

@@ -1,29 +1,34 @@
 """The weight sharded by vocabulary: the recompute schedule, in which each rank has some of the blocks."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from gradbook.backends import twin
-from gradbook.ops.binding import Tensors
-from gradbook.ops.checks import check_choice, check_flag, check_integer
-from gradbook.ops.head import HeadSettings, Run, check_head, check_settings, problem
-from gradbook.ops.head_loss import RecomputedLoss
-from gradbook.ops.linear_cross_entropy import fast_path_obstacle
-from gradbook.ops.loss_checks import check_options, check_target, check_weights, checked_labels, saved_labels
-from gradbook.ops.loss_outputs import public_outputs, result
+from gradbook.backends import implementation
+from gradbook.head.loops import Head, Needs
+from gradbook.ops.binding import Flags, Tensors
+from gradbook.ops.checks import check_choice, check_integer
+from gradbook.ops.head import HeadSettings, Run, check_head, check_settings, fake_gradients, problem
+from gradbook.ops.head_loss import Inputs, RecomputedLoss, Saved
+from gradbook.ops.loss_checks import (
+    Weights,
+    check_options,
+    check_target,
+    check_weights,
+    checked_labels,
+    saved_labels,
+)
+from gradbook.ops.loss_outputs import LossOutputs, loss_outputs, result
 from gradbook.parallel.ranks import add_up, gather, gather_sizes
 from gradbook.parallel.style import LossStyle, Spread
 from gradbook_reference import planner
 from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Loss, Options
 from gradbook_reference.precision import compute_dtype
-from gradbook_reference.schedules import Head
-from gradbook_reference.statistics import Classes, Statistics, merge
+from gradbook_reference.statistics import Classes, Statistics, Wanted, merge
 
 
 class VocabParallelLoss(LossStyle):
@@ -74,7 +79,6 @@ class VocabParallelLoss(LossStyle):
         if options["schedule"] == "precompute":
             raise ValueError(f"{op}: schedule is 'precompute', but no rank knows a row's sum that early")
         check_choice(op, "schedule", options["schedule"], ("auto", "recompute"))
-        check_flag(op, "accumulate_fp32", options["accumulate_fp32"])  # this schedule always rounds dW once
         hidden, target = on.local("hidden", hidden, Replicate()), on.local("target", target, Replicate())
         token_weights = on.local("token_weights", options["token_weights"], Replicate())
         rows, bias = on.local("weight", weight, Shard(0)), on.local("bias", bias, Shard(0))
@@ -89,11 +93,11 @@ class VocabParallelLoss(LossStyle):
         weights = check_weights(op, options["class_weights"], token_weights, target, vocab)
         given = check_options(op, Options(*[options[name] for name in Options._fields]), vocab)
         choices = options["workspace_bytes"], options["skip_ignored"], options["path"]
-        s = check_settings(op, head, *choices, fast_path_obstacle(given))
+        s = check_settings(op, head, given, *choices, options["accumulate_fp32"])
         planner.choose(problem(s, head, len(labels), False), s.workspace_bytes, "recompute")
         share = _Share(on.group, on.ranks, sum(widths[: on.rank]), vocab)
-        settings = _Settings(s._replace(keep_ignored=given.l2warp != 0), given, share)
-        return result(_SHARDED_LOSS(settings, *head, labels, *weights), given, target.shape)
+        outputs = _SHARDED_LOSS(_Settings(s, given, share), Inputs(head, labels, weights))
+        return result(outputs.loss, outputs.report, given, target.shape)
 
 
 def _widths(on: Spread, weight: Tensor, rows: Tensor) -> list[int]:
@@ -128,52 +132,49 @@ class _Settings(NamedTuple):
 class _ShardedLoss(RecomputedLoss):
     """The recompute schedule, with one message in each pass."""
 
-    name = "linear_cross_entropy_vocab_parallel"
-    settings = _Settings  # type: ignore[assignment]
-
-    def forward(self, s: Any, *inputs: Any) -> Tensors:
-        head, choices = Head(*inputs[:3]), (s.options.ignore_index, s.options.excluded_class, s.head.sorts)
-        labels = checked_labels(s.head.fused, inputs[3], s.share.vocab, *choices)
-        loss, classes = _loss(s, head, labels, inputs[4:])
+    def forward(self, s: Any, inputs: Inputs) -> LossOutputs:
+        head, choices = inputs.head, (s.options.ignore_index, s.options.excluded_class, s.head.sorts)
+        labels = checked_labels(s.head.fused, inputs.target, s.share.vocab, *choices)
+        loss, classes = _loss(s, head, labels, inputs.weights)
         if len(head.weight):
             run = Run(s.head, head, labels)
-            stats, count = run.statistics(classes, s.options.wanted), run.count_to_save()
+            stats, count = run.statistics(run.objective(classes, s.options.wanted)), run.count_to_save()
         else:
             stats, count = _of_no_class(head.hidden, s.options), torch.tensor(0, device="cpu")
-        stats = functools.reduce(merge, _exchange(stats, labels.target, s.share))
-        return *public_outputs(loss, stats), labels.target, count, *stats
+        return loss_outputs(loss, functools.reduce(merge, _exchange(stats, labels.target, s.share)), count)
 
-    def backward(self, s: Any, needs: Sequence[bool], saved: Tensors, grads: Tensors) -> Tensors:
-        head, labels = Head(*saved[:3]), saved_labels(s.head.fused, saved[3], s.head.sorts)
-        loss, classes = _loss(s, head, labels, saved[4:6])
+    def backward(self, s: Any, needs: Flags, saved: Saved, grad: LossOutputs) -> Tensors:
+        head, needs = saved.head, Needs(*needs.head)
+        labels = saved_labels(s.head.fused, saved.target, s.head.sorts)
+        loss, classes = _loss(s, head, labels, saved.weights)
         if len(head.weight):
-            terms = loss.terms(Statistics(*saved[7:]), grads[0])
-            run = Run(s.head, head, labels, int(saved[6]))
-            dx, dw, db = run.gradients(classes, terms, needs, wide_dx=True)
+            terms = loss.terms(saved.stats, grad.loss)
+            run = Run(s.head, head, labels, saved.n_counted)
+            dx, dw, db = run.gradients(run.objective(classes, Wanted()), terms, needs, wide_dx=True)
         else:
-            dx = head.hidden.new_zeros(head.hidden.shape, dtype=loss.dtype) if needs[0] else None
-            dw, db = self.fake_backward(s, (False, *needs[1:]), saved, grads)[1:3]  # they have no elements
+            dx = head.hidden.new_zeros(head.hidden.shape, dtype=loss.dtype) if needs.dx else None
+            _, dw, db = fake_gradients(head, needs._replace(dx=False))  # they have no elements
         if dx is not None:  # the ranks' terms cancel on a confident row, so none may be rounded first
             dx = add_up(dx, s.share.group).to(head.hidden.dtype)
-        return dx, dw, db, None, None, None
+        return dx, dw, db
 
 
-_SHARDED_LOSS = _ShardedLoss()
+_SHARDED_LOSS = _ShardedLoss("linear_cross_entropy_vocab_parallel", _Settings, Inputs, LossOutputs, Saved)
 
 
-def _loss(s: _Settings, head: Head, labels: Labels, weights: Tensors) -> tuple[Loss, Classes]:
+def _loss(s: _Settings, head: Head, labels: Labels, weights: Weights) -> tuple[Loss, Classes]:
     """The loss over the whole vocabulary, and this rank's classes."""
     dtype = compute_dtype(head.hidden.dtype)
-    loss = twin("loss", s.head.fused).Loss(s.options, labels, s.share.vocab, dtype, *weights)
+    loss = implementation(s.head.fused).Loss(s.options, labels, s.share.vocab, dtype, *weights)
     return loss, loss.classes.block(slice(s.share.first, s.share.first + len(head.weight)))
 
 
 def _of_no_class(hidden: Tensor, options: Options) -> Statistics:
-    """The statistics that `merge` leaves without a trace: sums of 0, and maxima of −∞."""
+    """The identity of `merge`: sums of 0, and maxima of −∞."""
     stats = Statistics.empty(hidden, options.wanted)
     for name, x in stats._asdict().items():
         if x is not None:
-            x.fill_(-torch.inf if name in ("top", "picked", "best", "barred") else 0)
+            x.fill_(-torch.inf if name in ("top", "u_target", "best", "z_excluded") else 0)
     return stats
 
 

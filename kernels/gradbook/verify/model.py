@@ -10,7 +10,7 @@ from torch import Tensor
 from gradbook.bench.real_rows import RealRows
 from gradbook.lab.checks import relative_error
 from gradbook.terminal import CommandError
-from gradbook_reference.squash import squash
+from gradbook_reference.softcap import scale_and_cap
 
 LEAST_TOKENS = 16  # with fewer, one row's rounding decides the errors
 _WINDOW = 1024
@@ -63,7 +63,7 @@ def rows_of(model: Any, name: str, ids: Tensor) -> RealRows:
     with head.register_forward_pre_hook(lambda _, args: states.append(args[0][0])):
         for part in ids[:-1].split(window):
             logits = model(input_ids=part[None]).logits[0]
-            ours = squash(F.linear(states[-1], head.weight, head.bias).float(), scale, cap)
+            ours = scale_and_cap(F.linear(states[-1], head.weight, head.bias).float(), scale, cap)
             error = relative_error(ours, logits) if ours.shape == logits.shape else torch.inf
             if not error <= max(1e-5, torch.finfo(head.weight.dtype).eps):
                 raise CommandError(f"{name} does more to its logits than scale and cap them")

@@ -7,9 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradbook as gb
-from gradbook.ops.linear_cross_entropy import fast_path_obstacle
 from gradbook_reference import cross_entropy, linear_cross_entropy
-from gradbook_reference.loss import Options
 
 DTYPES = st.sampled_from([torch.float64, torch.float64, torch.float32, torch.bfloat16, torch.float16])
 # The largest error as a share of the largest value, for a result that is rounded once to that dtype.
@@ -239,7 +237,7 @@ def test_l2warp_pulls_on_the_largest_raw_logit_of_every_row(device):
 
 def test_the_fast_path_refuses_what_it_cannot_do():
     x, target = torch.ones(2, 8), torch.tensor([0, 0])
-    assert fast_path_obstacle(Options(z_loss=0.1, softcap=30.0, logit_scale=2.0)) is None
+    gb.linear_cross_entropy(x, x, target, z_loss=0.1, softcap=30.0, logit_scale=2.0, path="fast")
     for name, value in {
         "label_smoothing": 0.1,
         "excluded_class": 1,

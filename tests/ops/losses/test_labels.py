@@ -5,14 +5,14 @@ import torch
 import torch.nn.functional as F
 
 import gradbook as gb
-from gradbook.backends import twin, use_triton
+from gradbook.backends import implementation, use_triton
 from gradbook_reference.statistics import IGNORED
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 5000, 2**16 + 1])
 def test_counted_tokens_come_first_and_keep_their_order(device, tokens):
     target = torch.randint(-1, 4, (2 * tokens,), device=device)[::2] * 3
-    labels = twin("labels", use_triton(target)).read(target, 10, -3, None, True)
+    labels = implementation(use_triton(target)).labels.read(target, 10, -3, None, True)
     counted = target != -3
     assert labels.valid
     assert labels.counted == counted.sum()
@@ -26,7 +26,7 @@ def test_counted_tokens_come_first_and_keep_their_order(device, tokens):
 def test_a_bad_label_is_noticed_and_reaches_no_kernel(device, label, at):
     target = torch.ones(5000, dtype=torch.int64, device=device)
     target[at] = label
-    labels = twin("labels", use_triton(target)).read(target, 10, -100, 7, False)
+    labels = implementation(use_triton(target)).labels.read(target, 10, -100, 7, False)
     assert not labels.valid
     assert labels.target[at] == IGNORED
 

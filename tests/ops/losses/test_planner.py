@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import gradbook as gb
 from gradbook.backends import HAS_TRITON
+from gradbook.head import loops, objectives
 from gradbook.lab.memory import measure, shapes_only
-from gradbook_reference import products, schedules
+from gradbook.runtime import matmul
 from gradbook_reference.planner import Problem, plan, statistics_step
 
 MIB = 2**20
@@ -36,7 +37,7 @@ def test_llama_3():
         logit_bytes=st.sampled_from([2, 4, 8]),
         partial_sums=st.sampled_from([None, 1, 8]),
         fast=st.booleans(),
-        lean=st.booleans(),
+        on_cpu=st.booleans(),
     ),
     workspace=st.none() | st.integers(0, 34).map(lambda n: 3 * 2**n),
     schedule=st.sampled_from(["auto", "precompute", "recompute"]),
@@ -101,8 +102,8 @@ def test_ignored_tokens_cost_no_product_work(device, monkeypatch, schedule, skip
 
         return counted
 
-    monkeypatch.setattr(schedules, "product", counting(products.product))
-    monkeypatch.setattr(schedules, "logits", counting(products.logits))
+    monkeypatch.setattr(loops, "matmul", counting(matmul.matmul))
+    monkeypatch.setattr(objectives, "logits", counting(matmul.logits))
     x, weight = (torch.randn(n, 8, device=device, requires_grad=True) for n in (10, 20))
     target = torch.tensor([-100, 1, -100, -100, 2, -100, -100, -100, 3, -100], device=device)
     gb.linear_cross_entropy(x, weight, target, skip_ignored=skip, schedule=schedule).backward()
@@ -111,7 +112,7 @@ def test_ignored_tokens_cost_no_product_work(device, monkeypatch, schedule, skip
 
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 def test_the_fast_path_skips_ignored_tokens_before_the_host_knows_their_number():
-    from gradbook.fused.interpreter import watch
+    from gradbook.runtime.interpreter import watch
 
     x, weight = torch.randn(512, 8, requires_grad=True), torch.randn(20, 8)
     target = torch.zeros(512, dtype=torch.int64).index_fill_(0, torch.arange(509), -100)
@@ -127,9 +128,9 @@ def test_the_fast_path_skips_ignored_tokens_before_the_host_knows_their_number()
 def test_how_often_a_16_bit_dw_is_rounded(monkeypatch, accumulate_fp32, roundings):
     outs = []
     monkeypatch.setattr(
-        schedules,
-        "product",
-        lambda a, b, out, **k: (outs.append(out.dtype), products.product(a, b, out, **k))[1],
+        loops,
+        "matmul",
+        lambda a, b, out, **k: (outs.append(out.dtype), matmul.matmul(a, b, out, **k))[1],
     )
     x, weight = torch.randn(2500, 512).bfloat16(), torch.randn(64, 512).bfloat16().requires_grad_()
     gb.linear_cross_entropy(x, weight, torch.zeros(2500, dtype=torch.int64), accumulate_fp32=accumulate_fp32)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradbook as gb
-from gradbook.backends import twin, use_triton
+from gradbook.backends import implementation, use_triton
 from gradbook_reference.token_stats import definition
 
 FIELDS = gb.TokenStats._fields[:-1]
@@ -80,13 +80,15 @@ def test_a_confident_rows_entropy_keeps_its_digits(device):
 
 def test_unused_statistics_leave_no_term_in_backward(device, monkeypatch):
     (x, weight, _), target = inputs(device)
-    rows, seen = twin("cross_entropy", use_triton(x)), []
+    rows, seen = implementation(use_triton(x)).cross_entropy, []
     backward = rows.backward
     monkeypatch.setattr(rows, "backward", lambda *args: (seen.append(args[3]), backward(*args))[1])
     stats = gb.linear_token_stats(x, weight, target)
     stats.logprob.sum().backward(retain_graph=True)
     stats.entropy.sum().backward()
-    present = [[term is not None for term in (terms.tilt, terms.flat, terms.spike)] for terms in seen]
+    present = [
+        [term is not None for term in (terms.entropy, terms.uniform, terms.max_grad)] for terms in seen
+    ]
     assert present == [[False, False, False], [True, False, False]]
 
 

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from gradbook.fused.launch import Card, Grid, stand_in
+from gradbook.runtime.launch import Card, Grid, redirect
 
 
 class Target(NamedTuple):
@@ -91,6 +91,6 @@ def _specialising(target: Target, use: Callable[[JITFunction, Grid, ASTSource, A
         options, signature, constants, attributes = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
         use(kernel, grid, ASTSource(kernel, signature, constants, attributes), options)
 
-    with stand_in(target.card, specialise), warnings.catch_warnings():
+    with redirect(target.card, specialise), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")  # it counts as aligned
         yield

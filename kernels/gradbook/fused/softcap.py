@@ -7,7 +7,7 @@ from gradbook.fused.elementary import tanh
 
 
 @triton.jit
-def squash(z, scale, cap):
+def scale_and_cap(z, scale, cap):
     """u = cap · tanh(scale · z / cap), or scale · z without a cap."""
     if cap is None:
         return z * scale

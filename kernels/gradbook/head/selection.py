@@ -1,8 +1,8 @@
-"""Which tokens the head's products work on.
+"""Which tokens the head's matmuls work on.
 
 To leave ignored tokens out, the host must know how many count, and asking a GPU means waiting for it. So the
-count is sent for at once but awaited as late as possible. On the fast path that is after the first product
-has been queued, and the GPU never runs dry.
+copy of the count starts at once, and is awaited as late as possible. On the fast path that is after the first
+matmul has been queued, so the GPU is never idle.
 """
 
 import torch
@@ -34,7 +34,7 @@ class Selection:
         self.pending: Tensor | None = None
         if ignored == "skip" and has_values(target):
             self.pending = labels.counted
-            # A known count is held back all the same, so that every pass has the same shapes and bits.
+            # A known count also waits for `settle`, so that every pass has the same shapes and bits.
             self._answer = self.pending.to("cpu", non_blocking=target.is_cuda) if count is None else count
             on_its_way = count is None and target.is_cuda
             self._answered = torch.cuda.current_stream(target.device).record_event() if on_its_way else None

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime.jit import JITFunction
 
-from gradbook.fused.relaunch import relaunch
+from gradbook.runtime.relaunch import relaunch
 from gradbook_reference.pieces import has_values
 
 Grid = tuple[int, ...]
@@ -20,7 +20,7 @@ class Card(NamedTuple):
     """What launch settings may depend on."""
 
     arch: str  # "sm90", "gfx942", ... or "interpreter"
-    processors: int  # multiprocessors: how many programs a persistent kernel starts
+    processors: int  # SMs: how many programs a persistent kernel starts
     warp: int  # threads in a warp
 
 
@@ -36,18 +36,18 @@ class Tile(NamedTuple):
 INTERPRETER = Card("interpreter", processors=3, warp=32)
 
 
-class _StandIn(NamedTuple):
+class _Redirect(NamedTuple):
     card: Card
     run: Callable[..., None]
 
 
-_stand_ins: list[_StandIn] = []
+_redirects: list[_Redirect] = []
 
 
 def card(x: Tensor) -> Card:
     """The card on which a kernel over `x` runs."""
-    if _stand_ins:
-        return _stand_ins[-1].card
+    if _redirects:
+        return _redirects[-1].card
     return _gpu(x.get_device()) if x.is_cuda else INTERPRETER
 
 
@@ -59,16 +59,16 @@ def _gpu(index: int) -> Card:
 
 
 @contextmanager
-def stand_in(card: Card, run: Callable[..., None]) -> Iterator[None]:
-    """Choose settings as if on `card`, and hand each launch to `run(kernel, grid, *args, **kwargs)`.
+def redirect(card: Card, run: Callable[..., None]) -> Iterator[None]:
+    """Choose settings as if on `card`, and pass each launch to `run(kernel, grid, *args, **kwargs)`.
 
     This is how kernels are compiled for cards that are not here. It acts on the whole process.
     """
-    _stand_ins.append(_StandIn(card, run))
+    _redirects.append(_Redirect(card, run))
     try:
         yield
     finally:
-        _stand_ins.pop()
+        _redirects.pop()
 
 
 def launch(kernel: JITFunction, grid: Grid, like: Tensor) -> Callable[..., Any]:
@@ -80,12 +80,12 @@ def launch(kernel: JITFunction, grid: Grid, like: Tensor) -> Callable[..., Any]:
     run: Callable[..., Any]
     if 0 in grid:
         return _skip
-    if _stand_ins:
-        run = functools.partial(_stand_ins[-1].run, kernel, grid)
+    if _redirects:
+        run = functools.partial(_redirects[-1].run, kernel, grid)
     elif type(like) is not Tensor and not has_values(like):
         return _skip
     elif not like.is_cuda:
-        from gradbook.fused.interpreter import interpret
+        from gradbook.runtime.interpreter import interpret
 
         return functools.partial(interpret, kernel, grid)
     elif (device := like.get_device()) == torch._C._cuda_getDevice():

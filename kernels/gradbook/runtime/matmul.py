@@ -1,4 +1,4 @@
-"""The head's matrix products: summed in float32 and rounded once, whatever the operands' dtypes."""
+"""The head's matmuls: summed in float32 and rounded once, whatever the operands' dtypes."""
 
 import functools
 
@@ -13,17 +13,17 @@ _TILE = 512
 _SMALL = 2**22
 
 
-def product(a: Tensor, b: Tensor, out: Tensor, *, add: bool = False) -> Tensor:
+def matmul(a: Tensor, b: Tensor, out: Tensor, *, add: bool = False) -> Tensor:
     """out = a @ b, or out += a @ b. Returns `out`."""
     wide = compute_dtype(out.dtype)
-    if not _library_serves(a, b):
+    if not _torch_serves(a, b):
         return _by_tiles(a, b, out if add else None, out)
     if even := _even_part(a.T):
-        product(a[:even], b, out[:even], add=add)
-        product(a[even:], b, out[even:], add=add)
+        matmul(a[:even], b, out[:even], add=add)
+        matmul(a[even:], b, out[even:], add=add)
         return out
     if out.dtype == wide and (even := _even_part(a)):
-        return product(a[:, even:], b[even:], product(a[:, :even], b[:even], out, add=add), add=True)
+        return matmul(a[:, even:], b[even:], matmul(a[:, :even], b[:even], out, add=add), add=True)
     if out.dtype != a.dtype:
         return torch.addmm(out, a, b, beta=int(add), out_dtype=wide, out=out)
     if out.dtype != wide and out.numel() < _SMALL:
@@ -34,7 +34,7 @@ def product(a: Tensor, b: Tensor, out: Tensor, *, add: bool = False) -> Tensor:
 
 def logits(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     """out = x @ weightᵀ + bias. Returns `out`."""
-    if x.dtype != out.dtype or not _library_serves(x, weight.T):
+    if x.dtype != out.dtype or not _torch_serves(x, weight.T):
         return _by_tiles(x, weight.T, None if bias is None else bias.expand(out.shape), out)
     if even := _even_part(out):
         for cols in slice(even), slice(even, None):
@@ -50,7 +50,7 @@ def column_sums(g: Tensor, scale: Tensor | None) -> Tensor:
     else:  # two 16-bit numbers hold what one would round away
         high = scale.to(g.dtype)
         parts = torch.stack([high, (scale - high).to(g.dtype)])
-    return product(parts, g, g.new_empty(len(parts), g.shape[1], dtype=compute_dtype(g.dtype))).sum(0)
+    return matmul(parts, g, g.new_empty(len(parts), g.shape[1], dtype=compute_dtype(g.dtype))).sum(0)
 
 
 def _even_part(x: Tensor) -> int:
@@ -62,7 +62,7 @@ def _even_part(x: Tensor) -> int:
     return x.shape[1] - x.shape[1] % 64 if ragged else 0
 
 
-def _library_serves(a: Tensor, b: Tensor) -> bool:
+def _torch_serves(a: Tensor, b: Tensor) -> bool:
     """16-bit matrices are multiplied into float32 on GPUs alone, and bfloat16 ones from sm80 on."""
     if a.dtype != b.dtype or a.numel() == 0 or not has_values(a):
         return False

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def squash(z: Tensor, scale: float, cap: float | None) -> Tensor:
+def scale_and_cap(z: Tensor, scale: float, cap: float | None) -> Tensor:
     """u = cap · tanh(scale · z / cap), or scale · z without a cap."""
     if cap is None:
         return z * scale

@@ -1,0 +1,1 @@
+"""The fused head: two loops that know no loss, and the objectives that do the work on each piece."""

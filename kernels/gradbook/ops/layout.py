@@ -1,0 +1,45 @@
+"""Converts between an op's NamedTuples and the plain sequences that autograd and custom ops take."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic
+
+from torch import Tensor
+
+from gradbook_reference.pieces import Record
+
+_SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "SymInt", float: "float", str: "str"}
+_SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}
+_SCHEMA_TYPES |= {Tensor: "Tensor?", Tensor | None: "Tensor?"}
+
+
+class Layout(Generic[Record]):
+    """The order of a NamedTuple's leaves. A field may be a NamedTuple itself, but its fields may not."""
+
+    def __init__(self, kind: type[Record]) -> None:
+        self.kind: Any = kind
+        self.leaves: list[tuple[str, Any]] = []  # each one's name and type
+        self.fields: list[tuple[Any, int, int]] = []  # each one's class if it is nested, and its leaves
+        for name, field in kind.__annotations__.items():
+            start, nested = len(self.leaves), field not in _SCHEMA_TYPES
+            self.leaves += field.__annotations__.items() if nested else [(name, field)]
+            self.fields.append((field if nested else None, start, len(self.leaves)))
+        self.is_nested = any(field for field, _, _ in self.fields)
+        # `build` for eager calls. With no nesting it runs no Python, but the compiler could not trace that.
+        self.unflatten: Callable[[Sequence[Any]], Record]
+        self.unflatten = self.build if self.is_nested else functools.partial(tuple.__new__, kind)
+
+    def flatten(self, record: Record) -> Sequence[Any]:
+        if not self.is_nested:
+            return record
+        leaves: list[Any] = []
+        for field in record:
+            leaves += field if isinstance(field, tuple) else (field,)
+        return leaves
+
+    def build(self, leaves: Sequence[Any]) -> Record:
+        return self.kind(*[leaves[i] if kind is None else kind(*leaves[i:j]) for kind, i, j in self.fields])
+
+    def schema(self) -> str:
+        """The leaves as a custom op's arguments."""
+        return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in self.leaves)

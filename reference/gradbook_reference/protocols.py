@@ -1,0 +1,75 @@
+"""The functions that a reference module and its Triton twin both have. The reference documents each.
+
+A module satisfies a protocol by having its functions. mypy checks both sides in `gradbook.backends`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from gradbook_reference.labels import Labels
+from gradbook_reference.rms_norm_rope import Variant
+from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
+
+Pair = tuple[Tensor | None, Tensor | None]
+
+
+# fmt: off
+class GLU(Protocol):
+    def forward(self, gate: Tensor, up: Tensor | None, activation: str, gate_cap: float,
+                up_cap: float | None) -> Tensor: ...
+    def backward(self, dh: Tensor, gate: Tensor, up: Tensor | None, activation: str, gate_cap: float,
+                 up_cap: float | None, needs: Sequence[bool], h_out: Tensor | None = None) -> Pair: ...
+
+
+class RMSNorm(Protocol):
+    def forward(self, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float,
+                round_before_weight: bool, residual: Tensor | None) -> tuple[Tensor, Tensor, Any]: ...
+    def backward(self, dy: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, weight_offset: float,
+                 round_before_weight: bool, dtotal: Tensor | None, needs: Sequence[bool]) -> Pair: ...
+
+
+class RoPE(Protocol):
+    def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, heads_dim: int,
+                rotary_dim: int | None) -> tuple[Tensor, Tensor]: ...
+    def backward(self, dq_out: Tensor | None, dk_out: Tensor | None, cos: Tensor, sin: Tensor,
+                 interleaved: bool, heads_dim: int, rotary_dim: int | None, swapped: bool | None) -> Pair: ...
+
+
+class RMSNormRoPE(Protocol):
+    def forward(self, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
+                v: Variant) -> tuple[Tensor, Tensor]: ...
+    def backward(self, dq_out: Tensor | None, dk_out: Tensor | None, inputs: Sequence[Tensor], v: Variant,
+                 needs: Sequence[bool]) -> list[Tensor | None]: ...
+
+
+class LogSumExp(Protocol):
+    def forward(self, x: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor, Tensor]: ...
+    def backward(self, dy: Tensor, x: Tensor, top: Tensor, total: Tensor, scale: float,
+                 cap: float | None) -> Tensor: ...
+
+
+class CrossEntropy(Protocol):
+    def forward(self, z: Tensor, target: Tensor, classes: Classes, wanted: Wanted) -> Statistics: ...
+    def backward(self, z: Tensor, target: Tensor, classes: Classes, terms: Terms, out: Tensor) -> None: ...
+
+
+class LinearCrossEntropy(Protocol):
+    def exp_product(self, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, classes: Classes,
+                    E: Tensor | None, live: Tensor | None) -> Statistics: ...
+    def fold_target(self, E: Tensor, target: Tensor, classes: Classes, stats: Statistics,
+                    terms: Terms) -> Tensor: ...
+    def gradient_product(self, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor,
+                         classes: Classes, terms: Terms, out: Tensor) -> None: ...
+
+
+class LabelReader(Protocol):
+    def read(self, target: Tensor, vocab: int, ignore_index: int, excluded: int | None,
+             sort: bool) -> Labels: ...
+
+
+class Scaling(Protocol):
+    def scale_rows(self, x: Tensor, scale: Tensor, out: Tensor) -> Tensor: ...
+    def scale_in_place(self, x: Tensor, factor: Tensor) -> Tensor: ...
+# fmt: on
