@@ -19,6 +19,7 @@ nav:
       - Numerics and limits: numerics.md
       - Benchmarks: benchmarks.md
       - Commands: commands.md
+      - Glossary: glossary.md
   - API:
       - Layers: api/layers.md
       - Losses: api/losses.md

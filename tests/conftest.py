@@ -31,8 +31,8 @@ def spare_the_gpu():
         torch.cuda.empty_cache()
 
 
-def _use(twin):
-    if twin == "reference":
+def _use(code):
+    if code == "reference":
         name, device = "reference", "cpu"
     elif not HAS_TRITON:
         pytest.skip("needs Triton")
@@ -44,7 +44,7 @@ def _use(twin):
 
 @pytest.fixture(params=["reference", "kernel"])
 def device(request):
-    """Runs a test on both twins, and gives the device for its tensors.
+    """Runs a test on the reference and on the Triton kernels, and gives the device for its tensors.
 
     The kernel is compiled where there is a GPU, and interpreted elsewhere.
     """
@@ -53,5 +53,5 @@ def device(request):
 
 @pytest.fixture
 def kernel_device():
-    """As `device`, for the Triton twin alone."""
+    """As `device`, for the Triton kernels alone."""
     yield from _use("kernel")

@@ -32,7 +32,7 @@ def normalise(x: Tensor, v: Variant) -> tuple[Tensor, Tensor]:
 
 
 def rounded(x_hat: Tensor, x: Tensor, v: Variant) -> Tensor:
-    """x̂ as the weight meets it."""
+    """x̂, rounded to the dtype of x if `round_before_weight` asks for that."""
     return x_hat.to(x.dtype).to(x_hat.dtype) if v.round_before_weight else x_hat
 
 

@@ -189,6 +189,7 @@ def chain(stats: Statistics, d: Slopes, classes: Classes) -> Terms:
 # The names that release 0.1.0 gave these fields.
 for _kind, _aliases in (
     (Statistics, {"rest": "other_sum", "picked": "u_target", "barred": "z_excluded"}),
+    (Wanted, {"barred": "z_excluded"}),
     (Terms, {"tilt": "entropy", "flat": "uniform", "spike": "max_grad", "spike_at": "max_class"}),
 ):
     for _old, _new in _aliases.items():

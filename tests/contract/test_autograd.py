@@ -35,7 +35,7 @@ def test_the_kernel_agrees_with_the_reference_and_writes_all_its_outputs(kernel_
     results = torch.promote_types(dtype, torch.float32) if op.is_loss else dtype
     n = len(got) - len(leaves(inputs))
     assert [x.dtype for x in got] == [results] * n + [dtype] * len(leaves(inputs))
-    # Each twin is within a few roundings of the truth, and sharper tests hold each to that.
+    # Each backend is within a few roundings of the truth, and sharper tests hold each to that.
     rounding = max(torch.finfo(dtype).eps, 1e-6 if dtype == torch.float32 else 1e-13)
     for ours, theirs in zip(got, want, strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=4 * rounding * theirs.abs().max().item())

@@ -47,7 +47,7 @@ def test_one_graph_serves_every_length_with_the_same_bits(kernel_device, op):
 
 @pytest.mark.slow
 @every_op
-def test_inductor_on_both_twins(device, op):
+def test_inductor_on_both_backends(device, op):
     check_compiled(op, device, "inductor")
 
 

@@ -1,62 +1,88 @@
 """The shape of the code: twins that match, and imports that point one way."""
 
 import ast
-import importlib
 import inspect
 import subprocess
 import sys
-from operator import attrgetter
 from pathlib import Path
 
 import pytest
 
+from gradbook.backends import Implementation, implementation
+
 ROOT = Path(__file__).parents[2]
 
-TWINS = {
-    "rms_norm": ["forward", "backward"],
-    "rope": ["forward", "backward"],
-    "rms_norm_rope": ["forward", "backward"],
-    "glu": ["forward", "backward"],
-    "logsumexp": ["forward", "backward"],
-    "cross_entropy": ["forward", "backward"],
-    "linear_cross_entropy": ["exp_product", "fold_target", "gradient_product"],
-    "labels": ["read"],
-    "loss": ["Loss.value", "Loss.terms"],
-    "scaling": ["scale_rows", "scale_in_place"],
+TWINS = {name: kind for name, kind in Implementation.__annotations__.items() if name != "Loss"}
+
+# Each part may import those before it, and the libraries beside it.
+LAYERS = {
+    "gradbook_reference": (),
+    "gradbook.runtime": ("triton", "numpy"),
+    "gradbook.fused": ("triton",),
+    "gradbook.backends": (),
+    "gradbook.head": (),
+    "gradbook.ops": (),
 }
+TOOLS = ("gradbook.lab", "gradbook.bench", "gradbook.verify")
 
 
-@pytest.mark.parametrize("module", TWINS)
-def test_twins_have_the_same_signatures(module):
+@pytest.mark.parametrize("module", [*TWINS, "Loss"])
+def test_a_twin_has_the_signature_of_its_reference(module):
     pytest.importorskip("triton")
-    reference, fused = (
-        importlib.import_module(f"{p}.{module}") for p in ("gradbook_reference", "gradbook.fused")
-    )
-    for name in TWINS[module]:
-        assert inspect.signature(attrgetter(name)(fused)) == inspect.signature(attrgetter(name)(reference))
-
-
-def imports(folder):
-    for path in (ROOT / folder).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield node.module
-
-
-@pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [
-        ("reference/gradbook_reference", ()),
-        ("kernels/gradbook/fused", ("gradbook.fused", "triton", "numpy")),
-        ("kernels/gradbook/ops", ("gradbook.ops", "gradbook.backends")),
-    ],
-)
-def test_imports_point_one_way(folder, allowed):
-    names = {name for name in imports(folder) if name.split(".")[0] not in sys.stdlib_module_names}
+    reference, twin = (getattr(implementation(fused), module) for fused in (False, True))
+    names = [name for name in vars(TWINS.get(module, twin)) if not name.startswith("_")]
     assert names
-    assert not {name for name in names if not name.startswith(("torch", "gradbook_reference", *allowed))}
+    for name in names:
+        assert getattr(twin, name).__module__.startswith("gradbook.fused")
+        assert inspect.signature(getattr(twin, name)) == inspect.signature(getattr(reference, name))
+
+
+def sources(part):
+    stem = ROOT / ("reference" if part == "gradbook_reference" else "kernels") / part.replace(".", "/")
+    paths = list(stem.rglob("*.py")) if stem.is_dir() else [stem.with_suffix(".py")]
+    return [path.read_text(encoding="utf-8") for path in paths]
+
+
+def imports(part):
+    """The full name of everything that a package or a module imports, the standard library aside."""
+    names = set()
+    for node in (node for source in sources(part) for node in ast.walk(ast.parse(source))):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "a relative import would escape this check"
+            names |= {f"{node.module}.{alias.name}" for alias in node.names}
+    return {name for name in names if name.split(".")[0] not in sys.stdlib_module_names}
+
+
+def within(names, parts):
+    return {name for name in names if any(f"{name}.".startswith(f"{part}.") for part in parts)}
+
+
+@pytest.mark.parametrize("part", LAYERS)
+def test_imports_point_one_way(part):
+    names, below = imports(part), list(LAYERS)[: list(LAYERS).index(part) + 1]
+    assert names
+    assert names - within(names, ["torch", *below, *LAYERS[part]]) == set()
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_each_tool_uses_measure_and_no_other_tool(tool):
+    assert within(imports(tool), set(TOOLS) - {tool}) == set()
+    assert within(imports(tool), ["gradbook.measure"])
+
+
+def test_measure_uses_no_tool():
+    assert within(imports("gradbook.measure"), TOOLS) == set()
+
+
+@pytest.mark.parametrize("part", ["gradbook.nn", "gradbook.plain", "gradbook.hf", "gradbook.parallel"])
+def test_the_library_uses_no_tool(part):
+    assert within(imports(part), [*TOOLS, "gradbook.measure"]) == set()
+
+
+def test_the_reference_has_no_cuda_code():
+    assert not [source for source in sources("gradbook_reference") if "cuda" in source]
 
 
 def test_importing_gradbook_and_running_the_reference_needs_torch_alone():

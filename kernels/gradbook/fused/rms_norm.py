@@ -22,7 +22,7 @@ ROOMY = tl.constexpr(8192)  # the widest row beside which backward can keep the 
 
 @triton.jit
 def load_weight(W, cols, n_cols, like):
-    """A copy for each row of the tile `like`. Given one row, the compiler shuffles whole tiles to meet it."""
+    """The weight, loaded for each row of the tile `like`: broadcasting one row would cost a shuffle."""
     return tl.load(tl.broadcast_to(W + cols, like.shape), cols < n_cols, other=0.0).to(like.dtype)
 
 
@@ -53,7 +53,7 @@ def backward_kernel(
     X, RSTD, DY, DTOTAL, DX, W, PARTIAL_DW, n_rows, n_cols, weight_offset,
     ROUND_BEFORE_WEIGHT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes every so-manyth tile of rows, and keeps its own share of dw in registers."""
+    """Programs take the tiles of rows in turn, and each keeps its partial sum of dw in registers."""
     program, programs = tl.program_id(0), tl.num_programs(0)
     cols = tl.arange(0, COLS)[None, :]
     dw = tl.zeros((ROWS, COLS), RSTD[0].dtype.element_ty)
@@ -66,7 +66,7 @@ def backward_kernel(
         rstd = load(RSTD, rows, 0, rows < n_rows)
         x_hat = load(X, rows, cols, mask) * rstd  # (eq: x-hat)
         dy = load(DY, rows, cols, mask)
-        x_met = rounded(x_hat, DY) if ROUND_BEFORE_WEIGHT else x_hat  # as the weight met it
+        x_met = rounded(x_hat, DY) if ROUND_BEFORE_WEIGHT else x_hat  # what forward multiplied by w
         if PARTIAL_DW is not None and COLS > ROOMY:  # first, which frees the registers of dy
             dw += dy * x_met  # (eq: dw)
         if DX is not None:
@@ -116,7 +116,7 @@ def forward_tile(n_cols: int, itemsize: int, gpu: Card) -> Tile:
 def backward_tile(n_cols: int, itemsize: int, inputs: int, gpu: Card) -> tuple[Tile, int, int]:
     """The tile; the stages of the loop's pipeline; and the most programs to start.
 
-    Memory is busiest with about 52 KiB of loads in flight on each processor. Given aligned rows and enough
+    Memory is busiest with about 52 KiB of loads in flight on each SM. Given aligned rows and enough
     shared memory, one program does that by fetching the tiles of its next `stages - 1` turns.
     """
     aligned = n_cols % 16 == 0 and itemsize < 8

@@ -29,7 +29,7 @@ from gradbook_reference.precision import compute_dtype
 from gradbook_reference.rms_norm_rope import Variant
 
 TILE = 512  # elements for a warp: half of RoPE's, since each needs more registers here
-WARPS = 8  # on each processor in backward, each fetching the tiles of its next two turns
+WARPS = 8  # on each SM in backward, each fetching the tiles of its next two turns
 
 
 @triton.jit
@@ -85,7 +85,7 @@ def backward_tiles(
     n_heads: tl.constexpr, ROUND: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     COLUMN_PER_PAIR: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """One group of heads of every so-manyth tile of tokens. The program's share of dw stays in registers."""
+    """One group of heads, for this program's tiles of tokens. Its partial sum of dw stays in registers."""
     heads, first = block(group, HEADS)[None, :, None], block(0, TOKENS)[:, None, None]
     dtype: tl.constexpr = tl.float64 if X[0].dtype.element_ty == tl.float64 else tl.float32
     w1, w2 = load_weight(W, first, heads, offset, dtype, PAIRS, INTERLEAVED)

@@ -20,7 +20,7 @@ GROUP = tl.constexpr(16)  # rows of tiles that advance together, so that the cac
 
 
 def is_tuned(x: Tensor) -> bool:
-    """Whether the product is as fast as the library's on x's card. The interpreter follows that card."""
+    """Whether this matmul is as fast as cuBLAS on x's card. The interpreter uses the H100's settings."""
     return x.element_size() == 2 and card(x).arch in ("sm90", INTERPRETER.arch)
 
 
@@ -54,7 +54,7 @@ def _describe(x: Tensor | None, rows: int, cols: int) -> TensorDescriptor | None
 
 
 class _NoMemory:
-    """Stands for a fake tensor, whose address cannot be asked for."""
+    """Replaces a fake tensor, which has no address, in a descriptor."""
 
     def __init__(self, x: Tensor) -> None:
         self.dtype = x.dtype

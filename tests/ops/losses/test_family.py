@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import gradbook as gb
 from gradbook_reference import cross_entropy, linear_cross_entropy
+from gradbook_reference.loss import Options, unsupported
 
 DTYPES = st.sampled_from([torch.float64, torch.float64, torch.float32, torch.bfloat16, torch.float16])
 # The largest error as a share of the largest value, for a result that is rounded once to that dtype.
@@ -233,6 +234,14 @@ def test_l2warp_pulls_on_the_largest_raw_logit_of_every_row(device):
     assert plain == warped
     pull = torch.autograd.grad(3 * warped, z)[0] - torch.autograd.grad(3 * plain, z)[0]
     torch.testing.assert_close(pull.cpu(), 3 * 0.1 / 2 * torch.tensor([[0, 50.0, 0], [4.0, 0, 0]]))
+
+
+def test_an_option_that_is_not_listed_is_not_supported():
+    options = Options(z_loss=0.1, softcap=30.0, excluded_class=0)
+    assert unsupported(Options(), ()) is None
+    assert unsupported(options, ("softcap", "excluded_class")) == "z_loss"
+    assert unsupported(options, ("softcap", "z_loss")) == "excluded_class"
+    assert unsupported(options, ("softcap", "z_loss", "excluded_class")) is None
 
 
 def test_the_fast_path_refuses_what_it_cannot_do():

@@ -311,7 +311,7 @@ def test_the_upstream_factor_reaches_every_gradient(device, factor):
 
 
 def test_a_long_sum_over_blocks_in_a_16_bit_dx():
-    # Each of 512 blocks adds 1/512, and a bfloat16 sum would stop at 1/2. Both twins share this loop.
+    # Each of 512 blocks adds 1/512, and a bfloat16 sum would stop at 1/2. Both backends share this loop.
     x, weight = leaf([[0.0]], "cpu", torch.bfloat16), torch.ones(8192, 1, dtype=torch.bfloat16)
     weight[0] = 0
     gb.linear_cross_entropy(x, weight, torch.tensor([0]), workspace_bytes=64).backward()
