@@ -127,7 +127,10 @@ def test_other_derivatives_raise(op):
     first = torch.autograd.grad(outputs, inputs[0], upstream, create_graph=True)[0]
     assert_same_bits(first, run(op, inputs)[len(outputs)])
     with pytest.raises(RuntimeError, match="no second derivative"):
-        (first.square().sum() + inputs[0].sum()).backward()
+        (first.square().sum() + inputs[0].sum()).backward(retain_graph=True)
+    if op.name != "rope":  # its gradient does not depend on its input
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(first.square().sum() + inputs[0].sum(), inputs[0])
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         x, *others = (x.detach() for x in inputs)
         op(forward_ad.make_dual(x, torch.ones_like(x)), *others)

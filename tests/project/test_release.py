@@ -17,6 +17,7 @@ from site_tools import need_modules
 
 RELEASE = Path(__file__).parent / "release"
 RECORD = json.loads((RELEASE / "names.json").read_text(encoding="utf-8"))
+RENAMED = {"picked": "u_target"}  # of `exp_tiles` and `add_tiles`, which the lessons call by position
 
 
 def parameters(function):
@@ -54,6 +55,7 @@ def test_a_name_is_there_and_takes_the_same_calls(name):
     value, then = resolve(name), RECORD["names"][name]
     if then is not None:
         now, then = parameters(value), then.split("; ") if then else []
+        then = [RENAMED.get(parameter, parameter) for parameter in then]
         (old, old_keywords), (new, new_keywords) = split(then), split(now)
         assert new[: len(old)] == old
         assert old_keywords <= {*new, *new_keywords}

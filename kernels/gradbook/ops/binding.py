@@ -38,6 +38,8 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
 
     Attributes:
         differentiable: How many of the outputs, from the first, carry a gradient.
+        attached: How many of the outputs, from the last, stay in the graph although backward ignores their
+            gradients. An op that saves none of its inputs needs this, so that a second derivative raises.
         saves_on_host: Whether forward hands backward a CPU tensor. The compiler then keeps the op out of the
             CUDA graphs that it records itself, which hold tensors of one device alone.
         reuses_buffers: Whether forward writes its matmuls into a workspace. Selective checkpointing would
@@ -45,6 +47,7 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
     """
 
     differentiable: ClassVar[int] = 1
+    attached: ClassVar[int] = 0
     saves_on_host: ClassVar[bool] = False
     reuses_buffers: ClassVar[bool] = False
 
@@ -109,8 +112,8 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         ctx.settings, tensors = s, self._outputs.flatten(outputs)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*self._saved.flatten(self.save(inputs, outputs)))
-        if len(tensors) > self.differentiable:
-            ctx.mark_non_differentiable(*[x for x in tensors[self.differentiable :] if x is not None])
+        if constants := tensors[self.differentiable : len(tensors) - self.attached]:
+            ctx.mark_non_differentiable(*[x for x in constants if x is not None])
         return tensors
 
     def _differentiate(

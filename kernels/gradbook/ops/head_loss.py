@@ -111,6 +111,7 @@ class _Precomputing(Op[LossSettings, Inputs, Outputs, Gradients]):
     """Forward makes the gradients, for an upstream gradient of 1, and saves them. Backward scales them."""
 
     reuses_buffers = True
+    attached = len(Gradients._fields)
 
     def save(self, inputs: Inputs, outputs: Outputs) -> Gradients:
         return outputs.early
@@ -127,7 +128,7 @@ class _Precomputing(Op[LossSettings, Inputs, Outputs, Gradients]):
                 x.clone(memory_format=torch.contiguous_format) if copy else x.contiguous(), grad.loss
             )
 
-        return [None if x is None else finish(x) for x in saved]
+        return [None if x is None else finish(x.detach()) for x in saved]
 
 
 class _PrecomputedLoss(_Precomputing[Precomputed]):

@@ -254,15 +254,17 @@ def test_the_loss_can_be_added_to_in_place(device, reduction):
         assert torch.autograd.grad(loss.sum(), weight)[0].flatten().tolist() == pytest.approx([0.5, 1.5])
 
 
-def test_a_weight_changed_before_backward_is_noticed(device, how):
-    weight = leaf(torch.randn(3, 8), device)
-    loss = gb.linear_cross_entropy(
-        torch.ones(1, 8, device=device), weight, torch.tensor([0], device=device), **how
-    )
+def test_a_weight_changed_before_backward_gives_no_wrong_gradient(device, how):
+    x, weight, target = leaf(torch.ones(1, 8), device), leaf(torch.randn(3, 8), device), torch.tensor([0])
+    first, loss = (gb.linear_cross_entropy(x, weight, target.to(device), **how) for _ in range(2))
+    want = torch.autograd.grad(first, (x, weight))
     with torch.no_grad():
-        weight += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+        weight *= 2
+    if how["schedule"] == "precompute":  # forward has made the gradients already
+        torch.testing.assert_close(torch.autograd.grad(loss, (x, weight)), want, rtol=0, atol=0)
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 def test_a_row_wider_than_the_references_slab():
