@@ -198,9 +198,8 @@ class GatedMLP(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for kind in ("weight", "bias"):
             if (packed := state_dict.pop(f"{prefix}gate_up_proj.{kind}", None)) is not None:
-                state_dict[f"{prefix}gate_proj.{kind}"], state_dict[f"{prefix}up_proj.{kind}"] = packed.chunk(
-                    2
-                )
+                gate, up = packed.chunk(2)
+                state_dict[f"{prefix}gate_proj.{kind}"], state_dict[f"{prefix}up_proj.{kind}"] = gate, up
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

@@ -1,6 +1,6 @@
 """The Triton twins of `gradbook_reference`, and the device functions and tile shapes that they share.
 
-A twin has its reference's module name, function name and signature: see `gradbook_reference.protocols`.
+A twin has the module name, function name and signature of its reference, whose docstring serves both.
 On CPU tensors the kernels run in Triton's interpreter. Importing any module here imports Triton.
 """
 

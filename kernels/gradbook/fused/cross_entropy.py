@@ -51,14 +51,9 @@ def statistics_kernel(
     here = (y >= 0) & (y < width)
     z_y = upcast(tl.load(at(Z, row, y, strides), here, 0))
     u_target = tl.where(here, scale_and_cap(z_y, classes.scale, classes.cap), -INF)  # (eq: u-target)
-    top, other_sum = u_target, tl.zeros_like(u_target)
-    total, moment, best, z_excluded, argmax = (
-        other_sum,
-        other_sum,
-        other_sum - INF,
-        other_sum - INF,
-        tl.zeros_like(y),
-    )
+    zero = tl.zeros_like(u_target)
+    top, other_sum = u_target, zero
+    total, moment, best, z_excluded, argmax = zero, zero, zero - INF, zero - INF, tl.zeros_like(y)
     lane = tl.arange(0, BLOCK)[None, :]
     for start in range(0, width, BLOCK):
         col, allowed = start + lane, lane < width - start
@@ -124,7 +119,6 @@ def gradient_kernel(
 
 
 def forward(z: Tensor, target: Tensor, classes: Classes, wanted: Wanted) -> Statistics:
-    """Each row's statistics. Those of an ignored row mean nothing, apart from its raw logits' maximum."""
     stats = Statistics.empty(z, wanted)
     grid, settings = along_rows(z)
     launch(statistics_kernel, grid, z)(z, target, stats, classes, *z.shape, z.stride(), **settings)
@@ -132,7 +126,6 @@ def forward(z: Tensor, target: Tensor, classes: Classes, wanted: Wanted) -> Stat
 
 
 def backward(z: Tensor, target: Tensor, classes: Classes, terms: Terms, out: Tensor) -> None:
-    """Write dL/dz to `out`, which may be z itself."""
     grid, settings = over_tiles(z)
     launch(gradient_kernel, grid, z)(
         z, target, out, classes, terms, *z.shape, z.stride(), out.stride(), **settings

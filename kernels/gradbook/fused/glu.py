@@ -139,7 +139,6 @@ def forward(
     gate_cap: float = 4.0,
     up_cap: float | None = 25.0,
 ) -> Tensor:
-    """h, in the dtype of gate."""
     gate, up = unpack(gate, up)
     h = torch.empty_like(gate)
     _run(forward_kernel, (gate, up, h), activation, gate_cap, up_cap)
@@ -156,10 +155,6 @@ def backward(
     needs: Sequence[bool] = (True, True),
     h_out: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """dgate and dup, each None unless `needs` asks for it. Packed: the packed gradient, and None.
-
-    `h_out`, if given, is filled with the forward value. It may be `dh` itself.
-    """
     gradients, (dgate, dup) = empty_gradients(gate, up, needs)
     _run(backward_kernel, (*unpack(gate, up), dh, dgate, dup, h_out), activation, gate_cap, up_cap)
     return gradients

@@ -52,7 +52,6 @@ def read_kernel(TARGET, out, n_tokens, stride, vocab, ignore_index, excluded, BL
 
 
 def read(target: Tensor, vocab: int, ignore_index: int, excluded: int | None, sort: bool) -> Labels:
-    """`target` is [tokens], in int64. `sort` asks for the last two fields."""
     (n_tokens,), new = target.shape, target.new_empty
     if n_tokens > LONE_TOKENS:
         return reference.read(target, vocab, ignore_index, excluded, sort)

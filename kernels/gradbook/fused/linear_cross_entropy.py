@@ -149,10 +149,6 @@ def exp_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, classes: Classes, E: Tensor | None,
     live: Tensor | None = None,
 ) -> Statistics:  # fmt: skip
-    """Each row's statistics. E, if given, gets exp(u − top) times the cap's slope, and 0 at the target.
-
-    Only the first `live` rows need a result.
-    """
     n_rows, (width, hidden) = len(x), weight.shape
     stats, operand_strides = Statistics.empty(x, Wanted()), (x.stride(), weight.stride())
     grid, settings = along_rows(x)
@@ -174,7 +170,6 @@ def exp_product(
 
 
 def fold_target(E: Tensor, target: Tensor, classes: Classes, stats: Statistics, terms: Terms) -> Tensor:
-    """Write the target's entry of E, and return the row scales for which dL/dz = diag(scale) · E."""
     scale, rows = stats.top.new_empty(len(E)), 256
     launch(fold_target_kernel, (ceil_div(len(E), rows),), E)(
         E, target, scale, classes, stats, terms, len(E), E.stride(), ROWS=rows
@@ -191,6 +186,5 @@ def gradient_product(
     terms: Terms,
     out: Tensor,
 ) -> None:
-    """The product again, with an epilogue that writes the finished dL/dz, for terms known already."""
     grid, operands, settings = tiled_product.arguments(x, weight, out)
     launch(gradient_tiles_kernel, grid, x)(*operands, bias, target, classes, terms, **settings)

@@ -55,7 +55,6 @@ def backward_kernel(
 
 
 def forward(x: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's logsumexp, and the two numbers it is made of: top = max u and total = Σ exp(u − top)."""
     lse, top, total = (x.new_empty(len(x), dtype=compute_dtype(x.dtype)) for _ in range(3))
     grid, settings = along_rows(x)
     launch(forward_kernel, grid, x)(x, lse, top, total, *x.shape, x.stride(), scale, cap, **settings)
@@ -63,7 +62,6 @@ def forward(x: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor,
 
 
 def backward(dy: Tensor, x: Tensor, top: Tensor, total: Tensor, scale: float, cap: float | None) -> Tensor:
-    """dx = dy · softmax(u) · du/dx. A row that is all −∞ gets 0."""
     dx = x.new_empty(x.shape)
     grid, settings = over_tiles(x)
     launch(backward_kernel, grid, x)(

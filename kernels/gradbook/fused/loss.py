@@ -93,7 +93,6 @@ class Loss(reference.Loss):
     """One batch's loss."""
 
     def value(self, stats: Statistics, rows: slice | Tensor = EVERY_TOKEN) -> Tensor:
-        """The loss, reduced. `stats` are those of the tokens `rows`, which include all that count."""
         (n_rows,), reduce = stats.top.shape, self.options.reduction != "none"
         if unsupported(self.options, VALUE_OPTIONS) or n_rows > LONE_TOKENS:
             return super().value(stats, rows)
@@ -106,7 +105,6 @@ class Loss(reference.Loss):
         return loss
 
     def terms(self, stats: Statistics, upstream: Tensor | None, rows: slice | Tensor = EVERY_TOKEN) -> Terms:
-        """The gradient's terms for the tokens `rows`. An upstream gradient of None stands for 1."""
         if unsupported(self.options, TERMS_OPTIONS):
             return super().terms(stats, upstream, rows)
         top, size = stats.top, 256

@@ -157,7 +157,6 @@ def forward(
     round_before_weight: bool = False,
     residual: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """y; rstd, of shape [..., 1]; and total = x + residual, which is None without a residual."""
     *leading, n_cols = x.shape
     y, total, normalised = torch.empty_like(x), None, x
     if residual is not None:
@@ -184,10 +183,6 @@ def backward(
     dtotal: Tensor | None = None,
     needs: Sequence[bool] = (True, True),
 ) -> tuple[Tensor | None, Tensor | None]:
-    """dx and dw, each None unless `needs` asks for it.
-
-    After a residual add, `x` is the total and `dtotal` its upstream gradient. Both addends then get dx.
-    """
     n_rows, n_cols = rstd.numel(), x.shape[-1]
     gpu = card(x)
     (rows, cols, warps), stages, most = backward_tile(n_cols, x.itemsize, 2 if dtotal is None else 3, gpu)

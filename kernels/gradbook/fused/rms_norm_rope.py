@@ -162,7 +162,6 @@ def _plan(
 def forward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, v: Variant
 ) -> tuple[Tensor, Tensor]:
-    """q and k normalised and turned, in new tensors that keep their order in memory."""
     q_out, k_out, d = torch.empty_like(q), torch.empty_like(k), v.heads_dim
     tiles, groups, common, warps = _plan(q, cos, sin, v, q.shape[d], k.shape[d])
     launch(forward_kernel, (tiles * sum(groups),), q)(
@@ -179,10 +178,6 @@ def backward(
     v: Variant,
     needs: Sequence[bool] = (True, True, True, True),
 ) -> list[Tensor | None]:
-    """The gradients of q, k and their weights. `inputs` are forward's six.
-
-    Each is None unless `needs` asks for it and its upstream gradient is there.
-    """
     (q, k, q_weight, k_weight, cos, sin), d = inputs, v.heads_dim
     dq, dk, dq_weight, dk_weight = grads = [
         torch.empty_like(x) if need and dy is not None else None

@@ -168,7 +168,6 @@ def forward(
     heads_dim: int = 1,
     rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """q and k turned, in new tensors that keep their order in memory."""
     q_out, k_out = torch.empty_like(q), torch.empty_like(k)
     _run(q, k, q_out, k_out, cos, sin, interleaved, heads_dim, rotary_dim, transpose=False)
     return q_out, k_out
@@ -184,7 +183,6 @@ def backward(
     rotary_dim: int | None = None,
     swapped: bool | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
-    """dq and dk, each None if its upstream gradient is. `swapped` sets their order: see `empty_gradient`."""
     dq = None if dq_out is None else empty_gradient(dq_out, swapped)
     dk = None if dk_out is None else empty_gradient(dk_out, swapped)
     _run(dq_out, dk_out, dq, dk, cos, sin, interleaved, heads_dim, rotary_dim, transpose=True)

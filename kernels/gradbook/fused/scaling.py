@@ -32,14 +32,12 @@ def scale_in_place_kernel(X, FACTOR, size, BLOCK: tl.constexpr):
 
 
 def scale_rows(x: Tensor, scale: Tensor, out: Tensor) -> Tensor:
-    """out = diag(scale) · x. Returns `out`."""
     grid, settings = over_tiles(x)
     launch(scale_rows_kernel, grid, x)(x, scale, out, *x.shape, x.stride(), out.stride(), **settings)
     return out
 
 
 def scale_in_place(x: Tensor, factor: Tensor) -> Tensor:
-    """x *= factor, for a contiguous x. `x.mul_(factor)` might round the factor to x's dtype first."""
     block, gpu = 8192, card(x)
     grid = (min(ceil_div(x.numel(), block), 16 * gpu.processors),)
     launch(scale_in_place_kernel, grid, x)(x, factor, x.numel(), BLOCK=block, num_warps=256 // gpu.warp)

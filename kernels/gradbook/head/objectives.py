@@ -13,6 +13,7 @@ class GeneralPath:
     """A cuBLAS matmul writes the logits, then the two kernels of `cross_entropy` pass over them."""
 
     stores_logits = True
+    merge = staticmethod(merge)
 
     def __init__(self, code: Implementation, dtype: torch.dtype, classes: Classes, wanted: Wanted) -> None:
         self.code, self.dtype, self.classes, self.wanted = code, dtype, classes, wanted
@@ -29,9 +30,6 @@ class GeneralPath:
     def scaled(self, x: Tensor, scale: Tensor | None, out: Tensor | None = None) -> Tensor:
         return x if out is None else out.copy_(x)
 
-    def merge(self, a: Statistics, b: Statistics) -> Statistics:
-        return merge(a, b)
-
     def gradient(self, piece: Piece, terms: Terms, out: Tensor) -> None:
         logits(*piece.head, out=out)
         self.code.cross_entropy.backward(out, piece.target, _of(piece, self.classes), terms, out)
@@ -41,6 +39,7 @@ class FastPath:
     """Our own matmul takes exp in its epilogue, so nothing passes over the logits. No optional statistics."""
 
     stores_logits = False
+    merge = staticmethod(merge)
 
     def __init__(self, code: Implementation, dtype: torch.dtype, classes: Classes) -> None:
         self.kernels, self.scaling = code.linear_cross_entropy, code.scaling
@@ -55,9 +54,6 @@ class FastPath:
     def scaled(self, x: Tensor, scale: Tensor | None, out: Tensor | None = None) -> Tensor:
         assert scale is not None
         return self.scaling.scale_rows(x, scale, x.new_empty(x.shape) if out is None else out)
-
-    def merge(self, a: Statistics, b: Statistics) -> Statistics:
-        return merge(a, b)
 
     def gradient(self, piece: Piece, terms: Terms, out: Tensor) -> None:
         self.kernels.gradient_product(*piece.head, piece.target, _of(piece, self.classes), terms, out)

@@ -79,13 +79,9 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         return _from_list(self._backward_op(*map(list, lists), *self._settings.flatten(s)))
 
     def __init__(
-        self,
-        name: str,
-        settings: type[Settings],
-        inputs: type[Inputs],
-        outputs: type[Outputs],
+        self, name: str, settings: type[Settings], inputs: type[Inputs], outputs: type[Outputs],
         saved: type[Saved],
-    ) -> None:
+    ) -> None:  # fmt: skip
         self.name = name
         self._settings, self._inputs = Layout(settings), Layout(inputs)
         self._outputs, self._saved = Layout(outputs), Layout(saved)
@@ -159,9 +155,8 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
 
         def run_backward(backward: Callable[..., Tensors], *args: Any) -> list[Tensor]:
             needs, saved, grads, *options = args
-            return _to_list(
-                backward(settings(options), *self._backward_arguments(needs, saved, grads)), grads
-            )
+            arguments = self._backward_arguments(needs, saved, grads)
+            return _to_list(backward(settings(options), *arguments), grads)
 
         def define(name: str, arguments: str, run: Any, real: Any, fake: Any) -> Any:
             op = torch.library.custom_op(

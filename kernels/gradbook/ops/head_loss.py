@@ -1,13 +1,14 @@
 """The fused head's loss under each schedule, bound to autograd."""
 
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradbook.backends import implementation
 from gradbook.head.loops import Head, Needs
-from gradbook.ops.binding import Flags, Op, Tensors, graph_is_retained
+from gradbook.ops.binding import Flags, Op, Outputs, Tensors, graph_is_retained
 from gradbook.ops.head import HeadSettings, Run, fake_gradients
 from gradbook.ops.loss_checks import Weights, checked_labels, saved_labels
 from gradbook.ops.loss_outputs import NO_REPORT, LossOutputs, fake_outputs, loss_outputs
@@ -73,38 +74,35 @@ def _precompute(s: LossSettings, inputs: Inputs, wanted: Wanted) -> tuple[Loss, 
     return loss, run, *run.precompute(objective, lambda stats, rows: loss.terms(stats, None, rows), s.early)
 
 
-class RecomputedLoss(Op[Any, Inputs, LossOutputs, Saved]):
+class Recomputing(Op[Any, Inputs, Outputs, Saved]):
     """Forward keeps each token's statistics. Backward makes the logits again."""
 
     saves_on_host = True  # the count of tokens
     reuses_buffers = True
 
+    def save(self, inputs: Inputs, outputs: Any) -> Saved:
+        return Saved(inputs.head, outputs.target, inputs.weights, outputs.n_counted, outputs.stats)
+
+    def fake_backward(self, s: Any, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
+        return fake_gradients(saved.head, needs.head)
+
+
+class RecomputedLoss(Recomputing[LossOutputs]):
     def forward(self, s: LossSettings, inputs: Inputs) -> LossOutputs:
         loss, run = _start(s, inputs)
         stats = run.statistics(run.objective(loss.classes, s.options.wanted))
         return loss_outputs(loss, stats, run.count_to_save())
 
-    def save(self, inputs: Inputs, outputs: LossOutputs) -> Saved:
-        return Saved(inputs.head, outputs.target, inputs.weights, outputs.n_counted, outputs.stats)
-
     def backward(self, s: LossSettings, needs: Flags, saved: Saved, grad: LossOutputs) -> Tensors:
         labels = saved_labels(s.head.fused, saved.target, s.head.sorts)
-        loss, run = (
-            _loss(s, saved.head, labels, saved.weights),
-            Run(s.head, saved.head, labels, saved.n_counted),
-        )
+        loss = _loss(s, saved.head, labels, saved.weights)
+        run = Run(s.head, saved.head, labels, saved.n_counted)
         terms = loss.terms(saved.stats, grad.loss)
-        return run.gradients(run.objective(loss.classes, Wanted()), terms, Needs(*needs.head))
+        return run.gradients(run.objective(loss.classes), terms, Needs(*needs.head))
 
     def fake_forward(self, s: LossSettings, inputs: Inputs) -> LossOutputs:
         n_counted = inputs.target.new_empty((), device="cpu")
         return fake_outputs(s.options, inputs.head.hidden, inputs.target, n_counted)
-
-    def fake_backward(self, s: LossSettings, needs: Flags, saved: Saved, grad: LossOutputs) -> Tensors:
-        return fake_gradients(saved.head, needs.head)
-
-
-Outputs = TypeVar("Outputs", Precomputed, PrecomputedWithStats)
 
 
 class _Precomputing(Op[LossSettings, Inputs, Outputs, Gradients]):
@@ -113,22 +111,17 @@ class _Precomputing(Op[LossSettings, Inputs, Outputs, Gradients]):
     reuses_buffers = True
     attached = len(Gradients._fields)
 
-    def save(self, inputs: Inputs, outputs: Outputs) -> Gradients:
+    def save(self, inputs: Inputs, outputs: Any) -> Gradients:
         return outputs.early
 
-    def traced_backward(self, s: LossSettings, needs: Flags, saved: Gradients, grad: Outputs) -> Tensors:
+    def traced_backward(self, s: LossSettings, needs: Flags, saved: Gradients, grad: Any) -> Tensors:
         return reference.backward(grad.loss, saved)
 
-    def eager_backward(self, s: LossSettings, needs: Flags, saved: Gradients, grad: Outputs) -> Tensors:
+    def eager_backward(self, s: LossSettings, needs: Flags, saved: Gradients, grad: Any) -> Tensors:
         """A scaled copy would double dW's memory, so a graph's last backward scales the saved tensors."""
         scale, copy = implementation(s.head.fused).scaling.scale_in_place, graph_is_retained()
-
-        def finish(x: Tensor) -> Tensor:
-            return scale(
-                x.clone(memory_format=torch.contiguous_format) if copy else x.contiguous(), grad.loss
-            )
-
-        return [None if x is None else finish(x.detach()) for x in saved]
+        own = partial(Tensor.clone, memory_format=torch.contiguous_format) if copy else Tensor.contiguous
+        return [None if x is None else scale(own(x.detach()), grad.loss) for x in saved]
 
 
 class _PrecomputedLoss(_Precomputing[Precomputed]):
@@ -145,9 +138,8 @@ class _PrecomputedLoss(_Precomputing[Precomputed]):
 class _LossWithStats(_Precomputing[PrecomputedWithStats]):
     def forward(self, s: LossSettings, inputs: Inputs) -> PrecomputedWithStats:
         loss, run, stats, early = _precompute(s, inputs, token_stats.WANTED)
-        report = token_stats.values(
-            run.tokens.spread_all(stats), loss.target, loss.classes, len(run.head.weight)
-        )
+        vocab = len(inputs.head.weight)
+        report = token_stats.values(run.tokens.spread_all(stats), loss.target, loss.classes, vocab)
         return PrecomputedWithStats(loss.value(stats, run.tokens.index()), report, early)
 
     def fake_forward(self, s: LossSettings, inputs: Inputs) -> PrecomputedWithStats:

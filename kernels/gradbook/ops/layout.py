@@ -34,7 +34,7 @@ class Layout(Generic[Record]):
             return record
         leaves: list[Any] = []
         for field in record:
-            leaves += field if isinstance(field, tuple) else (field,)
+            leaves.extend(field if isinstance(field, tuple) else [field])
         return leaves
 
     def build(self, leaves: Sequence[Any]) -> Record:

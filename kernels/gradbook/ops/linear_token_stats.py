@@ -5,10 +5,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradbook.head.loops import Needs
-from gradbook.ops.binding import Flags, Op, Tensors
+from gradbook.ops.binding import Flags, Tensors
 from gradbook.ops.checks import check_number
-from gradbook.ops.head import HeadSettings, Run, check_head, check_settings, fake_gradients, problem
-from gradbook.ops.head_loss import LOSS_WITH_STATS, Inputs, LossSettings, Saved
+from gradbook.ops.head import HeadSettings, Run, check_head, check_settings, problem
+from gradbook.ops.head_loss import LOSS_WITH_STATS, Inputs, LossSettings, Recomputing, Saved
 from gradbook.ops.linear_cross_entropy import needs_of, precomputes
 from gradbook.ops.loss_checks import (
     Weights,
@@ -39,9 +39,7 @@ class _Outputs(NamedTuple):
     stats: Statistics
 
 
-class _LogProbs(Op[_Settings, Inputs, _Outputs, Saved]):
-    saves_on_host = True  # the count of tokens
-    reuses_buffers = True
+class _LogProbs(Recomputing[_Outputs]):
     wanted = Wanted()
 
     def forward(self, s: _Settings, inputs: Inputs) -> _Outputs:
@@ -52,22 +50,16 @@ class _LogProbs(Op[_Settings, Inputs, _Outputs, Saved]):
         values = token_stats.values(stats, labels.target, classes, vocab)
         return _Outputs(values, labels.target, run.count_to_save(), stats)
 
-    def save(self, inputs: Inputs, outputs: _Outputs) -> Saved:
-        return Saved(inputs.head, outputs.target, inputs.weights, outputs.n_counted, outputs.stats)
-
     def backward(self, s: _Settings, needs: Flags, saved: Saved, grad: _Outputs) -> Tensors:
         classes, vocab = Classes(s.scale, s.cap), len(saved.head.weight)
         terms = chain(saved.stats, token_stats.slopes(grad.values, saved.target, vocab), classes)
         run = Run(s.head, saved.head, saved_labels(s.head.fused, saved.target, s.head.sorts), saved.n_counted)
-        return run.gradients(run.objective(classes, self.wanted), terms, Needs(*needs.head))
+        return run.gradients(run.objective(classes), terms, Needs(*needs.head))
 
     def fake_forward(self, s: _Settings, inputs: Inputs) -> _Outputs:
         target, stats = inputs.target, Statistics.empty(inputs.head.hidden, self.wanted)
         values = token_stats.values(stats, target, Classes(), 1)
         return _Outputs(values, target.new_empty(target.shape), target.new_empty((), device="cpu"), stats)
-
-    def fake_backward(self, s: _Settings, needs: Flags, saved: Saved, grad: _Outputs) -> Tensors:
-        return fake_gradients(saved.head, needs.head)
 
     def apply(
         self, hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignore_index: int,

@@ -28,7 +28,7 @@ from gradbook_reference import planner
 from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Loss, Options
 from gradbook_reference.precision import compute_dtype
-from gradbook_reference.statistics import Classes, Statistics, Wanted, merge
+from gradbook_reference.statistics import Classes, Statistics, merge
 
 
 class VocabParallelLoss(LossStyle):
@@ -150,7 +150,7 @@ class _ShardedLoss(RecomputedLoss):
         if len(head.weight):
             terms = loss.terms(saved.stats, grad.loss)
             run = Run(s.head, head, labels, saved.n_counted)
-            dx, dw, db = run.gradients(run.objective(classes, Wanted()), terms, needs, wide_dx=True)
+            dx, dw, db = run.gradients(run.objective(classes), terms, needs, wide_dx=True)
         else:
             dx = head.hidden.new_zeros(head.hidden.shape, dtype=loss.dtype) if needs.dx else None
             _, dw, db = fake_gradients(head, needs._replace(dx=False))  # they have no elements
