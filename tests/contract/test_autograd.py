@@ -30,7 +30,7 @@ def test_the_kernel_agrees_with_the_reference_and_writes_all_its_outputs(kernel_
     results = torch.promote_types(dtype, torch.float32) if op.is_loss else dtype
     n = len(got) - len(leaves(inputs))
     assert [x.dtype for x in got] == [results] * n + [dtype] * len(leaves(inputs))
-    # Each twin is within a few roundings of the truth, and sharper tests hold each to that.
+    # Each backend is within a few roundings of the truth, and sharper tests hold each to that.
     rounding = max(torch.finfo(dtype).eps, 1e-6 if dtype == torch.float32 else 1e-13)
     for ours, theirs in zip(got, want, strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=4 * rounding * theirs.abs().max().item())
@@ -122,7 +122,10 @@ def test_other_derivatives_raise(op):
     first = torch.autograd.grad(outputs, inputs[0], upstream, create_graph=True)[0]
     assert_same_bits(first, run(op, inputs)[len(outputs)])
     with pytest.raises(RuntimeError, match="no second derivative"):
-        (first.square().sum() + inputs[0].sum()).backward()
+        (first.square().sum() + inputs[0].sum()).backward(retain_graph=True)
+    if op.name != "rope":  # its gradient does not depend on its input
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(first.square().sum() + inputs[0].sum(), inputs[0])
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         x, *others = (x.detach() for x in inputs)
         op(forward_ad.make_dual(x, torch.ones_like(x)), *others)
@@ -190,7 +193,7 @@ def test_a_saved_tensor_hook_may_return_other_strides(device, op, layout):
 
 @every_op
 def test_backward_keeps_forwards_backend(kernel_device, op):
-    from gradbook.fused import interpreter, launch
+    from gradbook.runtime import interpreter, launch
 
     inputs, launches = op.make(kernel_device, BF16), []
     fused = op(*inputs)
@@ -201,7 +204,7 @@ def test_backward_keeps_forwards_backend(kernel_device, op):
         launches.append(kernel)
         (kernel[grid] if inputs[0].is_cuda else partial(interpreter.interpret, kernel, grid))(*args, **kwargs)
 
-    with launch.stand_in(launch.card(inputs[0]), spy):
+    with launch.redirect(launch.card(inputs[0]), spy):
         torch.autograd.backward(plain, upstream_for(plain))
         assert not launches
         with gb.backend("reference"):

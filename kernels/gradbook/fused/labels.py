@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.cross_entropy import IGNORED
-from gradbook.fused.launch import launch
 from gradbook.fused.tiling import LONE_TOKENS, alone
+from gradbook.runtime.launch import launch
 from gradbook_reference import labels as reference
 from gradbook_reference.labels import Labels
 
@@ -52,7 +52,6 @@ def read_kernel(TARGET, out, n_tokens, stride, vocab, ignore_index, excluded, BL
 
 
 def read(target: Tensor, vocab: int, ignore_index: int, excluded: int | None, sort: bool) -> Labels:
-    """`target` is [tokens], in int64. `sort` asks for the last two fields."""
     (n_tokens,), new = target.shape, target.new_empty
     if n_tokens > LONE_TOKENS:
         return reference.read(target, vocab, ignore_index, excluded, sort)

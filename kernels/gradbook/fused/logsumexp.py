@@ -1,13 +1,14 @@
-"""log Σ exp(u) over each row, in one pass. x is [rows, width], and u = squash(x)."""
+"""log Σ exp(u) over each row, in one pass. x is [rows, width], and u = scale_and_cap(x)."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.elementary import exp, upcast
-from gradbook.fused.launch import launch
-from gradbook.fused.squash import slope, squash
-from gradbook.fused.tiling import along_rows, at, over_tiles, these_rows, this_tile
+from gradbook.fused.matrix import at
+from gradbook.fused.softcap import scale_and_cap, slope
+from gradbook.fused.tiling import along_rows, over_tiles, these_rows, this_tile
+from gradbook.runtime.launch import launch
 from gradbook_reference.precision import compute_dtype
 
 INF = tl.constexpr(float("inf"))
@@ -29,7 +30,7 @@ def forward_kernel(
     for start in range(0, width, BLOCK):
         col = start + tl.arange(0, BLOCK)[None, :]
         x = tl.load(at(X, row[:, None], col, strides), (row[:, None] < n_rows) & (col < width), 0)
-        u = tl.where(col < width, squash(upcast(x), scale, cap), -INF)  # (eq: squash)
+        u = tl.where(col < width, scale_and_cap(upcast(x), scale, cap), -INF)  # (eq: softcap)
         new_top = tl.maximum(top, tl.max(u, 1))  # (eq: merge)
         shift = finite(new_top)  # (eq: guard)
         total = total * exp(top - shift) + tl.sum(exp(u - shift[:, None]), 1)  # (eq: merge)
@@ -48,13 +49,12 @@ def backward_kernel(
     x = tl.load(at(X, row, col, strides), inside, 0)
     top, total = tl.load(TOP + row, row < n_rows), tl.load(TOTAL + row, row < n_rows)
     weight = tl.where(total == 0, 0, tl.load(DY + row, row < n_rows) / total)  # (eq: softmax)
-    u = squash(upcast(x), scale, cap)  # (eq: squash)
+    u = scale_and_cap(upcast(x), scale, cap)  # (eq: softcap)
     du = weight * exp(u - finite(top))  # (eq: softmax)
-    tl.store(DX + row * width + col, du * slope(u, scale, cap), inside)  # (eq: slope)
+    tl.store(at(DX, row, col, (width, 1)), du * slope(u, scale, cap), inside)  # (eq: slope)
 
 
 def forward(x: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's logsumexp, and the two numbers it is made of: top = max u and total = Σ exp(u − top)."""
     lse, top, total = (x.new_empty(len(x), dtype=compute_dtype(x.dtype)) for _ in range(3))
     grid, settings = along_rows(x)
     launch(forward_kernel, grid, x)(x, lse, top, total, *x.shape, x.stride(), scale, cap, **settings)
@@ -62,7 +62,6 @@ def forward(x: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor,
 
 
 def backward(dy: Tensor, x: Tensor, top: Tensor, total: Tensor, scale: float, cap: float | None) -> Tensor:
-    """dx = dy · softmax(u) · du/dx. A row that is all −∞ gets 0."""
     dx = x.new_empty(x.shape)
     grid, settings = over_tiles(x)
     launch(backward_kernel, grid, x)(

@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gradbook.fused.launch import card, launch
 from gradbook.fused.matrix import block, count_blocks, rounded
 from gradbook.fused.rms_norm import second_stage, sum_partials_kernel
 from gradbook.fused.rope import (
@@ -24,12 +23,13 @@ from gradbook.fused.rope import (
     this_group,
     tokens_of,
 )
+from gradbook.runtime.launch import card, launch
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.rms_norm_rope import Variant
 
 TILE = 512  # elements for a warp: half of RoPE's, since each needs more registers here
-WARPS = 8  # on each processor in backward, each fetching the tiles of its next two turns
+WARPS = 8  # on each SM in backward, each fetching the tiles of its next two turns
 
 
 @triton.jit
@@ -85,7 +85,7 @@ def backward_tiles(
     n_heads: tl.constexpr, ROUND: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
     COLUMN_PER_PAIR: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """One group of heads of every so-manyth tile of tokens. The program's share of dw stays in registers."""
+    """One group of heads, for this program's tiles of tokens. Its partial sum of dw stays in registers."""
     heads, first = block(group, HEADS)[None, :, None], block(0, TOKENS)[:, None, None]
     dtype: tl.constexpr = tl.float64 if X[0].dtype.element_ty == tl.float64 else tl.float32
     w1, w2 = load_weight(W, first, heads, offset, dtype, PAIRS, INTERLEAVED)
@@ -162,7 +162,6 @@ def _plan(
 def forward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, v: Variant
 ) -> tuple[Tensor, Tensor]:
-    """q and k normalised and turned, in new tensors that keep their order in memory."""
     q_out, k_out, d = torch.empty_like(q), torch.empty_like(k), v.heads_dim
     tiles, groups, common, warps = _plan(q, cos, sin, v, q.shape[d], k.shape[d])
     launch(forward_kernel, (tiles * sum(groups),), q)(
@@ -179,10 +178,6 @@ def backward(
     v: Variant,
     needs: Sequence[bool] = (True, True, True, True),
 ) -> list[Tensor | None]:
-    """The gradients of q, k and their weights. `inputs` are forward's six.
-
-    Each is None unless `needs` asks for it and its upstream gradient is there.
-    """
     (q, k, q_weight, k_weight, cos, sin), d = inputs, v.heads_dim
     dq, dk, dq_weight, dk_weight = grads = [
         torch.empty_like(x) if need and dy is not None else None

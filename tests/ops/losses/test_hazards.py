@@ -254,15 +254,17 @@ def test_the_loss_can_be_added_to_in_place(device, reduction):
         assert torch.autograd.grad(loss.sum(), weight)[0].flatten().tolist() == pytest.approx([0.5, 1.5])
 
 
-def test_a_weight_changed_before_backward_is_noticed(device, how):
-    weight = leaf(torch.randn(3, 8), device)
-    loss = gb.linear_cross_entropy(
-        torch.ones(1, 8, device=device), weight, torch.tensor([0], device=device), **how
-    )
+def test_a_weight_changed_before_backward_gives_no_wrong_gradient(device, how):
+    x, weight, target = leaf(torch.ones(1, 8), device), leaf(torch.randn(3, 8), device), torch.tensor([0])
+    first, loss = (gb.linear_cross_entropy(x, weight, target.to(device), **how) for _ in range(2))
+    want = torch.autograd.grad(first, (x, weight))
     with torch.no_grad():
-        weight += 1
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+        weight *= 2
+    if how["schedule"] == "precompute":  # forward has made the gradients already
+        torch.testing.assert_close(torch.autograd.grad(loss, (x, weight)), want, rtol=0, atol=0)
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 def test_a_row_wider_than_the_references_slab():
@@ -311,7 +313,7 @@ def test_the_upstream_factor_reaches_every_gradient(device, factor):
 
 
 def test_a_long_sum_over_blocks_in_a_16_bit_dx():
-    # Each of 512 blocks adds 1/512, and a bfloat16 sum would stop at 1/2. Both twins share this loop.
+    # Each of 512 blocks adds 1/512, and a bfloat16 sum would stop at 1/2. Both backends share this loop.
     x, weight = leaf([[0.0]], "cpu", torch.bfloat16), torch.ones(8192, 1, dtype=torch.bfloat16)
     weight[0] = 0
     gb.linear_cross_entropy(x, weight, torch.tensor([0]), workspace_bytes=64).backward()
