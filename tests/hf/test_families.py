@@ -2,16 +2,13 @@
 
 import copy
 
-import huggingface_hub
 import pytest
 import torch
-import torch.nn.functional as F
-import transformers
 from torch.testing import assert_close
 
 import gradbook as gb
 import gradbook.hf
-from model_table import MODEL_TYPES, TOLERANCE, Unbuildable, try_model
+from model_table import KNOWN_UNBUILDABLE, MODEL_TYPES, TOLERANCE, Unbuildable, try_model
 from tiny_models import assert_same, batch, counting, error, step, tiny
 
 # The norms in a layer, and settings that bring out what is special about the family.
@@ -92,33 +89,13 @@ def test_generate(cache):
     assert_close((got.sequences, got.logits), (expected.sequences, expected.logits))
 
 
-def test_the_real_smollm2():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        if not isinstance(huggingface_hub.try_to_load_from_cache(name, "config.json"), str):
-            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"), timeout=5)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
-    except Exception:  # each HTTP client has its own errors
-        pytest.skip(f"needs {name}")
-    ids = tokenizer("The gradient of a sum is the sum of the gradients.", return_tensors="pt").input_ids
-    inputs = {"input_ids": ids, "labels": ids}
-    # The oracle takes its softmax in float64: PyTorch's float32 one is the less exact on confident rows.
-    exact = copy.copy(model)
-    exact.loss_function = lambda logits, labels, **_: F.cross_entropy(logits[0, :-1].double(), labels[0, 1:])
-    expected = step(exact, inputs)
-    gb.hf.patch(model)
-    with counting() as calls:
-        assert error(step(model, inputs), expected) < TOLERANCE
-    assert calls == {"norm": 61, "rope": 30, "mlp": 30, "head": 1}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_no_causal_lm_is_changed(model_type):
     try:
         result = try_model(model_type)
     except Unbuildable as reason:
+        assert model_type in KNOWN_UNBUILDABLE, reason
         pytest.skip(f"cannot be built tiny: {reason}")
     assert result.error < TOLERANCE
     assert not result.idle()

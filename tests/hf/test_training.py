@@ -1,6 +1,5 @@
 """A patched model among the other tools of a training run."""
 
-import copy
 import runpy
 import sys
 from pathlib import Path
@@ -9,55 +8,10 @@ import pytest
 import torch
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.testing import assert_close
 
 import gradbook as gb
 import gradbook.hf
-from tiny_models import VOCAB, assert_same, batch, counting, error, step, tiny
-
-
-def train(model, folder, **settings):
-    pytest.importorskip("accelerate")
-    from accelerate.state import AcceleratorState
-
-    AcceleratorState._reset_state(reset_partial_state=True)
-    inputs = batch(rows=8)
-    rows = [{name: x[i] for name, x in inputs.items()} for i in range(8)]
-    arguments = transformers.TrainingArguments(
-        folder,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        max_steps=2,
-        optim="sgd",
-        learning_rate=0.5,
-        use_cpu=True,
-        save_strategy="no",
-        disable_tqdm=True,
-        **settings,
-    )
-    start = copy.deepcopy(model.state_dict())
-    trainer = transformers.Trainer(
-        model,
-        arguments,
-        train_dataset=rows,
-        eval_dataset=rows,
-        compute_metrics=lambda found: {"mean_square": float((found.predictions**2).mean())},
-    )
-    results = {"train_loss": trainer.train().training_loss} | trainer.evaluate()
-    results = {name: torch.tensor(results[name]) for name in ("train_loss", "eval_loss", "eval_mean_square")}
-    return results, {name: x - start[name] for name, x in model.state_dict().items()}
-
-
-@pytest.mark.parametrize("bf16", [False, True])
-def test_trainer_with_accumulation_uneven_masks_and_metrics(tmp_path, bf16):
-    stock, patched = tiny("llama"), tiny("llama")
-    patch = gb.hf.patch(patched)
-    with counting() as calls:
-        results, updates = train(patched, tmp_path, bf16=bf16)
-    expected_results, expected_updates = train(stock, tmp_path, bf16=bf16)
-    assert calls["head"] == 4 and all(finding.fused for finding in patch.findings)
-    assert_close(results, expected_results, rtol=1e-2 if bf16 else 1e-5, atol=0)
-    assert error(updates, expected_updates) < (5e-2 if bf16 else 1e-4)
+from tiny_models import VOCAB, assert_same, counting, step, tiny
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

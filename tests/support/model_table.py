@@ -54,6 +54,13 @@ NEEDS = {
     "zaya": {"num_experts_per_tok": 1},
 }
 
+# Any other model that does not build is a failure.
+KNOWN_UNBUILDABLE = {
+    "blt", "cohere_compass_text", "dots3_note", "dots3_note_text", "gemma3n", "gemma4_assistant",
+    "gemma4_unified_assistant", "git", "musicgen", "musicgen_melody", "qwen4_exp", "qwen4_exp_text",
+    "reformer",
+}  # fmt: skip
+
 
 PAGE = """\
 # Models
@@ -94,9 +101,9 @@ class Result(NamedTuple):
     error: float
 
     def idle(self):
-        """The kinds of layer that are reported as fused without reservation, though their op never ran."""
+        """The kinds of layer that are reported as fused, though their op never ran."""
         ran = set(self.calls) | ({"mlp", "experts"} if "glu" in self.calls else set())
-        return {f.kind for f in self.findings if f.fused and ", not " not in f.detail} - ran
+        return {f.kind for f in self.findings if f.fused} - ran
 
 
 def try_model(model_type):
@@ -127,7 +134,7 @@ def cell(findings, notes):
     if not findings:
         return "–"
     fused = sum(finding.fused for finding in findings)
-    reasons = {finding.detail for finding in findings if not finding.fused or ", not " in finding.detail}
+    reasons = {finding.detail for finding in findings if not finding.fused}
     reasons = {reason.partition(" (")[0] for reason in reasons}
     marks = ", ".join(map(str, sorted(notes[reason] for reason in sorted(reasons))))
     return "yes" if not reasons else f"{'some' if fused else 'no'} ({marks})"
@@ -164,14 +171,14 @@ def main(model_types):
         try:
             results[name] = result = try_model(name)
         except Unbuildable as reason:
-            unbuilt.append(name)
+            (unbuilt if name in KNOWN_UNBUILDABLE else wrong).append(name)
             print(name, "not built:", reason, file=sys.stderr)
             continue
         print(name, f"{result.error:.0e}", dict(result.calls), result.idle() or "", file=sys.stderr)
         if not result.error < TOLERANCE or result.idle():
             wrong.append(name)
     print(table(results, unbuilt))
-    return f"changed by the patch, or wrongly reported: {wrong}" if wrong else 0
+    return f"not built, changed by the patch, or wrongly reported: {wrong}" if wrong else 0
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Tiny random Hugging Face models, and the means to compare a patched one with its unpatched twin."""
+"""Tiny random Hugging Face models, and the means to compare a patched one with its unpatched copy."""
 
 import contextlib
 import copy
@@ -73,6 +73,15 @@ def tiny(model_type, **overrides):
     return model.train()
 
 
+def tiny_tokenizer():
+    """The words w3, w4 and so on are the tokens 3, 4 and so on."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCAB)}, unk_token="w1"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
+
+
 def batch(rows=2, length=8, device="cpu", seed=0):
     """Token ids, and labels with a different number masked in each row."""
     ids = torch.randint(3, VOCAB, (rows, length), generator=torch.Generator().manual_seed(seed))
@@ -113,6 +122,8 @@ OPS = {
     "geglu": "glu",
     "situ_glu": "glu",
     "linear_cross_entropy": "head",
+    "linear_logprobs": "head",
+    "linear_token_stats": "head",
 }
 
 

@@ -70,7 +70,7 @@ class FusedHead(Override):
         if not (trains or self.fuse_evaluation) or isinstance(follow(module, self.path), HeadCall):
             return stock(module, *args, **kwargs)
         if labels is None and request is None:
-            return self.watch(stock(module, *args, **kwargs))
+            return self._watch(stock(module, *args, **kwargs))
         if (reason := self._obstacle(module)) is not None:
             return self.decline(reason, module, stock, args, kwargs)
         call = HeadCall(follow(module, self.path), self.options, self.tally.key)
@@ -87,7 +87,7 @@ class FusedHead(Override):
             self.lose("the last step with labels needed its logits")
         return output
 
-    def watch(self, output: Any) -> Any:
+    def _watch(self, output: Any) -> Any:
         """A look at the logits loses nothing, but training through them does."""
         logits = output.get("logits") if isinstance(output, dict) else None
         if not torch.compiler.is_compiling() and isinstance(logits, Tensor) and logits.requires_grad:

@@ -12,6 +12,7 @@ import copy
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType, MethodType
@@ -131,8 +132,10 @@ def stand_in(module: nn.Module, facts: Facts, replace: dict[str, Any], path: Pat
     """
     bookkeeping = vars(nn.Module()).keys()
     children, stock = {}, stock_class(module)
+    original = weakref.ref(module)  # a class is a cycle, so `read` outlives the probe
 
     def read(self: Any, name: str) -> Any:
+        module: Any = original()
         if name in replace:
             return replace[name]
         if name in module._modules and (child := module._modules[name]) is not None:
@@ -141,7 +144,7 @@ def stand_in(module: nn.Module, facts: Facts, replace: dict[str, Any], path: Pat
                 facts.skipped.append(((*path, name), type(child)))
                 facts.code.add_method(stock_class(child), "forward")
             return children[name].train(self.training)
-        is_own = name in vars(module) or name in module._parameters or name in module._buffers
+        is_own = name != "forward" and name in (*vars(module), *module._parameters, *module._buffers)
         is_code = not is_own and not isinstance(getattr(type(module), name, None), SCALARS)
         if is_code and not hasattr(nn.Module, name) and inspect.isfunction(getattr(stock, name, None)):
             facts.add_helper(stock, (*path, name))

@@ -26,8 +26,13 @@ def with_loss(output: Any, request: Request) -> Any:
     if not isinstance(logits, DeferredLogits) or logits.shape[:-1] != request.labels.shape:
         return output
     target = F.pad(request.labels[..., 1:], (0, 1), value=request.ignore_index).to(logits.device)
-    options = {"ignore_index": request.ignore_index, "label_smoothing": request.epsilon, "reduction": "sum"}
-    total = F.cross_entropy(logits.float().view(-1, logits.shape[-1]), target.view(-1), **options)
+    total = F.cross_entropy(
+        logits.float().view(-1, logits.shape[-1]),
+        target.view(-1),
+        ignore_index=request.ignore_index,
+        reduction="sum",
+        label_smoothing=request.epsilon,
+    )
     return type(output)(**{**output, "loss": total})
 
 

@@ -26,8 +26,9 @@ def override_of(module: Any) -> Any:
 
 def attach(module: nn.Module, override: "Override") -> None:
     """Make `module` hand its method to `override`."""
-    if not is_ours(getattr(type(module), override.method)):
-        module.__class__ = _subclass(type(module), override.method)
+    kind: type = type(module)
+    if not is_ours(getattr(kind, override.method)):
+        module.__class__ = _subclass(kind, override.method)
     module.__dict__[_KEY] = override
 
 

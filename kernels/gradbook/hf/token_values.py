@@ -1,4 +1,4 @@
-"""Numbers for each token, from which a trainer builds its own loss, by the cheapest op that serves."""
+"""Numbers for each token, from which a trainer builds its own loss."""
 
 import functools
 import math
@@ -20,18 +20,18 @@ def token_values(
     logits: dict[str, Any],
     options: dict[str, Any],
     summed: bool,
-    only_logprob: bool,
-) -> Any:
-    """A `TokenStats`. `logits` has the scale and the cap, and `options` are the patch's `head_options`."""
+) -> gb.TokenStats:
+    """`logits` has the scale and the cap, and `options` are the patch's `head_options`.
+
+    A reference model needs log-probabilities alone, but gets the same op as its policy. The two then round
+    alike, so their difference is exactly 0 while their weights are equal.
+    """
     recomputing = {name: x for name, x in options.items() if name != "accumulate_fp32"}  # it rounds dW once
-    if only_logprob:
-        logprob = gb.linear_logprobs(hidden, weight, target, bias=bias, **logits, **recomputing)
-        return gb.TokenStats(logprob, *[None] * 5)  # type: ignore[arg-type]
-    recompute = functools.partial(gb.linear_token_stats, target=target, **logits, **recomputing)
+    recompute = functools.partial(gb.linear_token_stats, **logits, **recomputing)
     if not (summed and torch.is_grad_enabled() and len(target)):
-        return recompute(hidden, weight, bias=bias)
+        return recompute(hidden, weight, target, bias=bias)
     total, stats = linear_loss_with_stats(hidden, weight, target, bias=bias, **logits, **options)
-    logprob, entropy = _ExpectSum.apply(recompute, stats, target != -100, total, hidden, weight, bias)
+    logprob, entropy = _ExpectSum.apply(recompute, stats, target, total, hidden, weight, bias)
     return stats._replace(logprob=logprob, entropy=entropy)
 
 
@@ -43,23 +43,24 @@ class _ExpectSum(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, recompute: Any, stats: Any, counted: Tensor, total: Tensor, *head: Any) -> Any:
+    def forward(ctx: Any, recompute: Any, stats: Any, target: Tensor, total: Tensor, *head: Any) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.recompute, ctx.autocast = recompute, modes(counted)[1]
-        ctx.save_for_backward(counted, *head)
+        ctx.recompute, ctx.autocast = recompute, modes(target)[1]
+        ctx.save_for_backward(target, *head)
         return stats.logprob.clone(), stats.entropy.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        (counted, *head), (d_logprob, d_entropy) = ctx.saved_tensors, grads
+        (target, *head), (d_logprob, d_entropy) = ctx.saved_tensors, grads
         if d_entropy is None and d_logprob is not None:
+            counted = target != -100
             low = d_logprob.where(counted, math.inf).min()
             if low >= d_logprob.where(counted, -math.inf).max():
                 return None, None, None, -low, None, None, None
         needs = ctx.needs_input_grad[4:]
         head = [x if x is None else x.detach().requires_grad_(n) for x, n in zip(head, needs, strict=True)]
-        with torch.enable_grad(), torch.autocast(counted.device.type, ctx.autocast, ctx.autocast is not None):
-            stats = ctx.recompute(head[0], head[1], bias=head[2])
+        with torch.enable_grad(), torch.autocast(target.device.type, ctx.autocast, ctx.autocast is not None):
+            stats = ctx.recompute(head[0], head[1], target, bias=head[2])
         for y, dy in zip((stats.logprob, stats.entropy), grads, strict=True):
             if dy is not None:
                 y.backward(dy, retain_graph=True)

@@ -1,6 +1,7 @@
 """`patch_trainer`: patches a trainer's models, and makes its loss use our head."""
 
 import functools
+import inspect
 import sys
 import warnings
 from typing import Any
@@ -56,6 +57,8 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
         _set(record, trainer, "compute_loss", _sending_labels(trainer))
     if trainer.model_init is not None:
         _set(record, trainer, "call_model_init", _patching_new_models(record, trainer, settings))
+    if record._undo_trainer:  # so that patching again finds these, though the caller has dropped the record
+        _set(record, trainer, "_gradbook_patch", record)
     return record
 
 
@@ -92,8 +95,7 @@ def _set(record: Patch, trainer: Any, name: str, value: Any) -> None:
 
 
 def _smooths_labels(trainer: Any) -> bool:
-    """Whether the loss is Trainer's own smoothed one, on labels that it shifts."""
-    from transformers import Trainer
+    """Whether the loss is Trainer's or SFTTrainer's own smoothed one, on labels that it shifts."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     from transformers.trainer_pt_utils import LabelSmoother
 
@@ -101,7 +103,8 @@ def _smooths_labels(trainer: Any) -> bool:
     return (
         type(trainer.label_smoother) is LabelSmoother
         and trainer.compute_loss_func is None
-        and getattr(trainer.compute_loss, "__func__", None) is Trainer.compute_loss
+        and inspect.ismethod(trainer.compute_loss)
+        and trainer.compute_loss.__module__ in ("transformers.trainer", "trl.trainer.sft_trainer")
         and type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     )
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradbook.hf import smoothing
 from gradbook.hf.override import Arguments, Keywords, Stock
 from gradbook.hf.token_values import token_values
 from gradbook.ops.autocast import is_autocasting
@@ -87,7 +88,7 @@ class Seam:
 
     Attributes:
         summed: The trainer's loss is expected to be the plain sum, which takes a matmul less.
-        obstacle: Why TRL's head stays, if the probe found a reason.
+        obstacle: Why TRL's head stays, if there is a reason.
     """
 
     def __init__(self, summed: bool, obstacle: str | None = None) -> None:
@@ -100,8 +101,8 @@ class Seam:
     def call(self, override: Any, model: Any, forward: Stock, args: Arguments, kwargs: Keywords) -> Any:
         """TRL's `forward`, with our head. `override` has the head's options, and is told what ran."""
         if not kwargs.get("fused_lm_head"):
-            output = forward(model, *args, **kwargs)
-            return override.watch(output) if model.training else output
+            return override.call(model, forward, args, kwargs, opaque=True)
+        kwargs.pop(smoothing.KEYWORD, None)
         if self.obstacle is not None:
             return forward(model, *args, **kwargs)
         shifted, labels = kwargs.get("shift_labels"), kwargs.get("labels")
@@ -109,7 +110,8 @@ class Seam:
 
         def serve(**given: Any) -> Any:
             if (reason := _refusal(**given)) is not None:
-                override.lose(f"{reason}, so TRL's own head runs")
+                override.lose(reason := f"{reason}, so TRL's own head runs")
+                self.obstacle = reason  # a policy and its reference must round alike
                 return None
             override.count(model)
             return self._results(shifted, override.options, **given)
@@ -125,12 +127,9 @@ class Seam:
             weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
         temperature, cap, wanted = given["temperature"], given["final_logit_softcapping"], given["outputs"]
         logits = {"logit_scale": given["logit_scale"] / temperature, "softcap": cap and cap / temperature}
-        only_logprob = set(wanted) <= {"log_probs"}
-        stats = token_values(hidden, weight, bias, target, logits, options, self.summed, only_logprob)
-        results = {"log_probs": stats.logprob}
-        if not only_logprob:
-            results |= {"entropy": stats.entropy, "mean_logits": stats.mean_logit.detach()}
-            results["is_top1"] = stats.argmax == target
+        stats = token_values(hidden, weight, bias, target, logits, options, self.summed)
+        results = {"log_probs": stats.logprob, "entropy": stats.entropy, "is_top1": stats.argmax == target}
+        results["mean_logits"] = stats.mean_logit.detach()
         names = RESULTS if "score_ids" in given else RESULTS[:-1]
         return [results.get(name) if name in (*wanted, "log_probs") else None for name in names]
 

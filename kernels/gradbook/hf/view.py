@@ -12,7 +12,8 @@ from gradbook.hf.subclass import subclass_named_like
 
 def view(module: Any, attributes: dict[str, Any]) -> Any:
     """`module`, but for `attributes`. It has the module's type, and writes to it reach the module."""
-    result = object.__new__(_view_class(type(module), *attributes))
+    kind: type = type(module)
+    result = object.__new__(_view_class(kind, *attributes))
     _set(result, "__dict__", module.__dict__)
     _set(result, "_viewed", module)
     for name, value in attributes.items():

@@ -1,0 +1,249 @@
+"""The real TRL: each trainer logs and learns the same with our head as with its own."""
+
+import copy
+import importlib
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import peft
+import pytest
+import torch
+
+import gradbook as gb
+import gradbook.hf
+from site_tools import ROOT, need_modules, run
+from tiny_models import assert_same, batch, counting, error, tiny, tiny_tokenizer
+
+need_modules("trl")
+datasets, trl, _ = map(importlib.import_module, ("datasets", "trl", "trl.trainer.utils"))
+
+pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
+OLDER = "1.17.1"
+
+
+def text(i, length):
+    return "".join(f" w{3 + (7 * i + j * j) % 90}" for j in range(length))
+
+
+ROWS = {
+    "SFT": lambda i: {"prompt": text(i, 2 + i % 3), "completion": text(i + 9, 3 + i % 4)},
+    "DPO": lambda i: {"prompt": text(i, 3), "chosen": text(i + 9, 2 + i % 3), "rejected": text(i + 20, 4)},
+    "KTO": lambda i: {"prompt": text(i, 3), "completion": text(i + 9, 2 + i % 3), "label": i % 2 == 0},
+    "GRPO": lambda i: {"prompt": text(i, 2 + i % 3)},
+    "RLOO": lambda i: {"prompt": text(i, 2 + i % 3)},
+}
+ONLINE = {"num_generations": 2, "max_completion_length": 4, "beta": 0.1, "temperature": 0.7}
+
+
+def reward(completion_ids, **_):
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
+
+
+@pytest.fixture
+def build(tmp_path):
+    def build(name, model="gemma2", lora=False, kind=None, **settings):
+        tiny(model, final_logit_softcapping=3.0).save_pretrained(tmp_path / model)
+        online = name in ("GRPO", "RLOO")
+        defaults = {"bf16": False, "gradient_checkpointing": False} | (ONLINE if online else {})
+        arguments = getattr(trl, f"{name}Config")(
+            tmp_path,
+            per_device_train_batch_size=4,
+            gradient_accumulation_steps=2,
+            max_steps=2,
+            optim="sgd",
+            learning_rate=0.3,
+            use_cpu=not torch.cuda.is_available(),
+            save_strategy="no",
+            logging_steps=1,
+            disable_tqdm=True,
+            model_init_kwargs={"dtype": "float32"},
+            **defaults | settings,
+        )
+        data = datasets.Dataset.from_list([ROWS[name](i) for i in range(16)])
+        extras = {"reward_funcs": reward} if online else {"eval_dataset": data.select(range(4))}
+        if lora:
+            extras["peft_config"] = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+        torch.manual_seed(0)
+        return (kind or getattr(trl, f"{name}Trainer"))(
+            str(tmp_path / model),
+            args=arguments,
+            train_dataset=data,
+            processing_class=tiny_tokenizer(),
+            **extras,
+        )
+
+    return build
+
+
+def train(trainer):
+    """All that it logged, apart from times; and how far each weight moved."""
+    start = copy.deepcopy(trainer.model.state_dict())
+    torch.manual_seed(0)
+    trainer.train()
+    if trainer.eval_dataset is not None:
+        trainer.evaluate()
+    logged = {
+        (i, name): value
+        for i, entry in enumerate(trainer.state.log_history)
+        for name, value in entry.items()
+        if not any(word in name for word in ("time", "second"))
+    }
+    return logged, {name: x - start[name] for name, x in trainer.model.state_dict().items()}
+
+
+def assert_trains_alike(trainer, stock, bf16=False):
+    (logged, updates), (expected, expected_updates) = train(trainer), train(stock)
+    assert logged == pytest.approx(
+        expected, rel=3e-2 if bf16 else 1e-4, abs=3e-2 if bf16 else 2e-5, nan_ok=True
+    )
+    assert any(x.any() for x in expected_updates.values())
+    assert error(updates, expected_updates) < (5e-2 if bf16 else 2e-4)
+
+
+def head_findings(patch):
+    return [finding for finding in patch.findings if finding.kind == "head"]
+
+
+def spying_on_trl():
+    function = trl.trainer.utils._ChunkedLogProbFunction
+    return mock.patch.object(function, "apply", wraps=function.apply)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *[(name, {}) for name in ROWS],
+        ("SFT", {"model": "qwen3", "lora": True, "gradient_checkpointing": True}),
+        ("SFT", {"model": "llama", "bf16": True}),
+        ("SFT", {"loss_type": "dft"}),
+        ("DPO", {"model": "llama", "bf16": True}),
+        ("DPO", {"lora": True}),
+    ],
+    ids=str,
+)
+def test_loss_gradients_and_metrics_are_the_unpatched_trainers(build, name, settings):
+    trainer, stock = build(name, **settings), build(name, **settings)
+    patch = gb.hf.patch_trainer(trainer, strict=True)
+    with spying_on_trl() as theirs:
+        assert_trains_alike(trainer, stock, settings.get("bf16", False))
+    assert theirs.call_count == patch.calls["head"] > 0  # each ran in one of the two trainers
+    assert all(finding.fused for finding in patch.findings)
+    assert len(head_findings(patch)) == 1 + (getattr(trainer, "ref_model", None) is not None)
+
+
+def sft_step(trainer, loss):
+    inputs = batch(device=trainer.args.device)
+    trainer.model.train().zero_grad()
+    loss(trainer.model(**inputs, fused_lm_head=True)).backward()
+    return {name: p.grad for name, p in trainer.model.named_parameters()}
+
+
+@pytest.mark.parametrize(
+    ("loss", "recomputes"),
+    [
+        (lambda out: -out.log_probs.sum() / 7, 0),
+        (lambda out: out.log_probs.square().sum(), 1),
+        (lambda out: -out.log_probs.sum() - out.entropy.sum(), 1),
+    ],
+    ids=["sum", "weighted", "entropy bonus"],
+)
+def test_sft_recomputes_its_logits_only_for_another_loss_than_the_sum(build, loss, recomputes):
+    trainer = build("SFT")
+    patch = gb.hf.patch_trainer(trainer)
+    with counting() as calls:  # which counts the recomputing ops
+        assert_same(sft_step(trainer, loss), sft_step(build("SFT"), loss))
+    assert (patch.calls["head"], calls["head"]) == (1, recomputes)
+
+
+def test_a_batch_with_no_counted_label_has_zero_gradients(build):
+    trainer = build("SFT")
+    patch, inputs = gb.hf.patch_trainer(trainer), batch(device=trainer.args.device)
+    inputs["labels"].fill_(-100)
+    trainer.model.train()(**inputs, fused_lm_head=True, num_items_in_batch=0).loss.backward()
+    assert patch.calls["head"] == 1 and not any(p.grad.any() for p in trainer.model.parameters())
+
+
+def test_undo_and_patching_again(build):
+    trainer, function = build("DPO", bf16=True), trl.trainer.utils._ChunkedLogProbFunction
+    models = trainer.model, trainer.ref_model
+    before = [(type(model), dict(vars(model))) for model in models]
+    gb.hf.patch_trainer(trainer)
+    gb.hf.patch_trainer(trainer).undo()
+    assert [(type(model), vars(model)) for model in models] == before
+    for _ in range(2):  # the first run leaves accelerate's wrapper around ours
+        patch = gb.hf.patch_trainer(trainer, strict=True)
+        with spying_on_trl() as theirs:
+            trainer.train()
+        assert (patch.calls["head"], theirs.call_count) == (8, 0)
+    assert trl.trainer.utils._ChunkedLogProbFunction is function
+    patch.undo()
+    with counting() as calls:
+        trainer.train()
+    assert not calls
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_patch_alone_names_patch_trainer(build, lora):
+    trainer = build("SFT", lora=lora)
+    patch = gb.hf.patch(trainer.model)
+    with pytest.warns(gb.hf.FusionLostWarning, match="patch_trainer") as caught:
+        trainer.train()
+    assert sum(w.category is gb.hf.FusionLostWarning for w in caught) == 1
+    assert not head_findings(patch)[0].fused and not patch.calls["head"]
+
+
+def test_an_option_that_we_do_not_serve_is_named(build):
+    trainer = build("DPO", use_weighting=True)
+    patch = gb.hf.patch_trainer(trainer)
+    with pytest.warns(gb.hf.FusionLostWarning, match="log_sum_sq_probs"):
+        assert_trains_alike(trainer, build("DPO", use_weighting=True))
+    assert not patch.calls["head"] and not any(finding.fused for finding in head_findings(patch))
+
+
+def test_sft_with_label_smoothing_makes_no_logits_in_training(build):
+    trainer, stock = (build("SFT", label_smoothing_factor=0.1) for _ in range(2))
+    gb.hf.patch_trainer(trainer, strict=True)
+    with mock.patch.object(gb, "linear_cross_entropy", wraps=gb.linear_cross_entropy) as op:
+        assert_trains_alike(trainer, stock)
+    assert [call.kwargs["label_smoothing"] for call in op.call_args_list] == [0.1] * 4
+
+
+def another_seam(change):
+    stock = trl.trainer.utils._ChunkedLogProbFunction
+
+    class Changed:
+        forward = stock.forward if change == "values" else lambda ctx, hidden, weight, targets, top_p: None
+
+        @staticmethod
+        def apply(*args):
+            return stock.apply(*args[:4], 2 * args[4], *args[5:])
+
+    return Changed
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [("values", "something else"), ("arguments", "top_p"), ("version", "major version")]
+)
+def test_an_unknown_trl_keeps_its_head(build, monkeypatch, change, cause):
+    if change == "version":
+        monkeypatch.setattr(trl, "__version__", "2.0.0")
+    else:
+        monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", another_seam(change))
+    trainer = build("SFT")
+    with pytest.raises(gb.hf.FusionLostError, match=cause):
+        gb.hf.patch_trainer(trainer, strict=True)
+    with pytest.warns(gb.hf.FusionLostWarning, match=cause):
+        patch = gb.hf.patch_trainer(trainer)
+    assert_trains_alike(trainer, build("SFT"))
+    assert cause in head_findings(patch)[0].detail and not patch.calls["head"] and patch.calls["norm"]
+
+
+@pytest.mark.slow
+def test_an_older_release(tmp_path):
+    run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, f"trl=={OLDER}")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    version = run(sys.executable, "-c", "import trl; print(trl.__version__)", env=environment)
+    assert version.strip() == OLDER
+    run(sys.executable, "-m", "pytest", "-q", Path(__file__), cwd=ROOT, env=environment)
