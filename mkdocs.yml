@@ -13,6 +13,7 @@ nav:
       - The RoPE dial: explore/rope.md
   - Manual:
       - Hugging Face: hugging-face.md
+      - TRL: trl.md
       - Models: models.md
       - Several GPUs: several-gpus.md
       - Coming from Liger, fla or PyTorch: migrating.md

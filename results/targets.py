@@ -109,6 +109,14 @@ def _losses(judge: _Judge) -> Iterator[Verdict]:
         yield from judge(f"{case}: MiB", _MAIN, judge.figure(case, "memory_mib"), mib)
 
 
+def _trl(judge: _Judge) -> Iterator[Verdict]:
+    for case in ("sft", "policy"):
+        yield from judge(f"{case}: time / TRL's", _MAIN[:2], judge.over(case, "trl"), "≤ 1")
+        yield from judge(
+            f"{case}: memory / TRL's", _MAIN[:2], judge.over(case, "trl", "memory_mib"), "≤ 0.333"
+        )
+
+
 def _rows(judge: _Judge) -> Iterator[Verdict]:
     for case in ("cross_entropy", "logsumexp"):
         share = judge.figure(case, "share_of_floor")
@@ -156,6 +164,7 @@ def _accuracy(judge: _Judge) -> Iterator[Verdict]:
 _BY_SUITE = {
     "head": _head,
     "losses": _losses,
+    "trl": _trl,
     "rows": _rows,
     "layers": _layers,
     "accuracy": _accuracy,

@@ -103,3 +103,12 @@ def test_training_evaluation_generation_and_a_resume(tmp_path, name, bf16):
     assert losses(resumed) == expected
     assert patch.calls == {kind: n * 3 for kind, n in ONE_PASS.items()} | {"head": 2 + evaluates_fused}
     print(name, "bf16" * bf16, "stock", losses(stock), "patched", losses(trainer), "resumed", losses(resumed))
+
+
+def test_the_example_on_the_trl_page(tmp_path, monkeypatch):
+    need_modules("trl")
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/trl.md").read_text(encoding="utf-8")
+    example, names = page.split("```python\n")[1].split("```")[0], {}
+    exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", NAME), names)
+    assert all(finding.fused for finding in names["patch"].findings)

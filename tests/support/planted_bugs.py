@@ -17,6 +17,8 @@ HAZARD, FAMILY = "ops/losses/test_hazards.py::test_", "ops/losses/test_family.py
 NORM, ROPE, GLU = "ops/test_rms_norm.py::test_", "ops/test_rope.py::test_", "ops/test_glu.py::test_"
 JOINED, LABELS = "ops/test_rms_norm_rope.py::test_", "ops/losses/test_labels.py::test_"
 ADDRESSES = "contract/test_addresses.py::test_"
+HF, PARALLEL = "kernels/gradbook/hf/", "kernels/gradbook/parallel/"
+STYLES = "parallel/test_styles.py::test_"
 
 # fmt: off
 BUGS = [
@@ -172,5 +174,38 @@ BUGS = [
     Bug("fast: the last group of rows is taken to be full", FUSED + "tiled_product.py",
         "tl.minimum(tl.cdiv(n_rows, ROWS) - first, GROUP)", "tl.minimum(tl.cdiv(n_rows, ROWS), GROUP)",
         HAZARD + "more_tokens_than_one_group_of_tiles"),
+    # Hugging Face
+    Bug("hf: a step with no counted label is scaled to NaN", REFERENCE + "scaling.py",
+        "torch.where(x == 0, 0, upcast(x) * factor)", "upcast(x) * factor",
+        "hf/test_trainer.py::test_a_step_with_no_counted_label_changes_nothing"),
+    Bug("hf: a replaced helper goes unnoticed", HF + "code.py",
+        "                self._function(value)\n            if isinstance(value, Mod",
+        "            if isinstance(value, Mod",
+        "hf/test_report.py::test_a_replaced_helper_is_never_bypassed"),
+    Bug("hf: a prepared model's copy runs the original", HF + "head.py",
+        "forward.__func__ if is_method else", "forward.__func__ if False else",
+        "hf/test_sharing.py::test_a_copy_of_a_prepared_model_is_independent"),
+    Bug("hf: the head is swapped in shared state", HF + "head.py",
+        "if opaque or torch.compiler.is_compiling():", "if True:",
+        "hf/test_sharing.py::test_a_hook_may_call_the_head_for_an_early_exit_loss"),
+    Bug("hf: a cap's inner scale is dropped", HF + "logits.py",
+        "scale = self.inner * self.outer", "scale = 1.0",
+        "hf/test_head.py::test_a_model_that_we_have_never_seen"),
+    Bug("hf: a sibling is not checked against the probe's facts", HF + "override.py",
+        " and self.facts.broken(module) is None", "",
+        "hf/test_probes.py::test_layers_of_one_class_are_judged_apart"),
+    Bug("hf: smoothing does not shift the labels", HF + "smoothing.py",
+        "request.labels[..., 1:]", "request.labels[..., :-1]",
+        "hf/test_trainer.py::test_label_smoothing_is_fused[softcap]"),
+    Bug("hf: any loss under SFT is taken for the plain sum", HF + "token_values.py",
+        "if low >= d_logprob.where(counted, -math.inf).max():", "if True:",
+        "hf/test_trl.py::test_sft_recomputes_its_logits_only_for_another_loss_than_the_sum[weighted]"),
+    # Several ranks
+    Bug("parallel: each rank divides by its own count", PARALLEL + "tokens.py",
+        "add_up(counts.sum(dtype=dtype), on.group)", "counts.sum(dtype=dtype)",
+        STYLES + "every_option"),
+    Bug("parallel: dX is not summed over the vocabulary's shards", PARALLEL + "vocab.py",
+        "add_up(dx, s.share.group)", "dx",
+        STYLES + "dx_is_summed_over_ranks_before_it_is_rounded"),
 ]
 # fmt: on

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, head, layers, train
+from gradbook.bench import accuracy, head, layers, train, trl
 from gradbook.bench.job import Job, Settings
 from gradbook.measure.results import Row
 
@@ -32,6 +32,7 @@ _TINY = " Tiny calls are timed on the host, in bursts of 25."
 BY_NAME = {
     "head": Suite(head.head, _TIMED + _MATMULS + _TINY),
     "losses": Suite(head.losses, _TIMED + _MATMULS),
+    "trl": Suite(trl.trl, _TIMED + _MATMULS),
     "rows": Suite(partial(layers.comparisons, "rows"), _TIMED + _COPY),
     "layers": Suite(partial(layers.comparisons, "layers", tiny_calls=True), _TIMED + _COPY + _TINY),
     "accuracy": Suite(

@@ -57,7 +57,7 @@ def rows_of(model: Any, name: str, ids: Tensor) -> RealRows:
         raise CommandError(
             f"the tokenizer of {name} gives tokens that its head, of {head.out_features}, lacks"
         )
-    scale, cap = _transform(model, head, ids[None, :2])
+    scale, cap = _scale_and_cap(model, head)
     window = min(getattr(model.config, "max_position_embeddings", None) or _WINDOW, _WINDOW)
     states: list[Tensor] = []
     with head.register_forward_pre_hook(lambda _, args: states.append(args[0][0])):
@@ -72,19 +72,14 @@ def rows_of(model: Any, name: str, ids: Tensor) -> RealRows:
     return RealRows(name, hidden, weight, ids[1:].cpu(), bias, scale, cap)
 
 
-def _transform(model: Any, head: torch.nn.Linear, ids: Tensor) -> tuple[float, float | None]:
-    """The scale and the cap, from what the model makes of a tiny logit and a huge one.
+def _scale_and_cap(model: Any, head: torch.nn.Linear) -> tuple[float, float | None]:
+    """What the patch's probe finds. Where it finds nothing, the check against the model's logits decides."""
+    from gradbook.hf import head_probe, probe
+    from gradbook.hf.override import Unfusable
 
-    The names in a config would mislead: one family divides by `logits_scaling`, and another multiplies.
-    """
-    tiny, huge = 2.0**-12, 2.0**30
-
-    def plant(module: Any, args: Any, output: Tensor) -> Tensor:
-        planted = torch.full_like(output, tiny, dtype=torch.float32)
-        planted[:, -1] = huge
-        return planted
-
-    with head.register_forward_hook(plant):
-        low, high = model(input_ids=ids).logits[0, :, 0].tolist()
-    scale = float(f"{low / tiny:.6g}")
-    return scale, abs(high) if abs(high) < abs(scale) * huge / 2 else None
+    try:
+        with probe.isolated():
+            options = head_probe.probe_head(model, head_probe.path_of(head, model)).transform.options()
+    except Unfusable:
+        return 1.0, None
+    return options["logit_scale"], options.get("softcap")
