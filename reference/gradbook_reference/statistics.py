@@ -10,6 +10,7 @@ logits (`cross_entropy.py`) makes statistics and applies terms, and knows no los
 a number for each token.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -64,13 +65,15 @@ class Statistics(NamedTuple):
     @classmethod
     def empty(cls, like: Tensor, wanted: Wanted) -> "Statistics":
         """Room for the statistics of each row of `like`."""
-
-        def room(needed: bool = True, dtype: torch.dtype | None = None) -> Tensor | None:
-            return like.new_empty(like.shape[0], dtype=dtype or compute_dtype(like.dtype)) if needed else None
-
-        best, argmax = room(wanted.argmax), room(wanted.argmax, torch.int64)
-        sums = room(wanted.total), room(wanted.moment)
-        return cls._make((room(), room(), room(), *sums, best, argmax, room(wanted.z_excluded)))
+        new = partial(like.new_empty, like.shape[0], dtype=compute_dtype(like.dtype))
+        return cls(
+            new(), new(), new(),
+            total=new() if wanted.total else None,
+            moment=new() if wanted.moment else None,
+            best=new() if wanted.argmax else None,
+            argmax=new(dtype=torch.int64) if wanted.argmax else None,
+            z_excluded=new() if wanted.z_excluded else None,
+        )  # fmt: skip
 
     @property
     def gap(self) -> Tensor:

@@ -4,6 +4,8 @@ The arithmetic is slight, so what counts is the host's time: the reference takes
 A call with an option that is not listed below goes to the reference.
 """
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +17,7 @@ from gradbook.fused.matrix import block
 from gradbook.fused.tiling import LONE_TOKENS, alone
 from gradbook.runtime.launch import launch
 from gradbook_reference import loss as reference
-from gradbook_reference.loss import EVERY_TOKEN, unsupported
+from gradbook_reference.loss import EVERY_TOKEN
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.statistics import Statistics, Terms
 
@@ -24,6 +26,7 @@ TERMS_OPTIONS = (
     "ignore_index", "reduction", "logit_scale", "softcap", "z_loss", "excluded_class", "return_stats"
 )  # fmt: skip
 VALUE_OPTIONS = (*TERMS_OPTIONS, "l2warp")
+unsupported = functools.lru_cache(reference.unsupported)
 
 
 @triton.jit

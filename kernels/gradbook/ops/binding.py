@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from gradbook.ops.checks import is_pending
+from gradbook.ops.checks import PLAIN, is_pending
 from gradbook.ops.layout import Layout
 
 Tensors = Sequence[Any]  # each a Tensor, or None
@@ -85,61 +85,56 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         self.name = name
         self._settings, self._inputs = Layout(settings), Layout(inputs)
         self._outputs, self._saved = Layout(outputs), Layout(saved)
+        self._constants = slice(self.differentiable, len(self._outputs.leaves) - self.attached)
+        self._nothing = (None,) * len(self._inputs.leaves)
         self._function = self._bind_function()
         # `Function.apply`, less its preamble for torch.func's transforms.
         self._apply = super(torch.autograd.Function, self._function).apply  # type: ignore[misc]
         self.custom_op = self._bind_custom_op()
 
     def __call__(self, s: Settings, inputs: Inputs) -> Outputs:
-        tensors = given = self._inputs.flatten(inputs)
+        tensors = self._inputs.flatten(inputs)
         if is_tracing() or (self.reuses_buffers and _is_checkpointing_selectively()):
             return self._outputs.build(_from_list(self.custom_op(*tensors, *self._settings.flatten(s))))
-        tensors = _as_stored(tensors)
+        if (stored := _as_stored(tensors)) is not tensors:
+            inputs, tensors = self._inputs.unflatten(stored), tuple(stored)
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return self._outputs.build(self._function.apply(s, *tensors))  # it raises; `forward` would not
+            return self._outputs.unflatten(self._function.apply((s, inputs), *tensors))  # refuses, as it must
         if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             for x in tensors:
                 if x is not None and x.requires_grad:
-                    return self._outputs.unflatten(self._apply(s, *tensors))
-        return self.forward(s, inputs if tensors is given else self._inputs.unflatten(tensors))
+                    return self._outputs.unflatten(self._apply((s, inputs), *tensors))
+        return self.forward(s, inputs)
 
     def _remember(self, ctx: Any, s: Settings, inputs: Inputs, outputs: Outputs) -> Tensors:
         """Keep on `ctx` what `_differentiate` needs. Returns the outputs' tensors."""
         ctx.settings, tensors = s, self._outputs.flatten(outputs)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*self._saved.flatten(self.save(inputs, outputs)))
-        if constants := tensors[self.differentiable : len(tensors) - self.attached]:
+        if constants := tensors[self._constants]:
             ctx.mark_non_differentiable(*[x for x in constants if x is not None])
         return tensors
 
-    def _differentiate(
-        self, backward: Callable[..., Tensors], ctx: Any, needs: Any, grads: Tensors
-    ) -> Tensors:
+    def _differentiate(self, backward: Any, ctx: Any, needs: Sequence[bool], grads: Tensors) -> Tensors:
         """A gradient for each input."""
-        unused = (None,) * (len(grads) - self.differentiable)
-        grads = _as_stored(tuple(grads[: self.differentiable]))
         if grads[0] is None and all(grad is None for grad in grads):
-            return [None] * len(needs)
+            return self._nothing
         # A saved-tensor hook may return any strides. Kernels take a matrix's strides, but not a vector's.
         saved = _as_stored([x if x is None or x.ndim != 1 else x.contiguous() for x in ctx.saved_tensors])
-        arguments = self._backward_arguments(needs, saved, (*grads, *unused))
+        grads = _as_stored(grads)
+        named = self._inputs.unflatten(needs), self._saved.unflatten(saved), self._outputs.unflatten(grads)
         if not torch.is_grad_enabled():
-            results = backward(ctx.settings, *arguments)
+            results = backward(ctx.settings, *named)
         else:  # create_graph=True
             with torch.no_grad():
-                results = backward(ctx.settings, *arguments)
-            results = [
-                x if x is None else _FirstDerivative.apply(self.name, [x], *saved, *grads) for x in results
-            ]
-        return *results, *(None,) * (len(needs) - len(results))
-
-    def _backward_arguments(self, needs: Any, saved: Tensors, grads: Tensors) -> tuple[Flags, Saved, Outputs]:
-        return self._inputs.unflatten(needs), self._saved.unflatten(saved), self._outputs.unflatten(grads)
+                plain, tie = backward(ctx.settings, *named), _FirstDerivative.apply
+            results = [x if x is None else tie(self.name, [x], *saved, *grads) for x in plain]
+        return *results, *self._nothing[len(results) :]
 
     def _bind_function(self) -> Any:
-        def forward(ctx: Any, s: Settings, *tensors: Any) -> Tensors:
-            inputs = self._inputs.unflatten(tensors)
-            return tuple(self._remember(ctx, s, inputs, self.forward(s, inputs)))
+        def forward(ctx: Any, call: tuple[Settings, Inputs], *tensors: Any) -> Tensors:
+            s, inputs = call  # autograd sees the same inputs in `tensors`
+            return self._remember(ctx, s, inputs, self.forward(s, inputs))
 
         def backward(ctx: Any, *grads: Any) -> Tensors:
             return None, *self._differentiate(self.eager_backward, ctx, ctx.needs_input_grad[1:], grads)
@@ -148,15 +143,15 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         return type(type(self).__name__.lstrip("_"), (torch.autograd.Function,), members)
 
     def _bind_custom_op(self) -> Any:
-        n, settings, inputs = len(self._inputs.leaves), self._settings.build, self._inputs.build
+        n, settings, inputs = len(self._inputs.leaves), self._settings.unflatten, self._inputs.unflatten
 
         def run_forward(forward: Callable[..., Outputs], *args: Any) -> list[Tensor]:
             return _to_list(self._outputs.flatten(forward(settings(args[n:]), inputs(args[:n]))))
 
         def run_backward(backward: Callable[..., Tensors], *args: Any) -> list[Tensor]:
             needs, saved, grads, *options = args
-            arguments = self._backward_arguments(needs, saved, grads)
-            return _to_list(backward(settings(options), *arguments), grads)
+            named = inputs(needs), self._saved.unflatten(saved), self._outputs.unflatten(grads)
+            return _to_list(backward(settings(options), *named), grads)
 
         def define(name: str, arguments: str, run: Any, real: Any, fake: Any) -> Any:
             op = torch.library.custom_op(
@@ -170,8 +165,8 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
             return op
 
         def setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
-            outputs = self._outputs.build(_from_list(output))
-            self._remember(ctx, settings(inputs[n:]), self._inputs.build(inputs[:n]), outputs)
+            outputs = self._outputs.unflatten(_from_list(output))
+            self._remember(ctx, settings(inputs[n:]), self._inputs.unflatten(inputs[:n]), outputs)
 
         def differentiate(ctx: Any, grads: Tensors) -> Tensors:
             results = self._differentiate(self.traced_backward, ctx, ctx.needs_input_grad[:n], grads)
@@ -205,16 +200,14 @@ def graph_is_retained() -> bool:
 
 
 def _as_stored(tensors: Tensors) -> Tensors:
-    """The same tensors, each with its values in its memory, which is all that a kernel sees."""
-    for x in tensors:
-        if x is not None and _is_lazy(x):
-            return tuple(x.clone() if x is not None and _is_lazy(x) else x for x in tensors)
+    """The same tensors, each with its values in its memory, which is all that a kernel sees.
+
+    A lazy negation, a lazy zero and a collective's pending result do not have them there.
+    """
+    for i, x in enumerate(tensors):
+        if x is not None and (x.is_neg() or x._is_zerotensor() or (type(x) not in PLAIN and is_pending(x))):
+            tensors = (*tensors[:i], x.clone(), *tensors[i + 1 :])
     return tensors
-
-
-def _is_lazy(x: Tensor) -> bool:
-    """Whether x's memory lacks its values: a lazy negation, a lazy zero, or a collective's pending result."""
-    return x.is_neg() or x._is_zerotensor() or (type(x) is not Tensor and is_pending(x))
 
 
 # A custom op cannot return None, so an empty uint8 tensor stands for it. No op has a uint8 output.

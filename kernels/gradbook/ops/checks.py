@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 _NUMBERS = (int, float, torch.SymFloat)
 
 
 def check_tensor(op: str, name: str, x: Any, like: Tensor | None = None) -> None:
     """`x` is a dense, local tensor, on the device of `like`."""
-    if type(x) not in _PLAIN:
+    if type(x) not in PLAIN:
         _check_subclass(op, name, x)
     if x.layout is not torch.strided or x.is_nested:
         got = "a nested tensor" if x.is_nested else f"of layout {x.layout}"

@@ -1,5 +1,6 @@
 """What every op on the fused head does first: check the operands, then choose the path and the plan."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from gradbook_reference.statistics import Classes, Statistics, Wanted
 
 # The options that need no more of a row than its sum of exponentials and its target's logit.
 FAST_PATH_OPTIONS = ("ignore_index", "reduction", "logit_scale", "softcap", "z_loss")
+_plan = functools.lru_cache(planner.plan)
 _PLAIN = Wanted()
 _NOT_SKIPPED = -1  # in place of the count of tokens
 
@@ -132,7 +134,7 @@ class Run:
     ) -> tuple[Stats, Gradients]:
         """The statistics are those of the selected tokens alone."""
         sizes = problem(self.s, self.head, len(self.head.hidden), needs.dw)
-        plan = planner.plan(sizes, self.s.workspace_bytes, "precompute")  # before the count is known
+        plan = _plan(sizes, self.s.workspace_bytes, "precompute")  # before the count is known
         with no_autocast(self.head.hidden):
             return loops.precompute(
                 objective, self.head, self.tokens, terms_of, needs,
@@ -158,7 +160,7 @@ class Run:
 
     def _recompute_plan(self) -> tuple[planner.Problem, planner.Plan]:
         sizes = problem(self.s, self.head, self.tokens.count, False)._replace(fast=self.fast)
-        return sizes, planner.plan(sizes, self.s.workspace_bytes, "recompute")
+        return sizes, _plan(sizes, self.s.workspace_bytes, "recompute")
 
 
 def fake_gradients(head: Head, needs: Needs) -> Gradients:

@@ -11,6 +11,7 @@ from gradbook_reference.pieces import Record
 _SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "SymInt", float: "float", str: "str"}
 _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}
 _SCHEMA_TYPES |= {Tensor: "Tensor?", Tensor | None: "Tensor?"}
+_new: Any = tuple.__new__
 
 
 class Layout(Generic[Record]):
@@ -24,22 +25,26 @@ class Layout(Generic[Record]):
             start, nested = len(self.leaves), field not in _SCHEMA_TYPES
             self.leaves += field.__annotations__.items() if nested else [(name, field)]
             self.fields.append((field if nested else None, start, len(self.leaves)))
-        self.is_nested = any(field for field, _, _ in self.fields)
-        # `build` for eager calls. With no nesting it runs no Python, but the compiler could not trace that.
-        self.unflatten: Callable[[Sequence[Any]], Record]
-        self.unflatten = self.build if self.is_nested else functools.partial(tuple.__new__, kind)
+        # Eager calls convert several times each, so a tuple with no nesting is converted without Python code.
+        self.flatten: Callable[[Record], tuple[Any, ...]] = tuple
+        self.unflatten: Callable[[Sequence[Any]], Record] = functools.partial(_new, kind)
+        if any(nested for nested, _, _ in self.fields):
+            self.flatten, self.unflatten = _flatten, self._unflatten
 
-    def flatten(self, record: Record) -> Sequence[Any]:
-        if not self.is_nested:
-            return record
-        leaves: list[Any] = []
-        for field in record:
-            leaves.extend(field if isinstance(field, tuple) else [field])
-        return leaves
+    def _unflatten(self, leaves: Sequence[Any]) -> Record:
+        return _new(self.kind, [_new(kind, leaves[i:j]) if kind else leaves[i] for kind, i, j in self.fields])
 
     def build(self, leaves: Sequence[Any]) -> Record:
+        """`unflatten` in a form that torch.compile can trace."""
         return self.kind(*[leaves[i] if kind is None else kind(*leaves[i:j]) for kind, i, j in self.fields])
 
     def schema(self) -> str:
         """The leaves as a custom op's arguments."""
         return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in self.leaves)
+
+
+def _flatten(record: tuple[Any, ...]) -> tuple[Any, ...]:
+    leaves: list[Any] = []
+    for field in record:
+        leaves.extend(field if isinstance(field, tuple) else (field,))
+    return tuple(leaves)
