@@ -153,6 +153,28 @@ def _train(judge: _Judge) -> Iterator[Verdict]:
         yield from judge(f"{model}, compiled: speed / compile's", small + large, both, "≥ 1")
 
 
+def _adapters(judge: _Judge) -> Iterator[Verdict]:
+    small, large = ["4x2048"], ["2x2048"]
+
+    def speed(case: str, shape: str) -> float:
+        return 1 / judge.over_fastest_peer(case, shape)
+
+    over_frozen = judge.over("lora", "gradbook", "gpu_ms", peer_case="lora-frozen")
+    yield from judge("lora: GPU time / the frozen model's", small, over_frozen, "≤ 1.15")
+    yield from judge("lora: peak GiB", small, judge.figure("lora", "peak_gib"), "≤ 10.9")
+    for case, shapes in ("lora", small), ("lora-8b", large), ("qlora-8b", large):
+        yield from judge(f"{case}: speed / best peer's", shapes, partial(speed, case), "≥ 1.15")
+        if case != "qlora-8b":
+            yield from judge(
+                f"{case}: memory / compile's", shapes, judge.over(case, "compile", "peak_gib"), "≤ 1"
+            )
+    yield from judge("qlora-8b: peak GiB", large, judge.figure("qlora-8b", "peak_gib"), "≤ 7.6")
+    with_dropout = judge.over("lora-dropout", "gradbook", peer_case="lora")
+    yield from judge("lora, dropout 0.05: time / without", small, with_dropout, "≤ 1.08")
+    error = judge.over("lora-gradients", "eager", "error")
+    yield from judge("bf16 gradients: error / PEFT's", ["1x1024"], error, "≤ 1.1")
+
+
 def _accuracy(judge: _Judge) -> Iterator[Verdict]:
     for case in ("gaussian", "confident", "real"):
         shapes = judge.results.select(case=case).values("shape") or ["any"]
@@ -169,6 +191,7 @@ _BY_SUITE = {
     "layers": _layers,
     "accuracy": _accuracy,
     "train": _train,
+    "adapters": _adapters,
 }
 
 

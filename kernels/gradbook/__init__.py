@@ -12,6 +12,7 @@ from gradbook.ops.glu_linear import glu_linear
 from gradbook.ops.linear_cross_entropy import linear_cross_entropy
 from gradbook.ops.linear_token_stats import linear_logprobs, linear_token_stats
 from gradbook.ops.logsumexp import logsumexp
+from gradbook.ops.lora_linear import lora_linear
 from gradbook.ops.rms_norm import add_rms_norm, rms_norm
 from gradbook.ops.rms_norm_rope import rms_norm_rope
 from gradbook.ops.rope import rope
@@ -33,6 +34,7 @@ __all__ = [
     "linear_logprobs",
     "linear_token_stats",
     "logsumexp",
+    "lora_linear",
     "nn",
     "rms_norm",
     "rms_norm_rope",

@@ -97,6 +97,8 @@ class Implementation(NamedTuple):
     labels: protocols.LabelReader
     scaling: protocols.Scaling
     Loss: type[Loss]
+    lora: protocols.LoRA
+    four_bit: protocols.Dequantiser
 
 
 @functools.cache
@@ -107,9 +109,9 @@ def implementation(fused: bool) -> Implementation:
 
         return Implementation(
             f.glu, f.rms_norm, f.rope, f.rms_norm_rope, f.logsumexp, f.cross_entropy, f.linear_cross_entropy,
-            f.labels, f.scaling, f.loss.Loss,
+            f.labels, f.scaling, f.loss.Loss, f.lora, f.four_bit,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
-        r.labels, r.scaling, r.loss.Loss,
+        r.labels, r.scaling, r.loss.Loss, r.lora, r.four_bit,
     )  # fmt: skip

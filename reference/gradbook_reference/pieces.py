@@ -20,6 +20,11 @@ def spans(total: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, total)) for start in range(0, total, step)]
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """x as a matrix with a row for each token: a view, if its strides allow one."""
+    return x.flatten(0, -2) if x.ndim > 1 else x[None]
+
+
 def slabs(x: Tensor) -> list[slice]:
     """At least one run of rows, each so small that float32 copies of it cost next to nothing."""
     elements = 2**17 if x.is_cpu else 2**23

@@ -6,9 +6,12 @@ A module satisfies a protocol by having its functions. mypy checks both sides in
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
+from gradbook_reference.four_bit import FourBit
 from gradbook_reference.labels import Labels
+from gradbook_reference.lora import Masks, Unit
 from gradbook_reference.rms_norm_rope import Variant
 from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
 
@@ -42,6 +45,23 @@ class RMSNormRoPE(Protocol):
                 v: Variant) -> tuple[Tensor, Tensor]: ...
     def backward(self, dq_out: Tensor | None, dk_out: Tensor | None, inputs: Sequence[Tensor], v: Variant,
                  needs: Sequence[bool]) -> list[Tensor | None]: ...
+
+
+class LoRA(Protocol):
+    def shrink(self, x: Tensor, a: Tensor, masks: Masks) -> Tensor: ...
+    def expand(self, s: Tensor, b: Tensor, scale: float, bias: Tensor | None, y: Tensor) -> None: ...
+    def expand_backward(self, dy: Tensor, s: Tensor, b: Tensor, scale: float, ds: Tensor | None,
+                        need_db: bool) -> Tensor | None: ...
+    def shrink_backward(self, ds: Tensor, x: Tensor | None, a: Tensor, masks: Masks, dx: Tensor | None,
+                        add: bool = False) -> Tensor | None: ...
+    def glu_shrink(self, gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor,
+                   masks: Masks) -> tuple[Tensor, Tensor]: ...
+    def glu_shrink_backward(self, dh: Tensor, ds: Tensor, gate: Tensor, up: Tensor | None, unit: Unit,
+                            a: Tensor, masks: Masks) -> tuple[Pair, Tensor | None]: ...
+
+
+class Dequantiser(Protocol):
+    def dequantise(self, w: FourBit, dtype: torch.dtype) -> Tensor: ...
 
 
 class LogSumExp(Protocol):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import gradbook as gb
 
-DISTRIBUTIONS = ("liger-kernel", "fla-core", "cut-cross-entropy", "trl")
+DISTRIBUTIONS = ("peft", "bitsandbytes", "unsloth", "liger-kernel", "fla-core", "cut-cross-entropy", "trl")
 
 
 class Unavailable(Exception):

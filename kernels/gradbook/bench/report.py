@@ -31,6 +31,13 @@ _COPIES = [*_TIME, _column("of copy", "share_of_floor", ".1%"), _MEMORY, _ERROR]
 _COLUMNS = {
     "rows": _COPIES,
     "layers": _COPIES,
+    "adapters": [
+        *_TIME,
+        _column("GPU ms", "gpu_ms", ".1f"),
+        _column("tokens/s", "tokens_per_s", ",.0f"),
+        _column("GiB", "peak_gib", ".1f"),
+        _ERROR,
+    ],
     "train": [*_TIME, _column("tokens/s", "tokens_per_s", ",.0f"), _column("GiB", "peak_gib", ".1f"), _ERROR],
     "accuracy": [
         _column(f"{gradient}\n{name[:4]}", f"{gradient}.{name}", ".1e")

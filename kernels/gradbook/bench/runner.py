@@ -22,6 +22,7 @@ from gradbook.measure.results import CHECKOUT, Results, Row, Run
 from gradbook.terminal import Report
 
 AnyWorker = Worker | RemoteWorker
+_WHOLE_MODELS = ("train", "adapters")
 
 
 def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:
@@ -30,7 +31,7 @@ def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:
     rows: dict[int, list[Row]] = {}
     steps, total = itertools.count(), sum(job.turns for job in jobs.values())
     for training in (False, True):  # two phases: training needs the memory that idle workers hold
-        phase = {index: job for index, job in jobs.items() if (job.suite == "train") == training}
+        phase = {index: job for index, job in jobs.items() if (job.suite in _WHOLE_MODELS) == training}
         workers = _assign(phase, settings)
         try:
             if settings.jobs > 1 and phase:

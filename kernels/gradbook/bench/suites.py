@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, head, layers, train, trl
+from gradbook.bench import accuracy, adapters, head, layers, train, trl
 from gradbook.bench.job import Job, Settings
 from gradbook.measure.results import Row
 
@@ -48,6 +48,7 @@ BY_NAME = {
         "torch.compile on each layer and on the loss. The peak is all the memory allocated.",
         train.checked,
     ),
+    "adapters": Suite(adapters.adapters, adapters.METHOD, adapters.checked),
 }
 
 

@@ -8,12 +8,13 @@ would have done, or raises. So `attention_probe` only says where they are worth 
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from gradbook.hf import projections
 from gradbook.hf.deferred import Deferred, real
 from gradbook.hf.hub import has_foreign_forward
 from gradbook.hf.norm import FusedNorm
@@ -86,10 +87,15 @@ class _Siblings:
         self.state: Any = None
         self.outputs: dict[nn.Module, Tensor] = {}
 
+    def _project(self, x: Any) -> Sequence[Tensor] | None:
+        if can_share(self.layers, x):
+            return None if any(map(_watches_gradients, self.layers)) else shared_projections(self.layers, x)
+        return projections.shared(self.layers, x)
+
     def answer(self, layer: nn.Module, x: Any) -> Tensor | None:
-        if self.x is None and can_share(self.layers, x) and not any(map(_watches_gradients, self.layers)):
+        if self.x is None and (outputs := self._project(x)) is not None:
             self.x, self.state = x, (x._version, modes(x))
-            self.outputs = dict(zip(self.layers, shared_projections(self.layers, x), strict=True))
+            self.outputs = dict(zip(self.layers, outputs, strict=True))
         elif layer not in self.outputs or x is not self.x or self.state != (x._version, modes(x)):
             return None
         return self.outputs.pop(layer)
@@ -116,7 +122,8 @@ def call_on_a_view(forward: Any, module: Any, before: BeforeRotation, args: Any,
     children, context = module._modules, _context()
     rotates = kwargs.get("position_embeddings", ()) is not None
     answers: dict[str, Any] = dict.fromkeys(before.norms, _defer) if rotates else {}
-    if torch.is_grad_enabled() and all(name in children for name in before.projections):
+    trains = torch.is_grad_enabled() or module.training  # both passes of a reentrant checkpoint must agree
+    if trains and all(name in children for name in before.projections):
         siblings = _Siblings([children[name] for name in before.projections])
         answers |= dict.fromkeys(before.projections, siblings.answer)
 

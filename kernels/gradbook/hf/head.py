@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf import smoothing, trl_head
+from gradbook.hf import adapter, smoothing, trl_head
 from gradbook.hf.head_call import HeadCall, head_obstacle
 from gradbook.hf.head_probe import find_head, path_of, probe_head
 from gradbook.hf.override import REPLACED, Arguments, Keywords, Override, Path, Stock, Unfusable, follow
@@ -35,6 +35,7 @@ class FusedHead(Override):
 
     kind = "head"
     seam: trl_head.Seam | None = None
+    _adapters: tuple[str, ...] = ()  # the names of the model's adapters at its latest call
 
     def __init__(self, module: nn.Module, options: dict[str, Any], fuse_evaluation: bool) -> None:
         super().__init__(module)
@@ -64,6 +65,7 @@ class FusedHead(Override):
 
     def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords, opaque: bool = False) -> Any:
         """`opaque` says that `stock` is bound to the model, whatever it is given as `self`."""
+        self._notice_adapters(module)
         request = kwargs.pop(smoothing.KEYWORD, None)
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
         trains = module.training and torch.is_grad_enabled()
@@ -86,6 +88,14 @@ class FusedHead(Override):
         if call.fused is None or call.real is not None:
             self.lose("the last step with labels needed its logits")
         return output
+
+    def _notice_adapters(self, module: Any) -> None:
+        """MLPs and attention layers find their own new adapters. This finds those anywhere else."""
+        if not torch.compiler.is_compiling():
+            if (names := tuple(module.__dict__.get("peft_config", ()))) != self._adapters:
+                adapter.adopt(module.modules(), self.tally)
+                self._adapters = names
+            adapter.adopt([follow(module, self.path)], self.tally)
 
     def _watch(self, output: Any) -> Any:
         """A look at the logits loses nothing, but training through them does."""

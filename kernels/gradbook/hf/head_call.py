@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import gradbook as gb
+from gradbook.hf import projections
 from gradbook.hf.logits import DeferredLogits, Transform, no_logits, unavailable
 from gradbook.hf.tally import count_head
 from gradbook.plain import has_global_hooks, has_linear_forward, is_plain, modes
@@ -17,18 +18,31 @@ def head_obstacle(head: Any, name: str) -> str | None:
     """Why an op may not be given the weight of `head` in place of a call, if it may not."""
     if "forward" in getattr(head, "__dict__", ()):
         return f"another library has replaced the forward of {name}"
-    if not isinstance(head, nn.Module) or not has_linear_forward(head):
+    if not isinstance(head, nn.Module):
         return f"{name} is wrapped or quantised ({type(head).__module__}.{type(head).__name__})"
     hooks = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
     foreign = [hook for hook in hooks if not _is_fsdp(hook)]
     if foreign or head._backward_hooks or head._backward_pre_hooks or has_global_hooks():
         return f"{name} has a hook, which may need the logits"
+    if not has_linear_forward(head):
+        layer = projections.describe_forward(head)
+        if isinstance(layer, str):
+            return None if layer in projections.PASSING else f"{name} is wrapped or quantised: {layer}"
+        return None if is_plain(layer.weight) else f"{name} is wrapped or quantised: its weight has 4 bits"
     weight = head._parameters.get("weight")
     if weight is None:
         return None if is_plain(head.__dict__.get("weight")) else f"the weight of {name} is parametrised"
     if not is_plain(weight) and not hasattr(weight, "placements"):
         return f"the weight of {name} is quantised ({type(weight).__name__}, {weight.dtype})"
     return None
+
+
+def operands(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """The input, weight and bias of a matmul that gives `head(hidden)`; None if the weight is not whole."""
+    if type(head).forward is nn.Linear.forward:
+        return (hidden, head.weight, head.bias) if is_plain(head.weight) else None
+    layer = projections.describe_forward(head)
+    return None if isinstance(layer, str) else (*projections.head_operands(head, layer, hidden), layer.bias)
 
 
 def _is_fsdp(hook: Any) -> bool:
@@ -99,9 +113,9 @@ class HeadCall:
         head = self.head
 
         def forward(hidden: Tensor) -> Tensor:
-            weight, bias = head.weight, head.bias
-            if not is_plain(weight):
-                return nn.functional.linear(hidden, weight, bias)
+            if (found := operands(head, hidden)) is None:
+                return type(head).forward(head, hidden)
+            hidden, weight, bias = found
             rows = hidden.reshape(-1, hidden.shape[-1])
             self.fused = gb.linear_cross_entropy(rows, weight, target, bias=bias, **options, **self.options)
             if torch.compiler.is_compiling():

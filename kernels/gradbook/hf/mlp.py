@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf import probe
+from gradbook.hf import adapter, probe, projections
 from gradbook.hf.override import Arguments, Facts, Keywords, Override, Stock, Unfusable, sole_input
 from gradbook.hf.subclass import stock_class
 from gradbook.plain import Unit, glu, glu_then, is_plain, is_plain_linear, project
@@ -25,7 +25,7 @@ class Wiring(NamedTuple):
 
 
 class FusedMLP(Override):
-    """Fuses what follows the projections of x. Whatever wraps those is called as it is."""
+    """Fuses what follows the projections of x. A projection that cannot be described is called as it is."""
 
     kind = "mlp"
 
@@ -40,7 +40,11 @@ class FusedMLP(Override):
             return self.decline(reason, module, stock, args, kwargs)
         inputs, up_first, down, unit = self.wiring
         children = module._modules
+        adapter.adopt(children.values(), self.tally)
         layers = [children[name] for name in inputs]
+        if (y := projections.gated_mlp([*layers, children[down]], x, up_first, unit)) is not None:
+            self.count(module)
+            return y
         gate, up = project(layers, x) if len(layers) == 2 else (layers[0](x), None)
         if up_first:
             gate, up = up, gate
@@ -53,7 +57,8 @@ class FusedMLP(Override):
     def describe(self, module: Any) -> str:
         inputs, _, down, unit = self.wiring
         name = str(unit) if len(inputs) == 2 else f"packed {unit}"
-        if is_plain_linear(module._modules[down]):
+        layers = [module._modules[child] for child in (*inputs, down)]
+        if is_plain_linear(layers[-1]) or all(map(projections.is_described, layers)):
             return f"{name} and {down}"
         return f"{name} alone: {down} is wrapped, hooked, sharded or quantised, and runs as it is"
 

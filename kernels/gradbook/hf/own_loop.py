@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.hf import probe
-from gradbook.hf.head_call import call_with_forward, head_obstacle
+from gradbook.hf.head_call import call_with_forward, head_obstacle, operands
 from gradbook.hf.head_probe import find_head, path_of, probe_head
 from gradbook.hf.override import Path, Unfusable, follow
 from gradbook.hf.subclass import override_of
@@ -49,9 +49,15 @@ class ModelHead:
         if (override := override_of(self._model)) is not None:
             override.count(self._model)
         logits = {"logit_scale": self.logit_scale, "softcap": self.softcap}
-        return call_with_forward(
-            head, lambda x: op(x, head.weight, target, bias=head.bias, **logits, **keywords), hidden
-        )
+
+        def forward(x: Tensor) -> Any:
+            if (found := operands(head, x)) is None:
+                raise TypeError(
+                    f"model_head: {self._path[-1]} is sharded, or its adapters are merged and disabled"
+                )
+            return op(*found[:2], target, bias=found[2], **logits, **keywords)
+
+        return call_with_forward(head, forward, hidden)
 
 
 def model_head(model: nn.Module) -> ModelHead:

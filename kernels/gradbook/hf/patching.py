@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from gradbook.hf import adapter as adapters
 from gradbook.hf import hub, probe
 from gradbook.hf import mlp as mlps
 from gradbook.hf import norm as norms
@@ -39,6 +40,7 @@ class Settings(NamedTuple):
     fuse_compiled: bool = False
     head_options: Mapping[str, Any] | None = None
     strict: bool = False
+    adapter: bool = True
 
     def check(self, op: str) -> None:
         for name, default in self._field_defaults.items():
@@ -49,7 +51,8 @@ class Settings(NamedTuple):
 
     @property
     def switches(self) -> dict[str, bool]:
-        return {"norm": self.norm, "rope": self.rope, "mlp": self.mlp, "experts": self.mlp, "head": self.head}
+        layers = {"norm": self.norm, "rope": self.rope, "mlp": self.mlp, "experts": self.mlp}
+        return layers | {"adapter": self.adapter, "head": self.head}
 
 
 def patch(
@@ -59,6 +62,7 @@ def patch(
     mlp: bool = True,
     head: bool = True,
     *,
+    adapter: bool = True,
     fuse_evaluation: bool = False,
     fuse_compiled: bool = False,
     head_options: Mapping[str, Any] | None = None,
@@ -76,6 +80,7 @@ def patch(
         mlp: Fuse the activation of gated MLPs and of experts.
         head: Fuse the output projection with the loss, in training mode when the model is given labels.
             Such a step has no logits: using `output.logits` raises `LogitsUnavailableError`.
+        adapter: Fuse PEFT's LoRA layers, on float or 4-bit weights, whether added before or after this call.
         fuse_evaluation: Fuse the head in evaluation too, which then has a loss but no logits.
         fuse_compiled: Use the ops in norms, RoPE and MLPs under `torch.compile` too. By default those run the
             model's own code there, which the compiler fuses with its neighbours, and only the head is ours.
@@ -100,7 +105,7 @@ def patch(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch: model is of type {type(model).__name__}, but must be a torch.nn.Module")
-    settings = Settings(norm, rope, mlp, head, fuse_evaluation, fuse_compiled, head_options, strict)
+    settings = Settings(norm, rope, mlp, head, fuse_evaluation, fuse_compiled, head_options, strict, adapter)
     settings.check("patch")
     record = new_record(model, settings)
     fuse(record, model, settings)
@@ -112,6 +117,7 @@ def new_record(model: nn.Module, settings: Settings) -> Patch:
     record = _patches.setdefault(id(model), Patch(model))
     record.undo()
     record.model, record._switches, record._tally = model, settings.switches, Tally(settings.strict)
+    record._tally.adapters, record._tally.fuse_compiled = settings.adapter, settings.fuse_compiled
     return record
 
 
@@ -122,6 +128,7 @@ def fuse(
     strip(model)
     vars(model)["_replicate_for_data_parallel"] = _refuse_data_parallel
     record._models.append(model)
+    record._prefixes.append(prefix)
     options = dict(settings.head_options or {})
     fuse_head = functools.partial(FusedHead, options=options, fuse_evaluation=settings.fuse_evaluation)
     probed: dict[type, list[tuple[Override, nn.Module]]] = defaultdict(list)
@@ -138,6 +145,7 @@ def fuse(
             outcome.install(module, record._tally, settings.fuse_compiled)
         if isinstance(outcome, Override) or expected:
             record._layers.append((kind, prefix + name, outcome))
+    adapters.adopt(model.modules(), record._tally, late=False)
 
 
 def _candidates(model: nn.Module, fuse_head: Any) -> list[tuple[str, str, nn.Module, Any, bool]]:
@@ -146,7 +154,7 @@ def _candidates(model: nn.Module, fuse_head: Any) -> list[tuple[str, str, nn.Mod
     found: list[tuple[str, str, nn.Module, Any, bool]] = []
     seen_heads = set()
     for module, name in names.items():
-        if type(module).__module__ == "gradbook.nn":
+        if type(module).__module__ == "gradbook.nn" or adapters.is_candidate(module):
             continue
         with contextlib.suppress(Exception):  # a scripted or lazy module may refuse to be looked at
             if (head := find_head(module)) is not None and head not in seen_heads:

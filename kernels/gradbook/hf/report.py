@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from gradbook.hf import adapter
 from gradbook.hf.override import Override
 from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import Tally
@@ -16,7 +17,7 @@ class Finding(NamedTuple):
     """The state of one layer.
 
     Attributes:
-        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"` or `"head"`.
+        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`.
         name: The layer's name in the model when it was patched.
         fused: Whether it runs a gradbook op. Once the model has run, that is what its latest call did.
         detail: The op, or the reason why not.
@@ -34,6 +35,7 @@ class Patch:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self._models: list[nn.Module] = []  # with a trainer's reference model
+        self._prefixes: list[str] = []  # of each model's names
         self._layers: list[tuple[str, str, Override | str]] = []
         self._switches: dict[str, bool] = {}
         self._tally = Tally()
@@ -48,7 +50,13 @@ class Patch:
     def findings(self) -> list[Finding]:
         """Each layer that was considered, as things stand now: an adapter added after patching shows here."""
         modules = self._modules()
-        return [Finding(kind, name, *_state(outcome, modules)) for kind, name, outcome in self._layers]
+        found = [Finding(kind, name, *_state(outcome, modules)) for kind, name, outcome in self._layers]
+        for model, prefix in zip(self._models, self._prefixes, strict=False) if self._tally.adapters else ():
+            layers = [
+                (name, module) for name, module in model.named_modules() if adapter.is_candidate(module)
+            ]
+            found += [Finding("adapter", prefix + name, *adapter.state_of(module)) for name, module in layers]
+        return found
 
     def undo(self) -> None:
         """Give the model its own code back. Undoing twice is harmless."""
@@ -57,7 +65,7 @@ class Patch:
             strip(model)
         while self._undo_trainer:
             self._undo_trainer.pop()()
-        self._models, self._layers, self._switches = [], [], {}
+        self._models, self._prefixes, self._layers, self._switches = [], [], [], {}
 
     def _modules(self) -> dict[Override, nn.Module]:
         found = ((override_of(module), module) for model in self._models for module in model.modules())
@@ -76,7 +84,7 @@ class Patch:
             for (fused, detail), names in found:
                 lines.append(f"  {kind:<8}{'fused' if fused else 'not fused':<11}{detail}")
                 lines.append(f"  {'':<19}{len(names)} × {_abbreviate(names)}")
-            if not found and kind != "experts":
+            if not found and kind not in ("experts", "adapter"):
                 lines.append(f"  {kind:<8}{'not fused':<11}{'none found' if on else 'switched off'}")
         if self.calls:
             kinds = dict.fromkeys([*(kind for kind, *_ in groups), *self.calls])

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from gradbook.hf import code, probe
+from gradbook.hf import adapter, code, probe
 from gradbook.hf.attention import call_on_a_view, fused_norm
 from gradbook.hf.attention_probe import probe_attention
 from gradbook.hf.deferred import real
@@ -111,6 +111,7 @@ class FusedRope(Override):
             return self.decline(reason, module, stock, args, kwargs)
         if torch.compiler.is_compiling():
             return self.forward.function(module, *args, **kwargs)
+        adapter.adopt(module._modules.values(), self.tally)
         outer, _running.layer = _running.layer, (module, self)
         try:
             return call_on_a_view(self.forward.function, module, self.before, args, kwargs)

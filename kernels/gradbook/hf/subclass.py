@@ -91,7 +91,7 @@ def _subclass(base: Any, name: str) -> Any:
 
     members = {"__call__": call, "train": train, "__reduce_ex__": reduce, "__setstate__": setstate}
     members[name] = _described_as(getattr(base, name), method)
-    subclass = subclass_named_like(base, {**members, "_gradbook_base": base})
+    subclass = subclass_named_like(base, {**members, "_gradbook_base": base, "_gradbook_method": method})
     return subclass
 
 

@@ -29,7 +29,10 @@ class Tally:
         key: How compiled code refers to it. A graph can hold a string, but no object.
         trained: Whether a fused call has been part of a training step.
         compiled: For each kind of layer that torch.compile has traced, its count at that moment.
+        adapters: Whether PEFT's layers are patched, and `fuse_compiled` as in `patch`, for those added later.
     """
+
+    adapters = fuse_compiled = False
 
     def __init__(self, strict: bool = False) -> None:
         self.strict, self.trained = strict, False

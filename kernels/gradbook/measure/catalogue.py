@@ -19,6 +19,7 @@ from gradbook_reference import (
     glu,
     linear_cross_entropy,
     logsumexp,
+    lora_linear,
     rms_norm,
     rms_norm_rope,
     rope,
@@ -187,6 +188,15 @@ def _layers() -> list[Op]:
             gb.glu_linear,
             _projected(unit("swiglu")),
             _projected(eager.swiglu),
+            has_matmuls=True,
+        ),
+        Op(
+            "lora_linear",
+            ("x", "square", "lora_a", "lora_b"),
+            partial(gb.lora_linear, scale=2.0),
+            partial(lora_linear.definition, scale=2.0),
+            eager.lora_linear,
+            Benchmark(None, ("x",), [(16384, 4096)]),
             has_matmuls=True,
         ),
     ]

@@ -44,6 +44,10 @@ def situ_glu(packed: Tensor) -> Tensor:
     return (4 * torch.tanh(gate / 4) * torch.sigmoid(gate) * (25 * torch.tanh(up / 25))).to(packed.dtype)
 
 
+def lora_linear(x: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float = 2.0) -> Tensor:
+    return F.linear(x, weight) + F.linear(F.linear(x, a), b) * scale
+
+
 def logsumexp(x: Tensor) -> Tensor:
     return x.float().logsumexp(-1)
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+RANK = 16
+
 
 class Size(NamedTuple):
     """With no `batch`, activations are matrices with a row for each token."""
@@ -34,6 +36,9 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         "gain": (s.hidden,),
         "head_gain": (s.head_dim,),
         "down": (s.hidden, s.intermediate),
+        "square": (s.hidden, s.hidden),
+        "lora_a": (RANK, s.hidden),
+        "lora_b": (s.hidden, RANK),
         "weight": (s.vocab, s.hidden),
     }
 
@@ -45,6 +50,6 @@ def draw(kind: str, size: Size, dtype: torch.dtype = torch.float32, scale: float
         return torch.randint(1, size.vocab, shape)  # class 0 is the excluded class
     if kind in ("table", "class_weights", "token_weights"):
         return torch.rand(shape, dtype=dtype)
-    if kind in ("weight", "down"):
+    if kind in ("weight", "down", "square", "lora_a", "lora_b"):
         scale *= shape[1] ** -0.5
     return torch.randn(shape, dtype=dtype).mul_(scale).requires_grad_()

@@ -44,14 +44,25 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
             CUDA graphs that it records itself, which hold tensors of one device alone.
         reuses_buffers: Whether forward writes its matmuls into a workspace. Selective checkpointing would
             cache such a result and skip the write, so it is shown the custom op instead.
+        saves_early: Whether, inside a checkpoint, forward runs as `begin`, saving, then `finish`. A
+            recomputation stops at its last saved tensor, and so skips the `finish` of its last op.
     """
 
     differentiable: ClassVar[int] = 1
     attached: ClassVar[int] = 0
     saves_on_host: ClassVar[bool] = False
     reuses_buffers: ClassVar[bool] = False
+    saves_early: ClassVar[bool] = False
 
     def forward(self, s: Settings, inputs: Inputs) -> Outputs:
+        raise NotImplementedError
+
+    def begin(self, s: Settings, inputs: Inputs) -> Outputs:
+        """What `save` needs, and room for the other outputs. Only an op that `saves_early` has this."""
+        raise NotImplementedError
+
+    def finish(self, s: Settings, inputs: Inputs, outputs: Outputs) -> None:
+        """Fill that room."""
         raise NotImplementedError
 
     def save(self, inputs: Inputs, outputs: Outputs) -> Saved:
@@ -99,12 +110,22 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         if (stored := _as_stored(tensors)) is not tensors:
             inputs, tensors = self._inputs.unflatten(stored), tuple(stored)
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return self._outputs.unflatten(self._function.apply((s, inputs), *tensors))  # refuses, as it must
+            return self._outputs.unflatten(
+                self._function.apply((self.forward, s, inputs), *tensors)
+            )  # refuses
         if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             for x in tensors:
                 if x is not None and x.requires_grad:
-                    return self._outputs.unflatten(self._apply((s, inputs), *tensors))
+                    if self.saves_early and _has_saved_tensor_hooks():
+                        return self._in_two_steps(s, inputs, tensors)
+                    return self._outputs.unflatten(self._apply((self.forward, s, inputs), *tensors))
         return self.forward(s, inputs)
+
+    def _in_two_steps(self, s: Settings, inputs: Inputs, tensors: Tensors) -> Outputs:
+        outputs = self._outputs.unflatten(self._apply((self.begin, s, inputs), *tensors))
+        with torch.no_grad():
+            self.finish(s, inputs, outputs)
+        return outputs
 
     def _remember(self, ctx: Any, s: Settings, inputs: Inputs, outputs: Outputs) -> Tensors:
         """Keep on `ctx` what `_differentiate` needs. Returns the outputs' tensors."""
@@ -132,9 +153,9 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         return *results, *self._nothing[len(results) :]
 
     def _bind_function(self) -> Any:
-        def forward(ctx: Any, call: tuple[Settings, Inputs], *tensors: Any) -> Tensors:
-            s, inputs = call  # autograd sees the same inputs in `tensors`
-            return self._remember(ctx, s, inputs, self.forward(s, inputs))
+        def forward(ctx: Any, call: tuple[Any, Settings, Inputs], *tensors: Any) -> Tensors:
+            run, s, inputs = call  # autograd sees the same inputs in `tensors`
+            return self._remember(ctx, s, inputs, run(s, inputs))
 
         def backward(ctx: Any, *grads: Any) -> Tensors:
             return None, *self._differentiate(self.eager_backward, ctx, ctx.needs_input_grad[1:], grads)
@@ -192,6 +213,10 @@ def _is_checkpointing_selectively() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 and any(
         type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()
     )
+
+
+def _has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def graph_is_retained() -> bool:

@@ -12,6 +12,7 @@ from gradbook.ops.checks import check_choice, check_float
 from gradbook.ops.glu import Settings, check_caps, check_halves
 from gradbook_reference import glu_linear as reference
 from gradbook_reference.glu import ACTIVATIONS
+from gradbook_reference.pieces import as_rows
 
 
 class Inputs(NamedTuple):
@@ -26,9 +27,20 @@ class Outputs(NamedTuple):
 
 
 class _GLULinear(Op[Settings, Inputs, Outputs, Inputs]):
+    saves_early = reuses_buffers = True
+
     def forward(self, s: Settings, inputs: Inputs) -> Outputs:
         y = reference.forward(*inputs, s.activation, s.gate_cap, s.up_cap, implementation(s.fused).glu)
         return Outputs(y.detach())  # autograd would not let a caller change a view in place
+
+    def begin(self, s: Settings, inputs: Inputs) -> Outputs:
+        return Outputs(inputs.weight.new_empty(*inputs.gate.shape[:-1], len(inputs.weight)))
+
+    def finish(self, s: Settings, inputs: Inputs, outputs: Outputs) -> None:
+        (gate, up, weight, bias), y = inputs, as_rows(outputs.y)
+        h = implementation(s.fused).glu.forward(gate, up, s.activation, s.gate_cap, s.up_cap)
+        operands = as_rows(h).to(weight.dtype), weight.t()
+        torch.mm(*operands, out=y) if bias is None else torch.addmm(bias, *operands, out=y)
 
     def save(self, inputs: Inputs, outputs: Outputs) -> Inputs:
         return Inputs(inputs.gate, inputs.up, inputs.weight, None)

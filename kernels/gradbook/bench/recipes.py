@@ -1,0 +1,125 @@
+"""The models of the suite `adapters`: randomly initialised, and with the same weights for every candidate."""
+
+import json
+import os
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from gradbook.bench import peers
+from gradbook.bench.train import _TINY_MODEL, MODELS
+
+SMALL = MODELS["llama-3.2-1b"] | {"tie_word_embeddings": True}
+LARGE = SMALL | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
+LARGE["tie_word_embeddings"] = False  # Llama 3.1 8B
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class Recipe(NamedTuple):
+    """LoRA on all seven projections, with float32 adapters under bf16 autocast. Rank 0 means no adapters."""
+
+    options: dict[str, Any]
+    batch: int
+    length: int = 2048
+    checkpointing: bool = False
+    four_bit: bool = False
+    rank: int = 16
+    dropout: float = 0.0
+
+    def shrunk(self) -> "Recipe":
+        return self._replace(options=self.options | _TINY_MODEL, batch=2, length=16)
+
+    def with_one_layer(self) -> "Recipe":
+        return self._replace(options=self.options | {"num_hidden_layers": 1})
+
+
+def build(recipe: Recipe, candidate: str, device: str) -> Any:
+    """That candidate's model, in training mode. gradbook's patch and torch.compile are left to the caller."""
+    lora = {"r": recipe.rank, "lora_alpha": 32, "lora_dropout": recipe.dropout, "target_modules": PROJECTIONS}
+    if candidate == "unsloth":
+        return _initialise(_from_unsloth(recipe, lora)).train()
+    transformers = peers.load("transformers")
+    if candidate == "liger":
+        peers.load("liger_kernel.transformers").apply_liger_kernel_to_llama()
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(_config(recipe), dtype=torch.bfloat16)
+        if recipe.four_bit:
+            _quantise(model, device)
+        model.requires_grad_(False).enable_input_require_grads()
+        if recipe.checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if recipe.rank:
+            peft = peers.load("peft")
+            model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+    return _initialise(model).train()
+
+
+def _config(recipe: Recipe) -> Any:
+    return peers.load("transformers").AutoConfig.for_model(**recipe.options, use_cache=False)
+
+
+def _quantise(model: Any, device: str) -> None:
+    """NF4 with double quantisation, as `from_pretrained` would leave it."""
+    bnb = peers.load("bitsandbytes")
+    for name in [name for name, _ in model.named_modules() if name.endswith("_proj")]:
+        weight = model.get_submodule(name).weight.data
+        layer = bnb.nn.Linear4bit(*weight.shape[::-1], False, weight.dtype, quant_type="nf4", device="meta")
+        layer.weight = bnb.nn.Params4bit(weight, False, quant_type="nf4", module=layer).to(device)
+        model.set_submodule(name, layer)
+    model.is_loaded_in_4bit = True
+
+
+@torch.no_grad()
+def _initialise(model: Any) -> Any:
+    """Each weight is seeded by its name. B is not 0, or A would have no gradient to check."""
+    for name, parameter in model.named_parameters():
+        state = getattr(parameter, "quant_state", None)
+        value = (
+            parameter.data if state is None else torch.empty(state.shape, device=parameter.device).bfloat16()
+        )
+        torch.manual_seed(zlib.crc32(name.rpartition("model.")[2].replace(".base_layer", "").encode()))
+        value.fill_(1) if value.ndim == 1 else value.normal_(std=0.002 if "lora_B" in name else 0.02)
+        if state is not None:
+            quantise = peers.load("bitsandbytes.functional").quantize_4bit
+            packed, new = quantise(value, blocksize=64, compress_statistics=True, quant_type="nf4")
+            parameter.data.view(torch.uint8).copy_(packed)
+            vars(state).update(vars(new))
+    return model
+
+
+def _from_unsloth(recipe: Recipe, lora: dict[str, Any]) -> Any:
+    """Unsloth patches a model as it loads one, so it is given a checkpoint of zeros."""
+    scratch = str(Path(tempfile.gettempdir(), f"gradbook-unsloth-{os.getpid()}"))
+    os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", HF_HUB_OFFLINE="1", UNSLOTH_COMPILE_LOCATION=scratch)
+    loader = peers.load("unsloth").FastLanguageModel  # before transformers is imported
+    checkpointing = {"use_gradient_checkpointing": recipe.checkpointing}
+    with tempfile.TemporaryDirectory() as folder:
+        _save_zeros(recipe, Path(folder))
+        model, _ = loader.from_pretrained(
+            folder, recipe.length, torch.bfloat16, load_in_4bit=recipe.four_bit, **checkpointing
+        )
+        return loader.get_peft_model(model, **lora, **checkpointing)
+
+
+def _save_zeros(recipe: Recipe, folder: Path) -> None:
+    """The weights' file is sparse: it has a safetensors header, and then takes no disk."""
+    transformers, tokenizers, config = peers.load("transformers"), peers.load("tokenizers"), _config(recipe)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    tensors, end = {}, 0
+    for name, x in model.named_parameters():
+        tensors[name] = {"dtype": "BF16", "shape": x.shape, "data_offsets": [end, end := end + x.nbytes]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, **tensors}).encode()
+    header += b" " * (-len(header) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    words = tokenizers.models.WordLevel({word: i for i, word in enumerate(special.values())}, "<unk>")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), **special)
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,52 @@
+"""Expands a 4-bit weight in one launch, scales included. The twin of `gradbook_reference.four_bit`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gradbook.fused.matrix import block
+from gradbook.runtime.launch import INTERPRETER, card, launch
+from gradbook_reference.four_bit import FourBit
+from gradbook_reference.pieces import ceil_div
+
+WEIGHTS = 4096  # that one program writes
+
+
+@triton.jit
+def dequantise_kernel(
+    PACKED, LEVELS, SCALES, SCALE_LEVELS, GROUP_SCALES, OFFSET, OUT, count,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    blocks = block(tl.program_id(0), BLOCKS)[:, None]
+    exists = blocks * BLOCK < count
+    scale = tl.load(SCALES + blocks, exists, other=0)
+    if SCALE_LEVELS is not None:
+        of_group = tl.load(GROUP_SCALES + blocks // GROUP, exists, other=0.0)
+        scale = tl.load(SCALE_LEVELS + scale.to(tl.int32)) * of_group + tl.load(OFFSET)  # (eq: nested)
+    pairs = blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]
+    byte = tl.load(PACKED + pairs, pairs < (count + 1) // 2, other=0).to(tl.int32)
+    first = tl.load(LEVELS + (byte >> 4)) * scale  # (eq: dequantise)
+    second = tl.load(LEVELS + (byte & 15)) * scale  # (eq: dequantise)
+    weights = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tl.store(OUT + weights, tl.interleave(first, second), weights < count)
+
+
+def dequantise(w: FourBit, dtype: torch.dtype) -> Tensor:
+    out = w.packed.new_empty(w.shape, dtype=dtype)
+    *nested, group = w.nested or (None, None, None, 1)
+    blocks = max((2**16 if card(out) is INTERPRETER else WEIGHTS) // w.block, 1)
+    # With no fused multiply-add, the scales have the very bits that bitsandbytes gives them.
+    launch(dequantise_kernel, (ceil_div(out.numel(), blocks * w.block),), out)(
+        w.packed,
+        w.levels,
+        w.scales,
+        *nested,
+        out,
+        out.numel(),
+        group,
+        w.block,
+        blocks,
+        enable_fp_fusion=False,
+    )
+    return out

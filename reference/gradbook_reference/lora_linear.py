@@ -1,0 +1,61 @@
+"""A linear layer with a low-rank adapter: y = x · weightᵀ + bias + scale · dropout(x) · aᵀ · bᵀ.
+
+The adapter's term is written first, and the wide matmul adds to it, so the sum costs no pass of its own.
+Backward does the same for dx. x is a matrix here, and `thin` is the module `lora` or its twin.
+"""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradbook_reference import lora
+from gradbook_reference.lora import Masks, operand_dtype
+from gradbook_reference.protocols import LoRA
+
+
+def definition(
+    x: Tensor, weight: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, scale: float = 1.0,
+    mask: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """y, for autograd to differentiate. `mask` is dropout's: 0 or 1 / (1 − p) for each element of x."""
+    return F.linear(x, weight, bias) + scale * F.linear(F.linear(x if mask is None else x * mask, a), b)
+
+
+def forward(
+    x: Tensor, weight: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, scale: float = 1.0,
+    masks: Masks = (), thin: LoRA = lora,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """y, and s for backward."""
+    s = thin.shrink(x, a.to(operand_dtype(x.dtype, a.dtype)), masks)
+    return add_up(x, s, weight, b, bias, scale, x.new_empty(len(x), len(weight)), thin), s
+
+
+def add_up(
+    x: Tensor, s: Tensor, weight: Tensor, b: Tensor, bias: Tensor | None, scale: float, y: Tensor, thin: LoRA
+) -> Tensor:
+    """Fill y."""
+    thin.expand(s, b, scale, bias, y)
+    return y.addmm_(x, weight.t())  # (eq: y)
+
+
+def backward(
+    dy: Tensor, x: Tensor, s: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float = 1.0,
+    masks: Masks = (), needs: Sequence[bool] = (True,) * 5, thin: LoRA = lora,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    """dx, dW, da, db and the bias's gradient, each None unless `needs` asks for it."""
+    need_dx, need_dw, need_da, need_db, need_dbias = needs
+    ds = s.new_empty(s.shape) if need_dx or need_da else None
+    db = thin.expand_backward(dy, s, b, scale, ds, need_db)
+    dx, da = x.new_empty(x.shape) if need_dx else None, None
+    if ds is not None:
+        da = thin.shrink_backward(
+            ds, x if need_da else None, a.to(operand_dtype(x.dtype, a.dtype)), masks, dx
+        )
+    return (
+        None if dx is None else dx.addmm_(dy, weight),  # (eq: dx)
+        dy.t() @ x if need_dw else None,
+        None if da is None else da.to(a.dtype),
+        None if db is None else db.to(b.dtype),
+        dy.sum(0) if need_dbias else None,
+    )
