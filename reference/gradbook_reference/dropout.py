@@ -20,20 +20,20 @@ class Dropout(NamedTuple):
     p: float
     seed: Tensor
 
-    @property
-    def threshold(self) -> int:
-        """An element is kept if the top 24 bits of its hash reach this."""
-        return min(round(self.p * 2**24), 2**24 - 1)
 
-    @property
-    def gain(self) -> float:
-        """The factor that restores the mean."""
-        return 1 / (1 - self.p) if self.p < 1 else 0.0
+def threshold(p: float) -> int:
+    """An element is kept if the top 24 bits of its hash reach this."""
+    return min(round(p * 2**24), 2**24 - 1)
 
 
-def draw_seed(like: Tensor) -> Tensor:
-    """A new seed, on the device of `like`."""
-    return torch.randint(2**31, (2,), device=like.device)
+def gain(p: float) -> float:
+    """The factor that restores the mean."""
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def draw_seeds(count: int, like: Tensor) -> Tensor:
+    """A new seed in each row, on the device of `like`."""
+    return torch.randint(2**31, (count, 2), device=like.device)
 
 
 def stir(v: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def key(index: Tensor, seed: Tensor) -> Tensor:
 
 def keeps(rows: Tensor, cols: Tensor, dropout: Dropout) -> Tensor:
     """The mask at those rows and columns."""
-    return stir(key(rows, dropout.seed[0]) ^ key(cols, dropout.seed[1])) >> 8 >= dropout.threshold
+    return stir(key(rows, dropout.seed[0]) ^ key(cols, dropout.seed[1])) >> 8 >= threshold(dropout.p)
 
 
 def forward(x: Tensor, dropout: Dropout) -> Tensor:

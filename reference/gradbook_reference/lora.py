@@ -1,12 +1,12 @@
 """LoRA's thin products, on matrices: s = dropout(x) · aᵀ shrinks x to the rank, and s · bᵀ expands it again.
 
-Each function makes one pass over a wide tensor, and computes everything that needs that tensor. Thin results
-(s, ds, da, db) are in the compute dtype, and are rounded when they become operands.
+Each function makes one pass over a wide tensor, and computes everything that needs that tensor. Sums are in
+the compute dtype, and a thin result is rounded when it becomes an operand.
 
-Several adapters of one input are stacked along the rank of `a`. Each has a mask of its own, so `masks` lists
-a run of ranks and its dropout for each. With no dropout at all, it is empty.
+Adapters of one input, such as those of q, k and v, are stacked along the rank of `a` and `s`.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,17 +17,28 @@ from gradbook_reference import dropout, glu
 from gradbook_reference.dropout import Dropout
 from gradbook_reference.precision import compute_dtype, upcast
 
-Masks = Sequence[tuple[slice, Dropout | None]]
 Pair = tuple[Tensor | None, Tensor | None]
-UNMASKED: Masks = ((slice(None), None),)
+Unit = tuple[str, float, float | None]  # a gated unit's activation and caps
 
 
-class Unit(NamedTuple):
-    """A gated unit, by the arguments of `glu.forward`."""
+class Masks(NamedTuple):
+    """The dropout of stacked adapters: for each, its rank, its probability and a row of `seeds`."""
 
-    activation: str
-    gate_cap: float
-    up_cap: float | None
+    ranks: tuple[int, ...]
+    ps: tuple[float, ...]
+    seeds: Tensor
+
+
+def runs(ranks: Sequence[int]) -> list[slice]:
+    """Where each adapter lies in the stack."""
+    return [slice(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(ranks)])]
+
+
+def each_mask(masks: Masks | None) -> list[tuple[slice, Dropout | None]]:
+    """The runs of the stack that share a mask. With no dropout, the whole stack is one run."""
+    if masks is None:
+        return [(slice(None), None)]
+    return [(run, Dropout(masks.ps[i], masks.seeds[i])) for i, run in enumerate(runs(masks.ranks))]
 
 
 def operand_dtype(wide: torch.dtype, adapter: torch.dtype) -> torch.dtype:
@@ -44,56 +55,69 @@ def _drop(x: Tensor, mask: Dropout | None) -> Tensor:
 
 
 def _gain(mask: Dropout | None) -> float:
-    return 1.0 if mask is None else mask.gain
+    return 1.0 if mask is None else dropout.gain(mask.p)
 
 
-def shrink(x: Tensor, a: Tensor, masks: Masks = ()) -> Tensor:
+def shrink(x: Tensor, a: Tensor, masks: Masks | None) -> Tensor:
     """s. Here and below, `a` already has the operands' dtype."""
-    s = x.new_empty(len(x), len(a), dtype=compute_dtype(a.dtype))
-    for ranks, mask in masks or UNMASKED:
-        s[:, ranks] = _gain(mask) * _product(_drop(x, mask), a[ranks].T, a.dtype)  # (eq: s)
+    s = a.new_empty(x.shape[0], a.shape[0])
+    for run, mask in each_mask(masks):
+        s[:, run] = _gain(mask) * _product(_drop(x, mask), a[run].T, a.dtype)  # (eq: s)
     return s
 
 
-def expand(s: Tensor, b: Tensor, scale: float, bias: Tensor | None, y: Tensor) -> None:
-    """Fill y with the adapter's term and the bias. The wide matmul then adds to it."""
-    term = scale * _product(s, b.T, operand_dtype(y.dtype, b.dtype))  # (eq: y)
-    y.copy_(term if bias is None else term + bias)
+def expand(
+    s: Tensor, bs: Sequence[Tensor], scales: Sequence[float], biases: Sequence[Tensor | None],
+    ys: Sequence[Tensor],
+) -> None:  # fmt: skip
+    """Fill each contiguous y with its adapter's term and its bias. The wide matmul then adds to it."""
+    for run, b, scale, bias, y in zip(runs([b.shape[1] for b in bs]), bs, scales, biases, ys, strict=True):
+        term = scale * _product(s[:, run], b.T, operand_dtype(y.dtype, b.dtype))  # (eq: y)
+        y.copy_(term if bias is None else term + bias)
 
 
 def expand_backward(
-    dy: Tensor, s: Tensor, b: Tensor, scale: float, ds: Tensor | None, need_db: bool
-) -> Tensor | None:
-    """The two products that read dy: fills ds, if it is given, and returns db, if it is needed."""
-    dtype = operand_dtype(dy.dtype, b.dtype)
-    if ds is not None:
-        ds.copy_(scale * _product(dy, b, dtype))  # (eq: ds)
-    return scale * _product(dy.T, s, dtype) if need_db else None  # (eq: db)
+    dys: Sequence[Tensor], s: Tensor, bs: Sequence[Tensor], scales: Sequence[float], need_ds: bool,
+    need_db: bool,
+) -> tuple[Tensor | None, Sequence[Tensor | None]]:  # fmt: skip
+    """The two products that read dy: ds, stacked, and each db."""
+    ds, dbs = s.new_empty(s.shape, dtype=compute_dtype(s.dtype)) if need_ds else None, []
+    for run, dy, b, scale in zip(runs([b.shape[1] for b in bs]), dys, bs, scales, strict=True):
+        dtype = operand_dtype(dy.dtype, b.dtype)
+        if ds is not None:
+            ds[:, run] = scale * _product(dy, b, dtype)  # (eq: ds)
+        dbs.append(scale * _product(dy.T, s[:, run], dtype) if need_db else None)  # (eq: db)
+    return ds, dbs
 
 
 def shrink_backward(
-    ds: Tensor, x: Tensor | None, a: Tensor, masks: Masks, dx: Tensor | None, add: bool = False
+    ds: Tensor, x: Tensor | None, a: Tensor, masks: Masks | None, dx: Tensor | None
 ) -> Tensor | None:
-    """Fills dx with the adapters' term, or adds that to it, if dx is given. Returns da, if x is given."""
-    da = None if x is None else ds.new_empty(a.shape)
-    for i, (ranks, mask) in enumerate(masks or UNMASKED):
+    """Fills dx with the adapters' term, if a contiguous dx is given. Returns da, if x is given."""
+    da, term = None if x is None else ds.new_empty(a.shape), ds.new_zeros(())
+    for run, mask in each_mask(masks):
+        scaled = _gain(mask) * ds[:, run]
         if dx is not None:
-            term = _gain(mask) * _drop(_product(ds[:, ranks], a[ranks], a.dtype), mask)  # (eq: dx)
-            dx.copy_(dx + term if add or i > 0 else term)
+            term = term + _drop(_product(scaled, a[run], a.dtype), mask)  # (eq: dx)
         if da is not None and x is not None:
-            da[ranks] = _gain(mask) * _product(ds[:, ranks].T, _drop(x, mask), a.dtype)  # (eq: da)
+            da[run] = _product(scaled.T, _drop(x, mask), a.dtype)  # (eq: da)
+    if dx is not None:
+        dx.copy_(term)
     return da
 
 
-def glu_shrink(gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks) -> tuple[Tensor, Tensor]:
+def glu_shrink(
+    gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks | None
+) -> tuple[Tensor, Tensor]:
     """A gated unit's output h, and `shrink` of it."""
     h = glu.forward(gate, up, *unit)
     return h, shrink(h, a, masks)
 
 
 def glu_shrink_backward(
-    dh: Tensor, ds: Tensor, gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks
+    dh: Tensor, ds: Tensor, gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks | None
 ) -> tuple[Pair, Tensor | None]:
-    """The unit's gradients, and da. `dh` lacks the adapters' term, and may be overwritten. h is rebuilt."""
-    da = shrink_backward(ds, glu.forward(gate, up, *unit), a, masks, dh, add=True)
-    return glu.backward(dh, gate, up, *unit), da
+    """The unit's gradients, and da, for which h is rebuilt. `dh` lacks the adapters' term."""
+    term = ds.new_empty(dh.shape)
+    da = shrink_backward(ds, glu.forward(gate, up, *unit), a, masks, term)
+    return glu.backward(dh + term, gate, up, *unit), da

@@ -24,34 +24,37 @@ def definition(
 
 def forward(
     x: Tensor, weight: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, scale: float = 1.0,
-    masks: Masks = (), thin: LoRA = lora,
+    masks: Masks | None = None, thin: LoRA = lora,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """y, and s for backward."""
-    s = thin.shrink(x, a.to(operand_dtype(x.dtype, a.dtype)), masks)
-    return add_up(x, s, weight, b, bias, scale, x.new_empty(len(x), len(weight)), thin), s
+    s, y = shrink(x, a, masks, thin), x.new_empty(x.shape[0], weight.shape[0])
+    return add_up(x, s, weight, b, bias, scale, y, thin), s
+
+
+def shrink(x: Tensor, a: Tensor, masks: Masks | None, thin: LoRA) -> Tensor:
+    """s, rounded to be an operand."""
+    dtype = operand_dtype(x.dtype, a.dtype)
+    return thin.shrink(x, a.to(dtype), masks).to(dtype)
 
 
 def add_up(
     x: Tensor, s: Tensor, weight: Tensor, b: Tensor, bias: Tensor | None, scale: float, y: Tensor, thin: LoRA
 ) -> Tensor:
     """Fill y."""
-    thin.expand(s, b, scale, bias, y)
+    thin.expand(s, [b], [scale], [bias], [y])
     return y.addmm_(x, weight.t())  # (eq: y)
 
 
 def backward(
     dy: Tensor, x: Tensor, s: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float = 1.0,
-    masks: Masks = (), needs: Sequence[bool] = (True,) * 5, thin: LoRA = lora,
+    masks: Masks | None = None, needs: Sequence[bool] = (True,) * 5, thin: LoRA = lora,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     """dx, dW, da, db and the bias's gradient, each None unless `needs` asks for it."""
     need_dx, need_dw, need_da, need_db, need_dbias = needs
-    ds = s.new_empty(s.shape) if need_dx or need_da else None
-    db = thin.expand_backward(dy, s, b, scale, ds, need_db)
+    ds, (db,) = thin.expand_backward([dy], s, [b], [scale], need_dx or need_da, need_db)
     dx, da = x.new_empty(x.shape) if need_dx else None, None
     if ds is not None:
-        da = thin.shrink_backward(
-            ds, x if need_da else None, a.to(operand_dtype(x.dtype, a.dtype)), masks, dx
-        )
+        da = thin.shrink_backward(ds, x if need_da else None, a.to(s.dtype), masks, dx)
     return (
         None if dx is None else dx.addmm_(dy, weight),  # (eq: dx)
         dy.t() @ x if need_dw else None,

@@ -22,12 +22,13 @@ def layer(n_in, n_out, rank, dtype, adapter, device):
     return [leaf(*shape, dtype=kind, device=device) for shape, kind in shapes]
 
 
-def next_mask(x, p):
-    """The mask that the next draw from the generator gives."""
-    if not p:
-        return None
-    drop = dropout.Dropout(p, dropout.draw_seed(x))
-    return drop.gain * dropout.forward(torch.ones_like(x, dtype=F64).flatten(0, -2), drop).view(x.shape)
+def next_masks(x, *ps):
+    """The masks that the next draw from the generator gives."""
+    ones, seeds = torch.ones_like(x, dtype=F64).flatten(0, -2), dropout.draw_seeds(len(ps), x)
+    masks = [
+        dropout.forward(ones, dropout.Dropout(p, seed)) / (1 - p) for p, seed in zip(ps, seeds, strict=True)
+    ]
+    return [mask.view(x.shape) for mask in masks]
 
 
 def check(ours, exact, leaves, dtype):
@@ -56,7 +57,7 @@ def test_values_and_gradients(device, dtype, adapter, rank, p):
     leaves = [leaf(2, 67, 300, dtype=dtype, device=device), *layer(300, 270, rank, dtype, adapter, device)]
     check(
         lambda *xs: [gb.lora_linear(*xs, scale=1.5, dropout=p)],
-        lambda *xs: [lora_linear.definition(*xs, 1.5, next_mask(xs[0], p))],
+        lambda *xs: [lora_linear.definition(*xs, 1.5, *next_masks(xs[0], p))],
         leaves,
         dtype,
     )
@@ -64,7 +65,7 @@ def test_values_and_gradients(device, dtype, adapter, rank, p):
 
 @pytest.mark.parametrize("ps", [(0.0, 0.0, 0.0), (0.2, 0.0, 0.5)])
 def test_projections_of_one_input_have_masks_of_their_own(device, ps):
-    sizes = (150, 16), (40, 4), (40, 16)
+    sizes = (600, 16), (40, 1), (270, 20)
     leaves = [x for n, rank in sizes for x in layer(140, n, rank, BF16, F32, device)]
 
     def ours(x, *xs):
@@ -73,7 +74,8 @@ def test_projections_of_one_input_have_masks_of_their_own(device, ps):
 
     def exact(x, *xs):
         return [
-            lora_linear.definition(x, *xs[4 * i : 4 * i + 4], 2.0, next_mask(x, p)) for i, p in enumerate(ps)
+            lora_linear.definition(x, *xs[4 * i : 4 * i + 4], 2.0, mask)
+            for i, mask in enumerate(next_masks(x, *ps))
         ]
 
     check(ours, exact, [leaf(1, 70, 140, dtype=BF16, device=device), *leaves], BF16)
@@ -103,7 +105,7 @@ def test_a_projection_of_a_gated_unit(device, activation, packed, rank, p, froze
         return adapted([Projection(w, bias, [Adapter(a, b, 2.0, p)])], BF16, *halves, unit)
 
     def exact(gate, up, *xs):
-        return [lora_linear.definition(glu.definition(gate, up, *unit), *xs, 2.0, next_mask(gate, p))]
+        return [lora_linear.definition(glu.definition(gate, up, *unit), *xs, 2.0, *next_masks(gate, p))]
 
     check(ours, exact, leaves, BF16)
 

@@ -1,6 +1,7 @@
 """The suite `adapters`: a whole AdamW step of LoRA and of QLoRA, and the accuracy of their gradients."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -73,6 +74,10 @@ class Tuning:
     def _autocast(self) -> Any:
         return torch.autocast(self.settings.device, torch.bfloat16)
 
+    def _strictly(self) -> Any:
+        """Unsloth has settings of its own for the compiler."""
+        return compiler.strictly() if self.candidate == "compile" else nullcontext()
+
     def _build(self, recipe: Recipe) -> tuple[Any, Any]:
         """The model, and gradbook's patch of it if there is one."""
         model = build(recipe, self.candidate, self.settings.device)
@@ -94,7 +99,7 @@ class Tuning:
 
     def prepare(self) -> None:
         """Runs one layer only: that compiles every kernel, in a fraction of the memory."""
-        with guarded(self.names[0], {}, self.settings.device), compiler.strictly():
+        with guarded(self.names[0], {}, self.settings.device), self._strictly():
             (model, _), ids = self._build(self.recipe.with_one_layer()), self._ids.to(self.settings.device)
             if self.candidate != "compile":
                 self._loss(model, ids[:1, :16] if self.candidate == "eager" else ids).backward()
@@ -108,7 +113,7 @@ class Tuning:
     def measure(self, failures: Failures) -> list[Row]:
         name, row = self.names[0], Row(self.suite, self.name, self.shape, self.candidate)
         if name not in failures:
-            with guarded(name, failures, self.settings.device), compiler.strictly():
+            with guarded(name, failures, self.settings.device), self._strictly():
                 row = self._gradients(row) if self.name == GRADIENTS else self._steps(row)
         return [replace(row, failure=failures.get(name))]
 

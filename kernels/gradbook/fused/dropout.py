@@ -7,7 +7,7 @@ from torch import Tensor
 from gradbook.fused.glu import choose_tile, my_tile
 from gradbook.fused.matrix import load, store
 from gradbook.runtime.launch import card, launch
-from gradbook_reference.dropout import Dropout
+from gradbook_reference.dropout import Dropout, threshold
 from gradbook_reference.pieces import ceil_div
 
 
@@ -25,23 +25,23 @@ def key(index, seed):
 
 
 @triton.jit
-def keeps(rows, cols, SEED, threshold):
+def keeps(rows, cols, SEED, least):
     """The mask at rows [n, 1] and columns [1, m]. The keys are shared, so an element costs one `stir`."""
     bits = stir(key(rows, tl.load(SEED)) ^ key(cols, tl.load(SEED + 1)))
-    return bits >= tl.cast(threshold, tl.uint32) << 8
+    return bits >= tl.cast(least, tl.uint32) << 8
 
 
-@triton.jit(do_not_specialize=["n_rows", "threshold"])
-def dropout_kernel(X, OUT, SEED, threshold, n_rows, n_cols, ROWS: tl.constexpr, COLS: tl.constexpr):
+@triton.jit(do_not_specialize=["n_rows", "least"])
+def dropout_kernel(X, OUT, SEED, least, n_rows, n_cols, ROWS: tl.constexpr, COLS: tl.constexpr):
     rows, cols, mask = my_tile(n_rows, n_cols, ROWS, COLS)
-    store(OUT, rows, cols, tl.where(keeps(rows, cols, SEED, threshold), load(X, rows, cols, mask), 0), mask)
+    store(OUT, rows, cols, tl.where(keeps(rows, cols, SEED, least), load(X, rows, cols, mask), 0), mask)
 
 
 def forward(x: Tensor, dropout: Dropout) -> Tensor:
     out = x.new_empty(x.shape)
     rows, cols, warps = choose_tile(x.shape[1], card(x).warp)
     launch(dropout_kernel, (ceil_div(len(x), rows) * ceil_div(x.shape[1], cols),), x)(
-        *[(t, t.stride(1), t.stride(0)) for t in (x, out)], dropout.seed, dropout.threshold, *x.shape,
+        *[(t, t.stride(1), t.stride(0)) for t in (x, out)], dropout.seed, threshold(dropout.p), *x.shape,
         rows, cols, num_warps=warps,
     )  # fmt: skip
     return out

@@ -1,180 +1,186 @@
-"""The twin of `gradbook_reference.lora`.
-
-The kernels serve 16-bit operands up to `MAX_RANK`. cuBLAS does the products that are wider.
-"""
+"""The twin of `gradbook_reference.lora`. The kernels serve 16-bit operands up to `MAX_RANK`."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from gradbook.fused import dropout, glu
+from gradbook.fused import glu
+from gradbook.fused import lora_cublas as cublas
 from gradbook.fused import lora_kernels as kernels
 from gradbook.runtime.launch import Card, card, launch, next_power_of_2
-from gradbook.runtime.matmul import matmul
-from gradbook_reference.dropout import Dropout
+from gradbook_reference.dropout import gain, threshold
 from gradbook_reference.glu import empty_gradients, unpack
-from gradbook_reference.lora import UNMASKED, Masks, Pair, Unit, operand_dtype
+from gradbook_reference.lora import Masks, Pair, Unit, operand_dtype
 from gradbook_reference.pieces import ceil_div
-from gradbook_reference.precision import compute_dtype
 
 MAX_RANK = 64
 # A tile's rows and columns, its warps, the loads in flight, and the programs to start for each SM.
 TILES = {
-    "shrink": (64, 128, 4, 3, 4),
-    "glu_shrink": (64, 64, 4, 3, 4),
-    "expand": (64, 128, 4, 2, 8),
-    "expand_backward": (64, 256, 4, 3, 2),
+    "shrink": (64, 64, 4, 4, 3),
+    "glu_shrink": (64, 128, 4, 3, 2),
+    "expand": (64, 128, 4, 3, 4),
+    "expand_backward": (64, 256, 4, 3, 1),
     "shrink_backward": (64, 128, 4, 3, 2),
-    "glu_shrink_backward": (64, 64, 4, 3, 4),
+    "masked_shrink_backward": (32, 64, 4, 3, 4),
+    "glu_shrink_backward": (16, 128, 4, 3, 6),
 }
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(name: str, n_rows: int, n_cols: int, rank: int, gpu: Card):
-    """The strips across and the shares along, the steps in a share, and the kernel's settings."""
+def _plan(name: str, n_rows: int, widths: tuple[int, ...], rank: int, gpu: Card):
+    """The grid, the shares of a strip, the strips of the widest matrix, the last arguments, and the warps."""
     rows, cols, warps, stages, programs = TILES[name]
-    across, along = ceil_div(n_cols, cols), ceil_div(n_rows, rows)
-    if name.endswith("shrink"):  # it walks along rows
-        across, along = along, across
-    steps = ceil_div(along, max(programs * gpu.processors // across, 1))
-    settings = {"RANK": max(next_power_of_2(rank), 16), "ROWS": rows, "COLS": cols, "num_warps": warps}
-    settings["STAGES"] = stages if gpu.arch in ("sm80", "sm90", "sm100") else 1  # less shared memory
-    return across, ceil_div(along, steps), steps, settings
-
-
-def _fits(wide: Tensor, dtype: torch.dtype, rank: int) -> bool:
-    """Whether a kernel serves that matrix, with operands of that dtype."""
-    return wide.dtype == dtype and dtype.itemsize == 2 and 0 < rank <= MAX_RANK and wide.numel() > 0
-
-
-def _matrices(*tensors: Tensor | None):
-    return [x if x is None else (x, x.stride(1), x.stride(0)) for x in tensors]
-
-
-def _mask(mask: Dropout | None):
-    return (None, 0, 1.0) if mask is None else (mask.seed, mask.threshold, mask.gain)
-
-
-def _drop(x: Tensor, mask: Dropout | None) -> Tensor:
-    return x if mask is None else dropout.forward(x, mask)
-
-
-def _product(left: Tensor, right: Tensor, dtype: torch.dtype, factor: float = 1.0) -> Tensor:
-    out = left.new_empty(len(left), right.shape[1], dtype=compute_dtype(dtype))
-    matmul(left.to(dtype), right.to(dtype), out)
-    return out if factor == 1 else out.mul_(factor)
-
-
-def _shrink(x: Tensor, up: Tensor | None, h: Tensor | None, unit: Unit, a: Tensor, mask: Dropout | None):
-    (n_rows, n_cols), rank = x.shape, len(a)
-    across, shares, steps, settings = _plan("shrink" if up is None else "glu_shrink", *x.shape, rank, card(x))
-    s = x.new_empty(shares, n_rows, rank, dtype=torch.float32)
-    launch(kernels.shrink_kernel, (across * shares,), x)(
-        *_matrices(x, up, h, a), s, *_mask(mask), n_rows, n_cols, rank, steps, *unit[1:], unit[0], **settings
+    if rank > 32 and name in ("expand_backward", "glu_shrink"):  # or registers spill
+        cols //= 2
+    if gpu.arch not in ("sm80", "sm90", "sm100"):  # less shared memory
+        stages = 1
+    strips, length = sum(ceil_div(width, cols) for width in widths), ceil_div(n_rows, rows)
+    if name.endswith("shrink"):  # its strips are rows
+        strips, length = length, strips
+    steps = ceil_div(length, max(programs * gpu.processors // strips, 1))
+    shares, last = (
+        ceil_div(length, steps),
+        (strips, steps, max(next_power_of_2(rank), 16), rows, cols, stages),
     )
+    return (strips * shares,), shares, ceil_div(max(widths), cols), last, warps
+
+
+def _fits(wide: Tensor, a: Tensor) -> bool:
+    """Whether a kernel serves that matrix and that stack."""
+    return wide.dtype == a.dtype and a.itemsize == 2 and 0 < a.shape[0] <= MAX_RANK and wide.numel() > 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _stack(dtype: torch.dtype, *bs: tuple[torch.Size, torch.dtype]):
+    """Their widths, the ends of their ranks, the highest rank and their sizes, if a kernel serves them."""
+    widths, ranks = zip(*[shape for shape, _ in bs], strict=True)
+    fits = dtype.itemsize == 2 and all(operand_dtype(dtype, kind) == dtype for _, kind in bs)
+    if not (fits and min(*widths, *ranks) > 0 and max(ranks) <= MAX_RANK):
+        return None
+    return widths, (0, *itertools.accumulate(ranks)), max(ranks), [shape.numel() for shape, _ in bs]
+
+
+@functools.lru_cache(maxsize=4096)
+def _rates(ranks: tuple[int, ...], ps: tuple[float, ...]):
+    return (0, *itertools.accumulate(ranks)), tuple(map(threshold, ps)), tuple(map(gain, ps))
+
+
+def _masks(masks: Masks | None):
+    return (None,) * 4 if masks is None else (masks.seeds, *_rates(masks.ranks, masks.ps))
+
+
+def _dense(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple([x.contiguous() for x in tensors])
+
+
+def _shrink(x: Tensor, up: Tensor | None, h: Tensor | None, unit: Unit, a: Tensor, masks: Masks | None):
+    (n_rows, n_cols), rank = x.shape, a.shape[0]
+    grid, shares, _, last, warps = _plan(
+        "shrink" if up is None else "glu_shrink", n_rows, (n_cols,), rank, card(x)
+    )
+    s = x.new_empty((shares, n_rows, rank), dtype=torch.float32)
+    launch(kernels.shrink_kernel, grid, x)(
+        x, up, h, a.contiguous(), s, *_masks(masks), x.stride(0), *unit[1:], unit[0], n_rows, n_cols, rank,
+        *last, num_warps=warps,
+    )  # fmt: skip
     return s.sum(0)
 
 
-def shrink(x: Tensor, a: Tensor, masks: Masks = ()) -> Tensor:
-    if not masks:  # one product for one read of x: a kernel has nothing to add
-        return _product(x, a.t(), a.dtype)
-    parts = [
-        _shrink(x, None, None, Unit("", 1.0, None), part, mask)
-        if _fits(x, a.dtype, len(part := a[ranks]))
-        else _product(_drop(x, mask), part.t(), a.dtype, _mask(mask)[2])
-        for ranks, mask in masks
-    ]
-    return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+def shrink(x: Tensor, a: Tensor, masks: Masks | None) -> Tensor:
+    if masks is None:  # one product for one read of x: a kernel has nothing to add
+        return F.linear(x if x.dtype == a.dtype else x.to(a.dtype), a)
+    if not _fits(x, a):
+        return cublas.shrink(x, a, masks)
+    return _shrink(x.contiguous(), None, None, ("", 1.0, None), a, masks)
 
 
-def expand(s: Tensor, b: Tensor, scale: float, bias: Tensor | None, y: Tensor) -> None:
-    dtype, rank = operand_dtype(y.dtype, b.dtype), b.shape[1]
-    if not _fits(y, dtype, rank):
-        term = y if dtype == y.dtype else torch.empty_like(y, dtype=dtype)
-        plus = term if bias is None else bias.to(dtype)
-        y.copy_(
-            torch.addmm(plus, s.to(dtype), b.to(dtype).t(), beta=int(bias is not None), alpha=scale, out=term)
-        )
-        return
-    across, shares, steps, settings = _plan("expand", *y.shape, rank, card(y))
-    row = None if bias is None else (bias, bias.stride(0), 0)
-    launch(kernels.expand_kernel, (across * shares,), y)(
-        *_matrices(s, b), row, *_matrices(y), scale, *y.shape, rank, steps, **settings
+def expand(
+    s: Tensor, bs: Sequence[Tensor], scales: Sequence[float], biases: Sequence[Tensor | None],
+    ys: Sequence[Tensor],
+) -> None:  # fmt: skip
+    n_rows, stack = s.shape
+    if not n_rows or (found := _stack(ys[0].dtype, *[(b.shape, b.dtype) for b in bs])) is None:
+        return cublas.expand(s, bs, scales, biases, ys)
+    widths, ends, rank, _ = found
+    grid, _, _, last, warps = _plan("expand", n_rows, widths, rank, card(s))
+    given = None
+    if any(bias is not None for bias in biases):
+        given = _dense([ys[0].new_zeros(n) if x is None else x for x, n in zip(biases, widths, strict=True)])
+    launch(kernels.expand_kernel, grid, s)(
+        s, _dense(bs), given, tuple(ys), tuple(scales), widths, ends, n_rows, stack, *last, num_warps=warps
     )
 
 
 def expand_backward(
-    dy: Tensor, s: Tensor, b: Tensor, scale: float, ds: Tensor | None, need_db: bool
-) -> Tensor | None:
-    dtype, rank = operand_dtype(dy.dtype, b.dtype), b.shape[1]
-    if not _fits(dy, dtype, rank):
-        if ds is not None:
-            torch.mul(_product(dy, b, dtype), scale, out=ds)
-        return _product(dy.t(), s, dtype, scale) if need_db else None
-    across, shares, steps, settings = _plan("expand_backward", *dy.shape, rank, card(dy))
-    ds_shares = None if ds is None else s.new_empty(across, *s.shape)
-    db_shares = s.new_empty(shares, *b.shape) if need_db else None
-    launch(kernels.expand_backward_kernel, (across * shares,), dy)(
-        *_matrices(dy, s, b), ds_shares, db_shares, scale, *dy.shape, rank, steps, **settings
-    )
-    if ds_shares is not None:
-        torch.sum(ds_shares, 0, out=ds)
-    return None if db_shares is None else db_shares.sum(0)
+    dys: Sequence[Tensor], s: Tensor, bs: Sequence[Tensor], scales: Sequence[float], need_ds: bool,
+    need_db: bool,
+) -> tuple[Tensor | None, Sequence[Tensor | None]]:  # fmt: skip
+    n_rows, stack = s.shape
+    if not n_rows or (found := _stack(dys[0].dtype, *[(b.shape, b.dtype) for b in bs])) is None:
+        return cublas.expand_backward(dys, s, bs, scales, need_ds, need_db)
+    widths, ends, rank, sizes = found
+    grid, shares, most_strips, last, warps = _plan("expand_backward", n_rows, widths, rank, card(s))
+    ds = s.new_empty((most_strips, n_rows, stack), dtype=torch.float32) if need_ds else None
+    shape = bs[0].shape if len(bs) == 1 else (sum(sizes),)
+    db = s.new_empty((shares, *shape), dtype=torch.float32) if need_db else None
+    launch(kernels.expand_backward_kernel, grid, s)(
+        _dense(dys), s.contiguous(), _dense(bs), ds, db, tuple(scales), widths, ends, most_strips, sum(sizes),
+        n_rows, stack, *last, num_warps=warps,
+    )  # fmt: skip
+    dbs: list[Tensor | None] = [None] * len(bs) if db is None else [db.sum(0)]
+    if len(dbs) < len(bs):
+        dbs = [part.view_as(b) for part, b in zip(dbs[0].split_with_sizes(sizes), bs, strict=True)]  # type: ignore[union-attr]
+    return None if ds is None else ds.sum(0), dbs
 
 
-def _shrink_backward(
-    ds: Tensor, x: Tensor | None, a: Tensor, mask: Dropout | None, dx: Tensor | None, add: bool
+def shrink_backward(
+    ds: Tensor, x: Tensor | None, a: Tensor, masks: Masks | None, dx: Tensor | None
 ) -> Tensor | None:
-    wide, gain = dx if x is None else x, _mask(mask)[2]
-    if wide is None:
-        return None
-    if not _fits(wide, a.dtype, len(a)):
-        if dx is not None and mask is None and dx.dtype == a.dtype:
-            dx.addmm_(ds.to(a.dtype), a, beta=int(add))
-        elif dx is not None:
-            (dx.add_ if add else dx.copy_)(_drop((gain * ds).to(a.dtype) @ a, mask))
-        return None if x is None else _product(ds.t(), _drop(x, mask), a.dtype, gain)
-    across, shares, steps, settings = _plan("shrink_backward", *wide.shape, len(a), card(a))
-    da = None if x is None else ds.new_empty(shares, *a.shape)
-    launch(kernels.shrink_backward_kernel, (across * shares,), a)(
-        *_matrices(x, ds, a, dx), da, *_mask(mask), *wide.shape, len(a), steps, add, **settings
+    wide = dx if x is None else x
+    if wide is None or not _fits(wide, a):
+        return cublas.shrink_backward(ds, x, a, masks, dx)
+    (n_rows, n_cols), rank = wide.shape, a.shape[0]
+    name = "shrink_backward" if masks is None else "masked_shrink_backward"
+    grid, shares, _, last, warps = _plan(name, n_rows, (n_cols,), rank, card(a))
+    x, da = (None, None) if x is None else (x.contiguous(), ds.new_empty((shares, rank, n_cols)))
+    launch(kernels.shrink_backward_kernel, grid, a)(
+        x, ds, a.contiguous(), dx, da, *_masks(masks), n_rows, n_cols, rank, *last, num_warps=warps
     )
     return None if da is None else da.sum(0)
 
 
-def shrink_backward(
-    ds: Tensor, x: Tensor | None, a: Tensor, masks: Masks, dx: Tensor | None, add: bool = False
-) -> Tensor | None:
-    if len(masks) < 2:
-        return _shrink_backward(ds, x, a, (masks or UNMASKED)[0][1], dx, add)
-    parts = [
-        _shrink_backward(ds[:, ranks], x, a[ranks], mask, dx, add or i > 0)
-        for i, (ranks, mask) in enumerate(masks)
-    ]
-    return None if x is None else torch.cat([part for part in parts if part is not None])
-
-
-def glu_shrink(gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks) -> tuple[Tensor, Tensor]:
-    if len(masks) > 1 or not _fits(gate, a.dtype, len(a)):
+def glu_shrink(
+    gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks | None
+) -> tuple[Tensor, Tensor]:
+    if not _fits(gate, a):
         h = glu.forward(gate, up, *unit)
         return h, shrink(h, a, masks)
-    gate, up = unpack(gate, up)
+    gate, up = unpack(gate.contiguous(), up if up is None else up.contiguous())
     h = gate.new_empty(gate.shape)
-    return h, _shrink(gate, up, h, unit, a, (masks or UNMASKED)[0][1])
+    return h, _shrink(gate, up, h, unit, a, masks)
 
 
 def glu_shrink_backward(
-    dh: Tensor, ds: Tensor, gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks
+    dh: Tensor, ds: Tensor, gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks | None
 ) -> tuple[Pair, Tensor | None]:
-    if len(masks) > 1 or not _fits(gate, a.dtype, len(a)):
-        da = shrink_backward(ds, glu.forward(gate, up, *unit), a, masks, dh, add=True)
-        return glu.backward(dh, gate, up, *unit), da
-    gradients, (dgate, dup) = empty_gradients(gate, up, (True, True))
-    across, shares, steps, settings = _plan("glu_shrink_backward", *dh.shape, len(a), card(dh))
-    da = ds.new_empty(shares, *a.shape)
-    launch(kernels.glu_shrink_backward_kernel, (across * shares,), dh)(
-        *_matrices(*unpack(gate, up), dh, dgate, dup, ds, a), da, *_mask((masks or UNMASKED)[0][1]),
-        *dh.shape, len(a), steps, *unit[1:], unit[0], **settings,
+    if not _fits(gate, a):
+        cublas.shrink_backward(ds, None, a, masks, dh, add=True)
+        gradients = glu.backward(dh, gate, up, *unit, h_out=dh)  # which leaves h in dh
+        return gradients, cublas.shrink_backward(ds, dh, a, masks, None)
+    (n_rows, n_cols), rank, halves = (
+        dh.shape,
+        a.shape[0],
+        (gate.contiguous(), up if up is None else up.contiguous()),
+    )
+    (gate, up), (gradients, outputs) = unpack(*halves), empty_gradients(*halves, (True, True))
+    grid, shares, _, last, warps = _plan("glu_shrink_backward", n_rows, (n_cols,), rank, card(dh))
+    da = ds.new_empty((shares, rank, n_cols))
+    launch(kernels.glu_shrink_backward_kernel, grid, dh)(
+        gate, up, dh, *outputs, ds, a.contiguous(), da, *_masks(masks), gate.stride(0), *unit[1:], unit[0],
+        n_rows, n_cols, rank, *last, num_warps=warps,
     )  # fmt: skip
     return gradients, da.sum(0)

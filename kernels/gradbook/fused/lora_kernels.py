@@ -1,8 +1,10 @@
-"""LoRA's thin products. Each kernel makes one pass over a wide matrix; `fused/lora.py` launches them.
+"""LoRA's thin products. Each kernel makes one pass over wide matrices; `fused/lora.py` launches them.
 
-A program holds a strip of the wide matrix and walks along it, so the adapter's tile is loaded once, and cast
-as it is loaded. A sum across strips goes through float32 `SHARES`, one for each strip, which are then
-added in a fixed order: atomics would change the last bits from run to run.
+A program holds a strip of a wide matrix and walks along it, so the adapter's tile is loaded once, and cast as
+it is loaded. A sum across strips goes through float32 `SHARES`, which are then added in a fixed order:
+atomics would change the last bits from run to run.
+
+The host's time counts here, so one launch serves all the adapters of an input, and rows are contiguous.
 """
 
 import triton
@@ -10,153 +12,192 @@ import triton.language as tl
 
 from gradbook.fused.dropout import keeps
 from gradbook.fused.glu import branches
-from gradbook.fused.matrix import block, count_blocks, load, pointers, store
+from gradbook.fused.matrix import block, count_blocks
 
 
 @triton.jit
-def operand(X, rows, cols, mask, dtype: tl.constexpr):
-    """A tile of X for `tl.dot`, with 0 where `mask` is false."""
-    return tl.load(pointers(X, rows, cols), mask, other=0.0).to(dtype)
+def read(X, rows, cols, n_rows, n_cols, stride):
+    """A tile of X, with 0 beyond its edges."""
+    return tl.load(X + rows * stride + cols, (rows < n_rows) & (cols < n_cols), other=0.0)
 
 
 @triton.jit
-def my_strip(n_across, n_along, steps, ACROSS: tl.constexpr, ALONG: tl.constexpr):
-    """Which block this program has across, which share along, and the range of that share's blocks."""
-    blocks = count_blocks(n_across, ACROSS)
-    across, share = tl.program_id(0) % blocks, tl.program_id(0) // blocks
-    return across, share, share * steps, tl.minimum(share * steps + steps, count_blocks(n_along, ALONG))
+def write(X, rows, cols, n_rows, n_cols, stride, value):
+    tl.store(X + rows * stride + cols, value, (rows < n_rows) & (cols < n_cols))
 
 
 @triton.jit
-def store_share(SHARES, share, rows, cols, value, n_rows, n_cols):
-    """SHARES is [shares, n_rows, n_cols], and contiguous."""
-    at = (tl.cast(share, tl.int64) * n_rows + rows) * n_cols + cols
-    tl.store(SHARES + at, value, (rows < n_rows) & (cols < n_cols))
+def my_strip(strips, length, steps, STEP: tl.constexpr):
+    """This program's strip, its share of that strip, and the first and last steps of that share."""
+    strip, share = tl.program_id(0) % strips, tl.program_id(0) // strips
+    return (
+        strip,
+        share.to(tl.int64),
+        share * steps,
+        tl.minimum(share * steps + steps, count_blocks(length, STEP)),
+    )
 
 
-@triton.jit(do_not_specialize=["n_rows", "steps", "threshold"])
+@triton.jit
+def of_one_adapter(thin, ranks, ENDS, GAINS, i: tl.constexpr):
+    """`thin` times dropout's gain in the columns of adapter i, and 0 in the others."""
+    return tl.where((ranks >= ENDS[i]) & (ranks < ENDS[i + 1]), thin * GAINS[i], 0.0)
+
+
+@triton.jit(do_not_specialize=["n_rows", "strips", "steps"])
 def shrink_kernel(
-    X, UP, H_OUT, A, S_SHARES, SEED, threshold, gain, n_rows, n_cols, rank, steps, gate_cap, up_cap,
-    ACTIVATION: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+    X, UP, H_OUT, A, S_SHARES, SEEDS, ENDS, THRESHOLDS, GAINS, stride, gate_cap, up_cap,
+    ACTIVATION: tl.constexpr, n_rows, n_cols, rank, strips, steps,
+    RANK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """s = dropout(x) aᵀ. Given UP, X is the gate, and x is the unit's output, which is also written."""
-    dtype: tl.constexpr = A[0].dtype.element_ty
-    across, share, first, last = my_strip(n_rows, n_cols, steps, ROWS, COLS)
-    rows, ranks = block(across, ROWS)[:, None], tl.arange(0, RANK)
+    strip, share, first, last = my_strip(strips, n_cols, steps, COLS)
+    rows, ranks = block(strip, ROWS)[:, None], tl.arange(0, RANK)
     s = tl.zeros((ROWS, RANK), tl.float32)
     for step in tl.range(first, last, num_stages=STAGES):
         cols = block(step, COLS)[None, :]
-        mask = (rows < n_rows) & (cols < n_cols)
-        if UP is None:
-            x = operand(X, rows, cols, mask, dtype)
+        x = read(X, rows, cols, n_rows, n_cols, stride)
+        if UP is not None:
+            u = read(UP, rows, cols, n_rows, n_cols, stride).to(tl.float32)
+            activated, _, capped, _ = branches(x.to(tl.float32), u, ACTIVATION, gate_cap, up_cap)
+            x = (activated * capped).to(x.dtype)
+            write(H_OUT, rows, cols, n_rows, n_cols, n_cols, x)
+        a = tl.trans(read(A, ranks[:, None], cols, rank, n_cols, n_cols))
+        if SEEDS is None:
+            s = tl.dot(x, a, s)  # (eq: s)
         else:
-            g, u = load(X, rows, cols, mask), load(UP, rows, cols, mask)
-            activated, _, capped, _ = branches(g, u, ACTIVATION, gate_cap, up_cap)
-            x = (activated * capped).to(dtype)
-            store(H_OUT, rows, cols, x, mask)
-        if SEED is not None:
-            x = tl.where(keeps(rows, cols, SEED, threshold), x, tl.zeros_like(x))
-        a = operand(A, ranks[:, None], cols, (ranks[:, None] < rank) & (cols < n_cols), dtype)
-        s = tl.dot(x, tl.trans(a), s)  # (eq: s)
-    store_share(S_SHARES, share, rows, ranks[None, :], gain * s, n_rows, rank)
+            for i in tl.static_range(len(GAINS)):
+                dropped = tl.where(keeps(rows, cols, SEEDS + 2 * i, THRESHOLDS[i]), x, tl.zeros_like(x))
+                s += of_one_adapter(tl.dot(dropped, a), ranks[None, :], ENDS, GAINS, i)  # (eq: s)
+    write(S_SHARES + share * n_rows * rank, rows, ranks[None, :], n_rows, rank, rank, s)
 
 
 @triton.jit(do_not_specialize=["n_rows", "steps"])
 def expand_kernel(
-    S, B, BIAS, Y, scale, n_rows, n_cols, rank, steps,
+    S, BS, BIASES, YS, SCALES, WIDTHS, ENDS, n_rows, stack, strips, steps,
     RANK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    dtype: tl.constexpr = Y[0].dtype.element_ty
-    across, _, first, last = my_strip(n_cols, n_rows, steps, COLS, ROWS)
-    cols, ranks = block(across, COLS), tl.arange(0, RANK)[None, :]
-    b = operand(B, cols[:, None], ranks, (cols[:, None] < n_cols) & (ranks < rank), dtype)
-    for step in tl.range(first, last, num_stages=STAGES):
-        rows = block(step, ROWS)[:, None]
-        s = operand(S, rows, ranks, (rows < n_rows) & (ranks < rank), dtype)
-        y = scale * tl.dot(s, tl.trans(b))  # (eq: y)
-        if BIAS is not None:
-            y += load(BIAS, 0, cols, cols < n_cols)[None, :]
-        store(Y, rows, cols[None, :], y, (rows < n_rows) & (cols[None, :] < n_cols))
+    """Each y = scale · s bᵀ + bias. The strips of all the ys are numbered one after another."""
+    dtype: tl.constexpr = YS[0].dtype.element_ty
+    strip, _, first, last = my_strip(strips, n_rows, steps, ROWS)
+    ranks = tl.arange(0, RANK)[None, :]
+    for i in tl.static_range(len(YS)):
+        width, rank = WIDTHS[i], ENDS[i + 1] - ENDS[i]
+        if (strip >= 0) & (strip < count_blocks(width, COLS)):
+            cols = block(strip, COLS)
+            b = read(BS[i], cols[:, None], ranks, width, rank, rank).to(dtype)
+            for step in tl.range(first, last, num_stages=STAGES):
+                rows = block(step, ROWS)[:, None]
+                s = read(S + ENDS[i], rows, ranks, n_rows, rank, stack).to(dtype)
+                y = SCALES[i] * tl.dot(s, tl.trans(b))  # (eq: y)
+                if BIASES is not None:
+                    y += tl.load(BIASES[i] + cols, cols < width).to(tl.float32)[None, :]
+                write(YS[i], rows, cols[None, :], n_rows, width, width, y)
+        strip -= count_blocks(width, COLS)
 
 
 @triton.jit(do_not_specialize=["n_rows", "steps"])
 def expand_backward_kernel(
-    DY, S, B, DS_SHARES, DB_SHARES, scale, n_rows, n_cols, rank, steps,
+    DYS, S, BS, DS_SHARES, DB_SHARES, SCALES, WIDTHS, ENDS, most_strips, all_db, n_rows, stack, strips, steps,
     RANK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """ds sums along dy's rows and db down its columns. Both come from one load of each tile."""
-    dtype: tl.constexpr = DY[0].dtype.element_ty
-    across, share, first, last = my_strip(n_cols, n_rows, steps, COLS, ROWS)
-    cols, ranks = block(across, COLS), tl.arange(0, RANK)[None, :]
-    b = operand(B, cols[:, None], ranks, (cols[:, None] < n_cols) & (ranks < rank), dtype)
-    db = tl.zeros((COLS, RANK), tl.float32)
-    for step in tl.range(first, last, num_stages=STAGES):
-        rows = block(step, ROWS)[:, None]
-        dy = operand(DY, rows, cols[None, :], (rows < n_rows) & (cols[None, :] < n_cols), dtype)
-        if DS_SHARES is not None:
-            store_share(DS_SHARES, across, rows, ranks, scale * tl.dot(dy, b), n_rows, rank)  # (eq: ds)
-        if DB_SHARES is not None:
-            s = operand(S, rows, ranks, (rows < n_rows) & (ranks < rank), dtype)
-            db = tl.dot(tl.trans(dy), s, db)  # (eq: db)
-    if DB_SHARES is not None:
-        store_share(DB_SHARES, share, cols[:, None], ranks, scale * db, n_cols, rank)
+    """ds sums along dy's rows, and db down its columns. Both come from one load of each tile."""
+    dtype: tl.constexpr = DYS[0].dtype.element_ty
+    strip, share, first, last = my_strip(strips, n_rows, steps, ROWS)
+    ranks, db_at = tl.arange(0, RANK)[None, :], share * all_db
+    for i in tl.static_range(len(DYS)):
+        width, rank, own_strips = WIDTHS[i], ENDS[i + 1] - ENDS[i], count_blocks(WIDTHS[i], COLS)
+        if (strip >= 0) & (strip < own_strips):
+            cols = block(strip, COLS)
+            b = read(BS[i], cols[:, None], ranks, width, rank, rank).to(dtype)
+            db = tl.zeros((COLS, RANK), tl.float32)
+            for step in tl.range(first, last, num_stages=STAGES):
+                rows = block(step, ROWS)[:, None]
+                dy = read(DYS[i], rows, cols[None, :], n_rows, width, width)
+                if DS_SHARES is not None:
+                    ds = SCALES[i] * tl.dot(dy, b)  # (eq: ds)
+                    write(
+                        DS_SHARES + strip.to(tl.int64) * n_rows * stack + ENDS[i],
+                        rows,
+                        ranks,
+                        n_rows,
+                        rank,
+                        stack,
+                        ds,
+                    )
+                if DB_SHARES is not None:
+                    s = read(S + ENDS[i], rows, ranks, n_rows, rank, stack).to(dtype)
+                    db = tl.dot(tl.trans(dy), s, db)  # (eq: db)
+            if DB_SHARES is not None:
+                write(DB_SHARES + db_at, cols[:, None], ranks, width, rank, rank, SCALES[i] * db)
+            if DS_SHARES is not None:  # a narrow dy has fewer strips than there are shares: the rest are 0
+                for spare in range(strip + own_strips, most_strips, own_strips):
+                    for step in range(first, last):
+                        SPARE = DS_SHARES + tl.cast(spare, tl.int64) * n_rows * stack + ENDS[i]
+                        write(SPARE, block(step, ROWS)[:, None], ranks, n_rows, rank, stack, 0.0)
+        strip, db_at = strip - own_strips, db_at + width * rank
 
 
-@triton.jit(do_not_specialize=["n_rows", "steps", "threshold"])
+@triton.jit
+def through_a(ds, a, x, da, rows, cols, SEEDS, ENDS, THRESHOLDS, GAINS):
+    """The adapters' term for a tile of dx, and daᵀ with that tile of x added. One mask serves both."""
+    if SEEDS is None:
+        dx = tl.dot(ds.to(a.dtype), a)  # (eq: dx)
+        da = tl.dot(tl.trans(x), ds.to(a.dtype), da)  # (eq: da)
+    else:
+        dx = tl.zeros(x.shape, tl.float32)
+        for i in tl.static_range(len(GAINS)):
+            own = of_one_adapter(ds, tl.arange(0, ds.shape[1])[None, :], ENDS, GAINS, i).to(a.dtype)
+            kept = keeps(rows, cols, SEEDS + 2 * i, THRESHOLDS[i])
+            dx += tl.where(kept, tl.dot(own, a), 0.0)  # (eq: dx)
+            da = tl.dot(tl.trans(tl.where(kept, x, tl.zeros_like(x))), own, da)  # (eq: da)
+    return dx, da
+
+
+@triton.jit(do_not_specialize=["n_rows", "steps"])
 def shrink_backward_kernel(
-    X, DS, A, DX, DA_SHARES, SEED, threshold, gain, n_rows, n_cols, rank, steps,
-    ADD: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    """The adapter's term of dx, and da. One mask serves both."""
-    dtype: tl.constexpr = A[0].dtype.element_ty
-    across, share, first, last = my_strip(n_cols, n_rows, steps, COLS, ROWS)
-    cols, ranks = block(across, COLS)[None, :], tl.arange(0, RANK)
-    a = operand(A, ranks[:, None], cols, (ranks[:, None] < rank) & (cols < n_cols), dtype)
-    da = tl.zeros((COLS, RANK), tl.float32)
-    for step in tl.range(first, last, num_stages=STAGES):
-        rows = block(step, ROWS)[:, None]
-        mask = (rows < n_rows) & (cols < n_cols)
-        ds = operand(DS, rows, ranks[None, :], (rows < n_rows) & (ranks[None, :] < rank), dtype)
-        if X is not None:
-            x = operand(X, rows, cols, mask, dtype)
-            if SEED is not None:
-                x = tl.where(keeps(rows, cols, SEED, threshold), x, tl.zeros_like(x))
-            da = tl.dot(tl.trans(x), ds, da)  # (eq: da)
-        if DX is not None:
-            dx = tl.dot(ds, a)  # (eq: dx)
-            if SEED is not None:
-                dx = tl.where(keeps(rows, cols, SEED, threshold), gain * dx, 0.0)
-            if ADD:
-                dx += load(DX, rows, cols, mask)
-            store(DX, rows, cols, dx, mask)
-    if X is not None:
-        store_share(DA_SHARES, share, ranks[:, None], cols, gain * tl.trans(da), rank, n_cols)
-
-
-@triton.jit(do_not_specialize=["n_rows", "steps", "threshold"])
-def glu_shrink_backward_kernel(
-    GATE, UP, DH, DGATE, DUP, DS, A, DA_SHARES, SEED, threshold, gain, n_rows, n_cols, rank, steps, gate_cap,
-    up_cap, ACTIVATION: tl.constexpr,
+    X, DS, A, DX, DA_SHARES, SEEDS, ENDS, THRESHOLDS, GAINS, n_rows, n_cols, rank, strips, steps,
     RANK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """The unit's backward, with both of the adapter's products. Neither h nor the whole dh reaches memory."""
-    dtype: tl.constexpr = A[0].dtype.element_ty
-    across, share, first, last = my_strip(n_cols, n_rows, steps, COLS, ROWS)
-    cols, ranks = block(across, COLS)[None, :], tl.arange(0, RANK)
-    a = operand(A, ranks[:, None], cols, (ranks[:, None] < rank) & (cols < n_cols), dtype)
+    """The compiler drops a product whose result is not stored."""
+    strip, share, first, last = my_strip(strips, n_rows, steps, ROWS)
+    cols, ranks = block(strip, COLS)[None, :], tl.arange(0, RANK)
+    a = read(A, ranks[:, None], cols, rank, n_cols, n_cols)
     da = tl.zeros((COLS, RANK), tl.float32)
     for step in tl.range(first, last, num_stages=STAGES):
         rows = block(step, ROWS)[:, None]
-        mask = (rows < n_rows) & (cols < n_cols)
-        ds = operand(DS, rows, ranks[None, :], (rows < n_rows) & (ranks[None, :] < rank), dtype)
-        g, u = load(GATE, rows, cols, mask), load(UP, rows, cols, mask)
+        ds = read(DS, rows, ranks[None, :], n_rows, rank, rank)
+        if X is None:
+            x = tl.zeros((ROWS, COLS), tl.float32).to(a.dtype)
+        else:
+            x = read(X, rows, cols, n_rows, n_cols, n_cols)
+        dx, da = through_a(ds, a, x, da, rows, cols, SEEDS, ENDS, THRESHOLDS, GAINS)
+        if DX is not None:
+            write(DX, rows, cols, n_rows, n_cols, n_cols, dx)
+    if X is not None:
+        write(DA_SHARES + share * rank * n_cols, ranks[:, None], cols, rank, n_cols, n_cols, tl.trans(da))
+
+
+@triton.jit(do_not_specialize=["n_rows", "steps"])
+def glu_shrink_backward_kernel(
+    GATE, UP, DH, DGATE, DUP, DS, A, DA_SHARES, SEEDS, ENDS, THRESHOLDS, GAINS, stride, gate_cap, up_cap,
+    ACTIVATION: tl.constexpr, n_rows, n_cols, rank, strips, steps,
+    RANK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """The unit's backward, with both products of `a`. Neither h nor the whole of dh reaches memory."""
+    strip, share, first, last = my_strip(strips, n_rows, steps, ROWS)
+    cols, ranks = block(strip, COLS)[None, :], tl.arange(0, RANK)
+    a = read(A, ranks[:, None], cols, rank, n_cols, n_cols)
+    da = tl.zeros((COLS, RANK), tl.float32)
+    for step in tl.range(first, last, num_stages=STAGES):
+        rows = block(step, ROWS)[:, None]
+        ds = read(DS, rows, ranks[None, :], n_rows, rank, rank)
+        g = read(GATE, rows, cols, n_rows, n_cols, stride).to(tl.float32)
+        u = read(UP, rows, cols, n_rows, n_cols, stride).to(tl.float32)
         activated, activated_slope, capped, capped_slope = branches(g, u, ACTIVATION, gate_cap, up_cap)
-        h, dh = activated * capped, tl.dot(ds, a)  # (eq: dx)
-        if SEED is not None:
-            kept = keeps(rows, cols, SEED, threshold)
-            h, dh = tl.where(kept, h, 0.0), tl.where(kept, gain * dh, 0.0)
-        dh += load(DH, rows, cols, mask)
-        store(DGATE, rows, cols, dh * (activated_slope * capped), mask)
-        store(DUP, rows, cols, dh * (activated * capped_slope), mask)
-        da = tl.dot(tl.trans(h.to(dtype)), ds, da)  # (eq: da)
-    store_share(DA_SHARES, share, ranks[:, None], cols, gain * tl.trans(da), rank, n_cols)
+        h = (activated * capped).to(a.dtype)
+        dh, da = through_a(ds, a, h, da, rows, cols, SEEDS, ENDS, THRESHOLDS, GAINS)
+        dh += read(DH, rows, cols, n_rows, n_cols, n_cols).to(tl.float32)
+        write(DGATE, rows, cols, n_rows, n_cols, stride, dh * (activated_slope * capped))
+        write(DUP, rows, cols, n_rows, n_cols, stride, dh * (activated * capped_slope))
+    write(DA_SHARES + share * rank * n_cols, ranks[:, None], cols, rank, n_cols, n_cols, tl.trans(da))

@@ -16,7 +16,7 @@ from gradbook.hf.override import REPLACED
 from gradbook.hf.quantised import describe_four_bit, is_four_bit
 from gradbook.hf.subclass import override_of
 from gradbook.ops.adapted import Adapter, Projection, adapted, joined
-from gradbook.ops.autocast import product_dtype
+from gradbook.ops.autocast import is_autocasting, product_dtype
 from gradbook.ops.binding import _is_checkpointing_selectively, is_tracing
 from gradbook.plain import _LINEAR_FORWARD, Unit, has_hooks, is_plain
 from gradbook_reference.four_bit import FourBit
@@ -122,21 +122,21 @@ def matmul_dtype(layers: Sequence[Projection], x: Any, width: int | None = None)
     """The dtype of all those layers' matmuls. None if they differ, or if a layer would refuse `x`."""
     if not is_plain(x) or x.ndim == 0:
         return None
-    given, device, dtypes = product_dtype(x), x.device, set()
+    given, device, width = product_dtype(x), x.device, width or x.shape[-1]
+    dtypes = set()
     for weight, _, adapters, compute_dtype in layers:
-        stored = weight.packed if isinstance(weight, FourBit) else weight
-        if weight.shape[1] != (width or x.shape[-1]) or stored.device != device:
-            return None
-        if any(adapter.a.device != device or adapter.b.device != device for adapter in adapters):
-            return None
         if isinstance(weight, FourBit):
-            dtypes.add(
-                product_dtype(x.new_empty(0, dtype=compute_dtype))
-                if compute_dtype not in (None, given)
-                else given
-            )
+            stored = weight.packed
+            dtypes.add(given if compute_dtype in (None, given) or is_autocasting(x) else compute_dtype)
         else:
-            dtypes |= {given, given if weight.dtype == given else product_dtype(weight)}
+            stored = weight
+            dtypes.update((given, given if weight.dtype == given else product_dtype(weight)))
+        if (
+            weight.shape[1] != width
+            or stored.device != device
+            or (adapters and adapters[0].a.device != device)
+        ):
+            return None
     return dtypes.pop() if len(dtypes) == 1 else None
 
 

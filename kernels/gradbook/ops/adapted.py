@@ -6,16 +6,17 @@ number of its inputs varies, and under the compiler each layer is a `lora_linear
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradbook.backends import Implementation, implementation, use_triton
+from gradbook.backends import implementation, use_triton
 from gradbook.ops.autocast import no_autocast
-from gradbook.ops.binding import _as_stored, _FirstDerivative
+from gradbook.ops.binding import _as_stored, _FirstDerivative, _has_saved_tensor_hooks
 from gradbook.ops.lora_linear import as_adapter
-from gradbook_reference.dropout import Dropout, draw_seed
+from gradbook_reference.dropout import draw_seeds
 from gradbook_reference.four_bit import FourBit
 from gradbook_reference.lora import Masks, Unit, operand_dtype
 from gradbook_reference.pieces import as_rows
@@ -44,93 +45,143 @@ class Projection(NamedTuple):
     dtype: torch.dtype | None = None
 
 
-class _Plan(NamedTuple):
-    """All about one call but its differentiable tensors."""
+class _Call:
+    """One call of `adapted`: all that is not a differentiable tensor.
 
-    code: Implementation
-    unit: Unit | None
-    masks: Masks
-    parts: list[tuple[FourBit | None, int, slice, float]]  # a layer's 4-bit weight, width, ranks and scale
-    dtype: torch.dtype
+    Attributes:
+        quantised: Each layer's 4-bit weight, or None.
+        adapted: The layers that have adapters, and `scales` their scales.
+        unfinished: The wide matmuls' input and s, if forward has left the outputs to be filled.
+    """
 
+    def __init__(self, fused: bool, dtype: torch.dtype, unit: Unit | None) -> None:
+        self.code, self.dtype, self.unit = implementation(fused), dtype, unit
+        self.masks: Masks | None = None
+        self.quantised: list[FourBit | None] = []
+        self.widths: list[int] = []
+        self.adapted: list[int] = []
+        self.scales: list[float] = []
+        self.unfinished: Any = None
 
-def _matrix(weight: Any, quantised: FourBit | None, plan: _Plan) -> Tensor:
-    """An expanded weight lives for one matmul, so the allocator hands the same block to the next."""
-    return weight if quantised is None else plan.code.four_bit.dequantise(quantised, plan.dtype)
+    def matrix(self, i: int, weights: Sequence[Tensor]) -> Tensor:
+        """An expanded weight lives for one matmul, so the allocator hands the same block to the next."""
+        quantised = self.quantised[i]
+        return weights[i] if quantised is None else self.code.four_bit.dequantise(quantised, self.dtype)
+
+    def shrink(self, x: Tensor, up: Tensor | None, a: Tensor | None) -> tuple[Tensor, Any, Any]:
+        """The wide matmuls' input, `a` as an operand, and s."""
+        code, unit, s = self.code, self.unit, None
+        if a is not None:
+            a = _cast(a, operand_dtype(self.dtype, a.dtype))
+            x, s = (
+                (x, code.lora.shrink(x, a, self.masks))
+                if unit is None
+                else code.lora.glu_shrink(x, up, unit, a, self.masks)
+            )
+        elif unit is not None:
+            x = code.glu.forward(x, up, *unit)
+        return x, a, s
+
+    def fill(self, outputs: Sequence[Tensor], x: Tensor, s: Tensor, tensors: Sequence[Any]) -> None:
+        """Each output is its adapter's term and its bias, to which its wide matmul adds."""
+        weights, biases, bs, which = tensors[::3], tensors[1::3], tensors[2::3], self.adapted
+        ys = [as_rows(y) for y in outputs]
+        if which:
+            self.code.lora.expand(
+                s, [bs[i] for i in which], self.scales, [biases[i] for i in which], [ys[i] for i in which]
+            )
+        for i, y in enumerate(ys):
+            if bs[i] is None and biases[i] is not None:
+                y.copy_(biases[i])
+            y.addmm_(x, self.matrix(i, weights).t(), beta=0 if bs[i] is None and biases[i] is None else 1)
+
+    def backward(self, needs: Sequence[bool], saved: Sequence[Any], dys: Sequence[Tensor]) -> list[Any]:
+        """The gradients of x, up and a, then of each layer's weight, bias and b."""
+        x, up, a, s, *tensors = saved
+        code, unit, which, need_dx, need_da = (
+            self.code,
+            self.unit,
+            self.adapted,
+            needs[0] or needs[1],
+            needs[2],
+        )
+        gradients: list[Any] = [None] * len(needs)
+        ds = dx = None
+        if which:
+            bs, need_db = tensors[len(dys) :], any(needs[5::3])
+            ds, dbs = code.lora.expand_backward(
+                [dys[i] for i in which], s, [bs[i] for i in which], self.scales, need_dx or need_da, need_db
+            )
+            for i, db in zip(which, dbs, strict=True):
+                gradients[3 * i + 5] = db
+        if any(needs[3::3]) or any(needs[4::3]):
+            h = x if unit is None or not any(needs[3::3]) else code.glu.forward(x, up, *unit)
+            gradients[3::3] = [
+                dy.t() @ h if need else None for dy, need in zip(dys, needs[3::3], strict=True)
+            ]
+            gradients[4::3] = [dy.sum(0) if need else None for dy, need in zip(dys, needs[4::3], strict=True)]
+
+        if ds is not None and (unit is None or not need_dx):
+            dx = dys[0].new_empty((ds.shape[0], a.shape[1])) if need_dx else None
+            h = x if unit is None else code.glu.forward(x, up, *unit)
+            gradients[2] = code.lora.shrink_backward(ds, h if need_da else None, a, self.masks, dx)
+        for i, dy in enumerate(dys if need_dx else ()):
+            dx = dy.mm(self.matrix(i, tensors)) if dx is None else dx.addmm_(dy, self.matrix(i, tensors))
+        if unit is None or dx is None:
+            gradients[0] = dx
+        elif ds is None:
+            gradients[:2] = code.glu.backward(dx, x, up, *unit, needs)
+        else:
+            gradients[:2], gradients[2] = code.lora.glu_shrink_backward(dx, ds, x, up, unit, a, self.masks)
+        return gradients
 
 
 class _Adapted(torch.autograd.Function):
-    """The last inputs are each layer's weight, bias and b. Forward only saves; `adapted` fills y."""
+    """The last inputs are each layer's weight, bias and b."""
 
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, thin: Any, x: Tensor, up: Any, a: Any, *tensors: Any) -> Any:
+    def forward(ctx: Any, call: _Call, x: Tensor, up: Any, a: Any, *tensors: Any) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.plan, ctx.shape, needs = plan, x.shape, ctx.needs_input_grad
-        keeps_x = plan.unit is not None or needs[4] or any(needs[5::3])
-        ctx.save_for_backward(x if keeps_x else None, up, *thin, *tensors[::3], *tensors[2::3])
-        return tuple(x.new_empty(*x.shape[:-1], width, dtype=plan.dtype) for _, width, _, _ in plan.parts)
+        ctx.call, ctx.shape, needs = call, x.shape, ctx.needs_input_grad
+        rows, operand, s = call.shrink(as_rows(x), up if up is None else as_rows(up), a)
+        keeps_x = call.unit is not None or needs[3] or any(needs[4::3])
+        ctx.save_for_backward(x if keeps_x else None, up, operand, s, *tensors[::3], *tensors[2::3])
+        outputs = tuple([x.new_empty((*ctx.shape[:-1], width)) for width in call.widths])
+        # A checkpoint's recomputation stops once its last tensor is saved, which is after this returns.
+        if _has_saved_tensor_hooks():
+            call.unfinished = rows, s
+        else:
+            call.fill(outputs, rows, s, tensors)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        given, saved = [dy for dy in grads if dy is not None], ctx.saved_tensors
+        call, shape, saved, given = (
+            ctx.call,
+            ctx.shape,
+            ctx.saved_tensors,
+            [dy for dy in grads if dy is not None],
+        )
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        creates_graph = torch.is_grad_enabled()
-        with no_autocast(given[0]), torch.set_grad_enabled(False):
-            results = _backward(ctx.plan, ctx.shape, ctx.needs_input_grad[2:], saved, _as_stored(grads))
+        dys = [
+            given[0].new_zeros(shape[:-1].numel(), width) if dy is None else as_rows(dy)
+            for dy, width in zip(_as_stored(grads), call.widths, strict=True)
+        ]
+        creates_graph, rows = torch.is_grad_enabled(), [x if x is None else as_rows(x) for x in saved[:2]]
+        with no_autocast(given[0]), torch.no_grad() if creates_graph else nullcontext():
+            results = call.backward(ctx.needs_input_grad[1:], [*rows, *saved[2:]], dys)
+        results[:2] = [x if x is None else x.view(shape) for x in results[:2]]
+        for i in [i for i, dy in enumerate(grads) if dy is None]:
+            results[3 * i + 3 : 3 * i + 6] = None, None, None
         if creates_graph:
-            results = [
-                x if x is None else _FirstDerivative.apply("lora_linear", [x], *saved, *given)
-                for x in results
-            ]
-        return None, None, *results
+            tie = _FirstDerivative.apply
+            results = [x if x is None else tie("lora_linear", [x], *saved, *given) for x in results]
+        return None, *results
 
 
-def _backward(plan: _Plan, shape: Any, needs: Sequence[bool], saved: Any, grads: Any) -> list[Tensor | None]:
-    (x, up, a, s, *tensors), (code, unit, masks, parts, dtype) = saved, plan
-    x, up = (t if t is None else as_rows(t) for t in (x, up))
-    need_dx, need_da = needs[0] or needs[1], needs[2]
-    ds = None
-    if a is not None and (need_dx or need_da):
-        ds = s.new_zeros(s.shape) if any(dy is None for dy in grads) else s.new_empty(s.shape)
-    h = x if unit is None or not any(needs[3::3]) else code.glu.forward(x, up, *unit).to(dtype)
-
-    gradients: list[Tensor | None] = []
-    products = []  # each dy with its weight
-    for i, (dy, (quantised, _, ranks, scale)) in enumerate(zip(grads, parts, strict=True)):
-        if dy is None:
-            gradients += None, None, None
-            continue
-        dy, b, db = as_rows(dy), tensors[len(parts) + i], None
-        need_dw, need_dbias, need_db = needs[3 * i + 3 : 3 * i + 6]
-        if b is not None:
-            db = code.lora.expand_backward(
-                dy, s[:, ranks], b, scale, None if ds is None else ds[:, ranks], need_db
-            )
-        gradients += dy.t() @ h if need_dw else None, dy.sum(0) if need_dbias else None, db
-        products.append((dy, tensors[i], quantised))
-
-    dx = dup = da = None
-    if unit is None and ds is not None:
-        dx = ds.new_empty(len(ds), shape[-1], dtype=dtype) if need_dx else None
-        da = code.lora.shrink_backward(ds, x if need_da else None, a, masks, dx)
-    for dy, weight, quantised in products if need_dx else ():
-        dx = (
-            dy @ _matrix(weight, quantised, plan)
-            if dx is None
-            else dx.addmm_(dy, _matrix(weight, quantised, plan))
-        )
-    if unit is not None and dx is None:
-        da = (
-            None
-            if ds is None
-            else code.lora.shrink_backward(ds, code.glu.forward(x, up, *unit), a, masks, None)
-        )
-    elif unit is not None and dx is not None and ds is None:
-        dx, dup = code.glu.backward(dx, x, up, *unit, needs)
-    elif unit is not None and dx is not None and ds is not None:
-        (dx, dup), da = code.lora.glu_shrink_backward(dx, ds, x, up, unit, a, masks)
-    return [*(t if t is None else t.view(shape) for t in (dx, dup)), da, *gradients]
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    return x if x is None or x.dtype == dtype else x.to(dtype)
 
 
 def joined(adapters: Sequence[Adapter]) -> tuple[Tensor, float]:
@@ -147,47 +198,26 @@ def adapted(
 
     The matmuls and the results have that `dtype`. Nothing is checked: the layers fit the input.
     """
-    parts, tensors, stack, masks, rank = [], [], [], [], 0
-    for weight, bias, adapters, _ in layers:
-        first = rank
-        for adapter in adapters:
-            stack.append(adapter.a)
-            ranks = slice(rank, rank := rank + adapter.a.shape[0])
-            masks.append((ranks, Dropout(adapter.dropout, draw_seed(x)) if adapter.dropout else None))
-        b, scale = joined(adapters) if adapters else (None, 1.0)
-        dense, quantised = (None, weight) if isinstance(weight, FourBit) else (weight.to(dtype), None)
-        parts.append((quantised, weight.shape[0], slice(first, rank), scale))
-        tensors += dense, bias if bias is None else bias.to(dtype), b if b is None else as_adapter(b)
-    a = None if not stack else as_adapter(stack[0] if len(stack) == 1 else torch.cat(stack))
-    code = implementation(use_triton(x))
-    plan = _Plan(code, unit, masks if any(mask for _, mask in masks) else (), parts, dtype)
-    x = x.to(dtype) if unit is None else x
-
-    # A checkpoint's recomputation stops once the last tensor is saved. So the wide matmuls come after that.
-    with no_autocast(x):
-        with torch.set_grad_enabled(False):
-            rows, cast, s = _shrink(plan, as_rows(x), up if up is None else as_rows(up), a)
-        outputs = _Adapted.apply(plan, (cast, s), x, up, a, *tensors)
-        with torch.set_grad_enabled(False):
-            for i, (y, (quantised, width, ranks, scale)) in enumerate(zip(outputs, parts, strict=True)):
-                (dense, bias, b), y = tensors[3 * i : 3 * i + 3], y.view(len(rows), width)
-                if b is not None:
-                    code.lora.expand(s[:, ranks], b, scale, bias, y)
-                elif bias is not None:
-                    y.copy_(bias)
-                y.addmm_(
-                    rows, _matrix(dense, quantised, plan).t(), beta=int(b is not None or bias is not None)
-                )
+    fused, is_half, tensors = use_triton(x), dtype == torch.float16, []
+    call, stack = _Call(fused, dtype, unit), [adapter for layer in layers for adapter in layer.adapters]
+    for i, (weight, bias, adapters, _) in enumerate(layers):
+        b, quantised = None, weight if isinstance(weight, FourBit) else None
+        if adapters:
+            b, scale = joined(adapters)
+            b = as_adapter(b) if is_half else b
+            call.adapted.append(i)
+            call.scales.append(scale)
+        call.quantised.append(quantised)
+        call.widths.append(weight.shape[0])
+        tensors += [None if quantised else _cast(weight, dtype), _cast(bias, dtype), b]
+    a = None if not stack else stack[0].a if len(stack) == 1 else torch.cat([adapter.a for adapter in stack])
+    if any(ps := tuple(adapter.dropout for adapter in stack)):
+        call.masks = Masks(tuple(adapter.a.shape[0] for adapter in stack), ps, draw_seeds(len(stack), x))
+    inputs = _cast(x, dtype), _cast(up, dtype), as_adapter(a) if is_half and a is not None else a, *tensors
+    with nullcontext() if fused else no_autocast(x):  # the twins' operands have autocast's dtype already
+        outputs = _Adapted.apply(call, *inputs)
+        if call.unfinished is not None:
+            with torch.no_grad():
+                call.fill(outputs, *call.unfinished, tensors)
+            call.unfinished = None
     return outputs
-
-
-def _shrink(plan: _Plan, x: Tensor, up: Tensor | None, a: Tensor | None) -> tuple[Tensor, Any, Any]:
-    """The wide matmuls' input, a as an operand, and s."""
-    code, unit, masks, _, dtype = plan
-    if a is None:
-        return x if unit is None else code.glu.forward(x, up, *unit).to(dtype), None, None
-    a = a.to(operand_dtype(dtype, a.dtype))
-    if unit is None:
-        return x, a, code.lora.shrink(x, a, masks)
-    h, s = code.lora.glu_shrink(x, up, unit, a, masks)
-    return h.to(dtype), a, s

@@ -10,8 +10,8 @@ from gradbook.ops.autocast import no_autocast, product_dtype
 from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_features, check_float, check_number
 from gradbook_reference import lora_linear as reference
-from gradbook_reference.dropout import Dropout, draw_seed
-from gradbook_reference.lora import Masks, operand_dtype
+from gradbook_reference.dropout import draw_seeds
+from gradbook_reference.lora import Masks
 from gradbook_reference.pieces import as_rows
 
 
@@ -44,8 +44,8 @@ class Saved(NamedTuple):
     seed: Tensor | None
 
 
-def _masks(s: Settings, seed: Tensor | None) -> Masks:
-    return () if seed is None else [(slice(None), Dropout(s.dropout, seed))]
+def _masks(s: Settings, a: Tensor, seed: Tensor | None) -> Masks | None:
+    return None if seed is None else Masks((a.shape[0],), (s.dropout,), seed.contiguous())
 
 
 class _LoRALinear(Op[Settings, Inputs, Outputs, Saved]):
@@ -55,15 +55,16 @@ class _LoRALinear(Op[Settings, Inputs, Outputs, Saved]):
         x, weight, a, b, bias, seed = inputs
         thin = implementation(s.fused).lora
         with no_autocast(x):
-            y, shrunk = reference.forward(as_rows(x), weight, a, b, bias, s.scale, _masks(s, seed), thin)
-        return Outputs(y.view(*x.shape[:-1], len(weight)).detach(), shrunk)  # a view cannot change in place
+            y, shrunk = reference.forward(as_rows(x), weight, a, b, bias, s.scale, _masks(s, a, seed), thin)
+        return Outputs(
+            y.view(*x.shape[:-1], weight.shape[0]).detach(), shrunk
+        )  # a view cannot change in place
 
     def begin(self, s: Settings, inputs: Inputs) -> Outputs:
         x, weight, a, _, _, seed = inputs
         with no_autocast(x):
-            a = a.to(operand_dtype(x.dtype, a.dtype))
-            shrunk = implementation(s.fused).lora.shrink(as_rows(x), a, _masks(s, seed))
-        return Outputs(x.new_empty(*x.shape[:-1], len(weight)), shrunk)
+            shrunk = reference.shrink(as_rows(x), a, _masks(s, a, seed), implementation(s.fused).lora)
+        return Outputs(x.new_empty(*x.shape[:-1], weight.shape[0]), shrunk)
 
     def finish(self, s: Settings, inputs: Inputs, outputs: Outputs) -> None:
         (x, weight, _, b, bias, _), thin = inputs, implementation(s.fused).lora
@@ -77,7 +78,7 @@ class _LoRALinear(Op[Settings, Inputs, Outputs, Saved]):
         (x, *others, seed), thin = saved, implementation(s.fused).lora
         with no_autocast(x):
             dx, *gradients = reference.backward(
-                as_rows(grad.y), as_rows(x), *others, s.scale, _masks(s, seed), needs[:5], thin
+                as_rows(grad.y), as_rows(x), *others, s.scale, _masks(s, saved.a, seed), needs[:5], thin
             )
         return None if dx is None else dx.view(x.shape), *gradients
 
@@ -157,7 +158,7 @@ def lora_linear(
         _check_shape("bias", bias, weight.shape[0])
         bias = bias.to(dtype)
     scale, dropout = check_number(op, "scale", scale), check_number(op, "dropout", dropout, low=0, high=1)
-    settings, seed = Settings(use_triton(x), scale, dropout), draw_seed(x) if dropout > 0 else None
+    settings, seed = Settings(use_triton(x), scale, dropout), draw_seeds(1, x) if dropout > 0 else None
     return LORA_LINEAR(
         settings, Inputs(x.to(dtype), weight.to(dtype), as_adapter(a), as_adapter(b), bias, seed)
     ).y
