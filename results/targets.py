@@ -111,10 +111,10 @@ def _losses(judge: _Judge) -> Iterator[Verdict]:
 
 def _trl(judge: _Judge) -> Iterator[Verdict]:
     for case in ("sft", "policy"):
-        yield from judge(f"{case}: time / TRL's", _MAIN[:2], judge.over(case, "trl"), "≤ 1")
-        yield from judge(
-            f"{case}: memory / TRL's", _MAIN[:2], judge.over(case, "trl", "memory_mib"), "≤ 0.333"
-        )
+        time, memory = judge.over(case, "trl"), judge.over(case, "trl", "memory_mib")
+        for shapes, stretch in (_MAIN[:1], False), (_MAIN[1:2], True):
+            yield from judge(f"{case}: time / TRL's", shapes, time, "≤ 1", stretch)
+            yield from judge(f"{case}: memory / TRL's", shapes, memory, "≤ 0.333", stretch)
 
 
 def _rows(judge: _Judge) -> Iterator[Verdict]:

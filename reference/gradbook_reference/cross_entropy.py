@@ -14,6 +14,7 @@ from gradbook_reference.pieces import join, slabs, take
 from gradbook_reference.precision import upcast
 from gradbook_reference.softcap import scale_and_cap, slope
 from gradbook_reference.statistics import IGNORED, Classes, Statistics, Terms, Wanted, times
+from gradbook_reference.statistics import merge as merge_statistics
 
 
 def definition(
@@ -108,3 +109,8 @@ def backward(z: Tensor, target: Tensor, classes: Classes, terms: Terms, out: Ten
     """Write dL/dz to `out`, which may be z itself."""
     for rows in slabs(z):
         out[rows] = gradient(upcast(z[rows]), target[rows], classes, take(terms, rows))
+
+
+def merge(a: Statistics, b: Statistics) -> Statistics:
+    """`forward` of two blocks of columns, from that of each. a's columns come first."""
+    return merge_statistics(a, b)

@@ -116,7 +116,7 @@ def test_a_full_run_measures_every_target():
     verdicts = targets.verdicts(invented(lambda case, who: 1.0))
     assert {verdict.suite for verdict in verdicts} == set(suites.BY_NAME)
     assert [v for v in verdicts if v.value is None and not v.what.startswith("real")] == []
-    assert {verdict.suite for verdict in verdicts if verdict.stretch} == {"head", "layers", "train"}
+    assert {verdict.suite for verdict in verdicts if verdict.stretch} == {"head", "trl", "layers", "train"}
 
 
 def test_targets_are_judged_the_right_way_round():

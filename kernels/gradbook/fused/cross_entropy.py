@@ -1,8 +1,9 @@
 """Cross-entropy as two passes over the logits: forward makes each row's statistics, backward applies terms.
 
-Neither kernel has a flag. A statistic or a term that is not used is None, and Triton compiles it out.
+No kernel here has a flag. A statistic or a term that is not used is None, and Triton compiles it out.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +15,7 @@ from gradbook.fused.softcap import scale_and_cap, slope
 from gradbook.fused.tiling import along_rows, over_tiles, these_rows, this_tile
 from gradbook.runtime.launch import launch
 from gradbook_reference import statistics
+from gradbook_reference.pieces import ceil_div, each
 from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
 
 IGNORED = tl.constexpr(statistics.IGNORED)
@@ -116,6 +118,47 @@ def gradient_kernel(
     target = tl.load(TARGET + row, row < n_rows, IGNORED)
     dz = gradient(z, target, classes, terms, row, 0, col, n_rows, width)
     tl.store(at(DZ, row, col, dz_strides), dz, inside)
+
+
+@triton.jit
+def both(A, B, row, inside):
+    return tl.load(A + row, inside), tl.load(B + row, inside)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def merge_kernel(a, b, out, n_rows, ROWS: tl.constexpr):
+    row = these_rows(ROWS)
+    inside = row < n_rows
+    top_a, top_b = both(a.top, b.top, row, inside)
+    sum_a, sum_b = both(a.other_sum, b.other_sum, row, inside)
+    top = tl.maximum(top_a, top_b, tl.PropagateNan.ALL)
+    drop_a, drop_b = top_a - finite(top), top_b - finite(top)
+    tl.store(out.top + row, top, inside)
+    tl.store(out.other_sum + row, sum_a * exp(drop_a) + sum_b * exp(drop_b), inside)
+    x, y = both(a.u_target, b.u_target, row, inside)
+    tl.store(out.u_target + row, tl.maximum(x, y, tl.PropagateNan.ALL), inside)
+    if out.total is not None:
+        x, y = both(a.total, b.total, row, inside)
+        tl.store(out.total + row, x + y, inside)
+    if out.moment is not None:
+        x, y = both(a.moment, b.moment, row, inside)
+        moment = times(exp(drop_a), x + sum_a * drop_a) + times(exp(drop_b), y + sum_b * drop_b)
+        tl.store(out.moment + row, moment, inside)
+    if out.best is not None:
+        x, y = both(a.best, b.best, row, inside)
+        first, second = both(a.argmax, b.argmax, row, inside)
+        tl.store(out.best + row, tl.maximum(x, y, tl.PropagateNan.ALL), inside)
+        tl.store(out.argmax + row, tl.where(y > x, second, first), inside)
+    if out.z_excluded is not None:
+        x, y = both(a.z_excluded, b.z_excluded, row, inside)
+        tl.store(out.z_excluded + row, tl.maximum(x, y, tl.PropagateNan.ALL), inside)
+
+
+def merge(a: Statistics, b: Statistics) -> Statistics:
+    """One launch. The reference takes up to thirty, and a narrow head would wait for the host."""
+    out, rows = each(torch.empty_like, a), 256
+    launch(merge_kernel, (ceil_div(len(a.top), rows),), a.top)(a, b, out, len(a.top), ROWS=rows)
+    return out
 
 
 def forward(z: Tensor, target: Tensor, classes: Classes, wanted: Wanted) -> Statistics:

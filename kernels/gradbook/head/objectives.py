@@ -13,7 +13,6 @@ class GeneralPath:
     """A cuBLAS matmul writes the logits, then the two kernels of `cross_entropy` pass over them."""
 
     stores_logits = True
-    merge = staticmethod(merge)
 
     def __init__(self, code: Implementation, dtype: torch.dtype, classes: Classes, wanted: Wanted) -> None:
         self.code, self.dtype, self.classes, self.wanted = code, dtype, classes, wanted
@@ -22,6 +21,9 @@ class GeneralPath:
         assert z is not None
         logits(*piece.head, out=z)
         return self.code.cross_entropy.forward(z, piece.target, _of(piece, self.classes), self.wanted)
+
+    def merge(self, a: Statistics, b: Statistics) -> Statistics:
+        return self.code.cross_entropy.merge(a, b)
 
     def finish(self, z: Tensor, target: Tensor, stats: Statistics, terms: Terms) -> Tensor | None:
         self.code.cross_entropy.backward(z, target, self.classes, terms, z)

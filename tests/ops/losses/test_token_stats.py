@@ -119,3 +119,21 @@ def test_the_loss_with_stats_is_the_summed_loss_beside_the_statistics(device, dt
     torch.testing.assert_close(torch.autograd.grad(loss / 4, inputs), torch.autograd.grad(total / 4, inputs))
     assert not any(field.requires_grad for field in stats)
     assert (loss.grad_fn.name() == "LossWithStatsBackward") == (dtype == torch.float64)
+
+
+def test_two_blocks_merge_into_the_statistics_of_the_whole(device):
+    from gradbook.backends import implementation, use_triton
+    from gradbook_reference.statistics import Classes, Wanted
+
+    z, target = (
+        3 * torch.randn(300, 40, dtype=torch.float64, device=device),
+        torch.arange(300, device=device) % 7,
+    )
+    z[0, 20:], z[1, :20], z[2, 30] = -torch.inf, -torch.inf, z[2].max()  # an empty block, and a tie
+    target[1], classes = 25, Classes(0.5, excluded=33)
+    code, wanted = implementation(use_triton(z)).cross_entropy, Wanted(True, True, True, True)
+    blocks = [
+        code.forward(z[:, cols], target, classes.block(cols), wanted)
+        for cols in (slice(0, 20), slice(20, 40))
+    ]
+    torch.testing.assert_close(code.merge(*blocks), code.forward(z, target, classes, wanted))
