@@ -109,9 +109,11 @@ def patch(
 
 def new_record(model: nn.Module, settings: Settings) -> Patch:
     """The model's `Patch`, with all that it did before undone."""
-    record = _patches.setdefault(id(model), Patch(model))
+    record = _patches.get(id(model))
+    if record is None or record.model is not model:  # a trainer's record moves on to each new model
+        record = _patches[id(model)] = Patch(model)
     record.undo()
-    record.model, record._switches, record._tally = model, settings.switches, Tally(settings.strict)
+    record._switches, record._tally = settings.switches, Tally(settings.strict)
     return record
 
 

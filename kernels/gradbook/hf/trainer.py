@@ -50,6 +50,8 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
         raise TypeError(f"patch_trainer: {min(unknown)} is no keyword of patch; those are {Settings._fields}")
     settings = Settings(**keywords)
     settings.check("patch_trainer")
+    if (earlier := vars(trainer).get("_gradbook_patch")) is not None:
+        earlier.undo()
     record = new_record(trainer.model, settings)
     _fuse_models(record, trainer, trainer.model, settings)
     if settings.head and _smooths_labels(trainer):

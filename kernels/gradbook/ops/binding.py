@@ -119,9 +119,11 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         """A gradient for each input."""
         if grads[0] is None and all(grad is None for grad in grads):
             return self._nothing
-        # A saved-tensor hook may return any strides. Kernels take a matrix's strides, but not a vector's.
-        saved = _as_stored([x if x is None or x.ndim != 1 else x.contiguous() for x in ctx.saved_tensors])
-        grads = _as_stored(grads)
+        saved, grads = ctx.saved_tensors, _as_stored(grads)
+        for x in saved:  # a saved-tensor hook may return any strides, and kernels read vectors as contiguous
+            if x is not None and (type(x) not in PLAIN or (x.ndim == 1 and not x.is_contiguous())):
+                saved = _as_stored([x if x is None or x.ndim != 1 else x.contiguous() for x in saved])
+                break
         named = self._inputs.unflatten(needs), self._saved.unflatten(saved), self._outputs.unflatten(grads)
         if not torch.is_grad_enabled():
             results = backward(ctx.settings, *named)
@@ -204,9 +206,10 @@ def _as_stored(tensors: Tensors) -> Tensors:
 
     A lazy negation, a lazy zero and a collective's pending result do not have them there.
     """
-    for i, x in enumerate(tensors):
+    for x in tensors:
         if x is not None and (x.is_neg() or x._is_zerotensor() or (type(x) not in PLAIN and is_pending(x))):
-            tensors = (*tensors[:i], x.clone(), *tensors[i + 1 :])
+            stored = x.clone()
+            tensors = [stored if y is x else y for y in tensors]
     return tensors
 
 
