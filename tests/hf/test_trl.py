@@ -95,6 +95,10 @@ def train(trainer):
 
 def assert_trains_alike(trainer, stock, bf16=False):
     (logged, updates), (expected, expected_updates) = train(trainer), train(stock)
+    if bf16:  # this counts the signs of margins near 0, which any rounding flips; the margins are compared
+        for entries in logged, expected:
+            for key in [(i, name) for i, name in entries if i > 0 and name.endswith("rewards/accuracies")]:
+                del entries[key]
     assert logged == pytest.approx(
         expected, rel=3e-2 if bf16 else 1e-4, abs=3e-2 if bf16 else 2e-5, nan_ok=True
     )
