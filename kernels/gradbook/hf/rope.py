@@ -123,7 +123,7 @@ class FusedRope(Override):
 
     def state(self, module: Any) -> tuple[bool, str]:
         if self.visits and not self.calls and self.lost is None:
-            return False, "it has run, and has not rotated"
+            return False, "it does not rotate"
         return super().state(module)
 
     def describe(self, module: Any) -> str:
