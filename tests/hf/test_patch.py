@@ -85,14 +85,14 @@ def test_a_copy_is_patched_and_uses_its_own_weights(clone, model_type):
     model = tiny(model_type)
     expected = step(model)
     patch = gb.hf.patch(model)
-    counts, twin = calls(model), clone(model)
+    counts, other = calls(model), clone(model)
     patch.undo()
     for parameter in model.parameters():
         torch.nn.init.zeros_(parameter)
-    assert_same(step(twin), expected)
-    assert calls(twin) == counts
-    gb.hf.patch(twin).undo()
-    assert not calls(twin)
+    assert_same(step(other), expected)
+    assert calls(other) == counts
+    gb.hf.patch(other).undo()
+    assert not calls(other)
 
 
 def test_the_report():

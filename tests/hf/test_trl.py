@@ -10,6 +10,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+import transformers
 
 import gradbook as gb
 import gradbook.hf
@@ -251,3 +252,15 @@ def test_an_older_release(tmp_path):
     version = run(sys.executable, "-c", "import trl; print(trl.__version__)", env=environment)
     assert version.strip() == OLDER
     run(sys.executable, "-m", "pytest", "-q", Path(__file__), cwd=ROOT, env=environment)
+
+
+def test_a_model_that_was_patched_before_the_trainer_was_built(build):
+    def patched_first(name, args, **keywords):
+        args.model_init_kwargs = None
+        model = gb.hf.patch(transformers.AutoModelForCausalLM.from_pretrained(name)).model
+        return trl.DPOTrainer(model, copy.deepcopy(model), args=args, **keywords)
+
+    trainer = build("DPO", kind=patched_first)
+    patch = gb.hf.patch_trainer(trainer, strict=True)
+    assert_trains_alike(trainer, build("DPO"))
+    assert patch.calls["head"] == 10 and all(finding.fused for finding in patch.findings)

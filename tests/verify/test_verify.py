@@ -24,7 +24,7 @@ def test_everything_passes_in_one_table_that_fits_80_columns(capsys, monkeypatch
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["derivation", "kernel"])
-def test_a_bug_in_one_twin_fails_its_column(fused, monkeypatch, capsys):
+def test_a_bug_in_one_backend_fails_its_column(fused, monkeypatch, capsys):
     if fused and not HAS_TRITON:
         pytest.skip("needs Triton")
     module = implementation(fused).glu
