@@ -7,6 +7,7 @@ of 256 levels times the scale of a group of blocks, plus an offset.
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -36,6 +37,7 @@ def dequantise(w: FourBit, dtype: torch.dtype) -> Tensor:
     if w.nested is not None:
         of_groups = w.nested.scales.repeat_interleave(w.nested.group)[: len(scales)]
         scales = w.nested.levels[scales.int()] * of_groups + w.nested.offset  # (eq: nested)
-    codes = torch.stack([w.packed >> 4, w.packed & 15], -1).flatten()[:count]
-    values = w.levels[codes.int()] * scales.repeat_interleave(w.block)[:count]  # (eq: dequantise)
-    return values.to(dtype).view(w.shape)
+    pairs = torch.cartesian_prod(w.levels, w.levels)  # a byte's two levels, at the row with its number
+    packed = F.pad(w.packed.flatten(), (0, len(scales) * w.block // 2 - w.packed.numel()))  # whole blocks
+    values = F.embedding(packed.int(), pairs).view(-1, w.block) * scales[:, None]  # (eq: dequantise)
+    return values.flatten()[:count].to(dtype).view(w.shape)

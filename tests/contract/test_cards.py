@@ -11,6 +11,8 @@ import torch
 import gradbook as gb
 from every_op import LLAMA, OPS, TINY, Op, Size, every_op, leaves
 from gradbook.lab.memory import shapes_only
+from gradbook.ops.adapted import Adapter, Projection, adapted
+from gradbook_reference.four_bit import FourBit, Nested
 
 triton = pytest.importorskip("triton")
 
@@ -18,6 +20,19 @@ from gradbook import fused  # noqa: E402
 from gradbook.runtime import launch, offline  # noqa: E402
 
 WIDE_NORM = Op("wide_rms_norm", gb.rms_norm, ("logits", "bias"))
+
+
+def _qlora_mlp(x, a, b):
+    """The kernels that only the Hugging Face patch reaches. The last call's rank is one for cuBLAS."""
+    n, bytes_ = x.shape[-1], partial(torch.empty, dtype=torch.uint8)
+    nested = Nested(torch.empty(256), torch.empty(n * n // 2**14), torch.empty(()), 256)
+    weight = FourBit(bytes_(n * n // 2), torch.empty(16), bytes_(n * n // 64), 64, (n, n), nested)
+    layer = Projection(weight, None, [Adapter(a.float(), b.float(), 2.0, 0.0)])
+    (y,) = adapted([layer], x.dtype, *adapted([layer, layer], x.dtype, x), ("swiglu", 4.0, None))
+    return gb.lora_linear(y, x.new_empty(n, n), a.repeat(8, 1), b.repeat(1, 8), dropout=0.1)
+
+
+QLORA_MLP = Op("qlora_mlp", _qlora_mlp, ("x", "lora_a", "lora_b"))
 GPT2 = Size(768, 50_257, 12)
 
 
@@ -43,7 +58,7 @@ def check_fits(op, arch, **how):
 
 
 @pytest.mark.parametrize("arch", offline.TARGETS)
-@pytest.mark.parametrize("op", [*OPS, WIDE_NORM], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [*OPS, WIDE_NORM, QLORA_MLP], ids=lambda op: op.name)
 def test_it_compiles_and_fits(op, arch):
     check_fits(op, arch)
 
@@ -103,7 +118,7 @@ def test_norms_whose_tiles_have_several_rows(function, hidden, rounds):
 def test_those_ops_launch_every_kernel():
     launched = set()
     with launch.redirect(offline.TARGETS["sm90"].card, lambda kernel, *args, **kwargs: launched.add(kernel)):
-        for op in (*OPS, WIDE_NORM):
+        for op in (*OPS, WIDE_NORM, QLORA_MLP):
             launch_everything(op)
     modules = [
         importlib.import_module(f"gradbook.fused.{m.name}") for m in pkgutil.iter_modules(fused.__path__)

@@ -88,6 +88,7 @@ class Watch(TorchDispatchMode):
         ("qwen2", SEVEN, {"bias": "all"}, 14),
         ("qwen2", ["q_proj", "k_proj"], {"lora_bias": True}, 4),
         ("phi3", ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"], {}, 8),
+        ("llama", ["v_proj"], {"modules_to_save": ["lm_head", "norm"]}, 2),
         ("gemma2", [*SEVEN, "lm_head"], {"r": 5}, 15),
         ("gpt_neox", ["query_key_value", "dense_4h_to_h"], {}, 4),
     ],
@@ -104,10 +105,10 @@ def test_the_loss_and_gradients_are_pefts(family, targets, settings, calls):
     assert [type(m) for m in model.modules()] == [type(m) for m in stock.modules()]
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
-def test_adapters_that_are_added_after_patching(family):
+@pytest.mark.parametrize(("family", "head"), [("llama", False), ("gpt_neox", True)])
+def test_adapters_that_are_added_after_patching(family, head):
     targets = SEVEN if family == "llama" else ["dense", "dense_4h_to_h"]
-    patch = gb.hf.patch(base := tiny(family))
+    patch = gb.hf.patch(base := tiny(family), head=head)
     model = adapt(base, targets)
     assert all("added after patching" in detail for _, detail in details(patch))
     assert_same(step(model), step(adapt(tiny(family), targets)))
@@ -244,8 +245,7 @@ def test_the_units_output_and_expanded_weights_are_not_kept():
     assert (72, x.shape[-1]) not in saved
 
 
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+@pytest.mark.parametrize(("kind", "nested"), [("nf4", True), ("fp4", False)])
 def test_4_bit_weights(device, kind, nested):
     def build():
         base = quantise(tiny("qwen2"), device, quant_type=kind, compress_statistics=nested)

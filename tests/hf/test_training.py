@@ -26,40 +26,6 @@ def test_gradient_checkpointing(reentrant):
     assert (calls["rope"], calls["head"]) == (4, 1)
 
 
-@pytest.mark.parametrize("order", ["patch first", "adapt first"])
-@pytest.mark.parametrize(
-    ("settings", "fused"),
-    [
-        ({"target_modules": ["q_proj", "up_proj", "gate_proj"]}, {"mlp": 2, "head": 1}),
-        ({"target_modules": ["down_proj", "lm_head"]}, {"glu": 2}),
-        ({"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "norm"]}, {"mlp": 2}),
-    ],
-)
-def test_peft(order, settings, fused):
-    peft = pytest.importorskip("peft")
-
-    def adapt(model):
-        torch.manual_seed(0)
-        config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_dropout=0.2, **settings)
-        return peft.get_peft_model(model, config).train()
-
-    stock, model = adapt(tiny("llama")), tiny("llama")
-    if order == "patch first":
-        patch, model = gb.hf.patch(model), adapt(model)
-    else:
-        model = adapt(model)
-        patch = gb.hf.patch(model)
-    with counting() as calls:
-        assert_same(step(model), step(stock))
-    assert calls == {"norm": 5, "rope": 2} | fused
-    assert ("lm_head is wrapped" in str(patch)) == ("head" not in fused)
-    assert ("down_proj is wrapped" in str(patch)) == ("glu" in fused)
-    patch.undo()
-    with counting() as calls:
-        step(model)
-    assert not calls
-
-
 @pytest.mark.parametrize("whole", [False, True])
 @pytest.mark.parametrize("fuse_compiled", [False, True])
 def test_compile_makes_one_graph_that_holds_the_ops(whole, fuse_compiled):

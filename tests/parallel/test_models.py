@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 pytest.importorskip("transformers")
 
+import peft
+
 import gradbook.hf
 from tiny_models import assert_same, batch, counting, error, tiny
 from two_ranks import pair, whole  # noqa: F401
@@ -53,7 +55,8 @@ def train(model, mesh=None):
     if mesh:
         dist.all_reduce(results["loss"])
     for name, parameter in getattr(model, "module", model).named_parameters():
-        results |= {name: whole(parameter.detach()), f"{name}.grad": whole(parameter.grad)}
+        if parameter.requires_grad:
+            results |= {name: whole(parameter.detach()), f"{name}.grad": whole(parameter.grad)}
     return results
 
 
@@ -90,6 +93,22 @@ def trains_alike(mesh, family, layout, tied, order):
 )
 def test_a_patched_model_trains_like_the_unpatched_one(pair, family, layout, tied, order):
     pair(trains_alike, family, layout, tied, order)
+
+
+def adapters_train_alike(mesh, layout):
+    model = tiny("llama", tie_word_embeddings=False)
+    targets = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=targets, init_lora_weights=False), model)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    wanted, patch = train(copy.deepcopy(model)), gradbook.hf.patch(model, strict=True)
+    assert_same(train(shard(model, mesh, layout), mesh), wanted)
+    assert patch.calls["adapter"] == 4 * (2 * 14 + 1)  # each layer runs twice
+    assert all(finding.fused for finding in patch.findings), patch
+
+
+@pytest.mark.parametrize("layout", ["ddp", "layers", "head"])
+def test_lora_trains_like_pefts_own(pair, layout):
+    pair(adapters_train_alike, layout)
 
 
 def mixed_precision(mesh):

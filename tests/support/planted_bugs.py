@@ -18,6 +18,7 @@ NORM, ROPE, GLU = "ops/test_rms_norm.py::test_", "ops/test_rope.py::test_", "ops
 JOINED, LABELS = "ops/test_rms_norm_rope.py::test_", "ops/losses/test_labels.py::test_"
 ADDRESSES = "contract/test_addresses.py::test_"
 HF, PARALLEL = "kernels/gradbook/hf/", "kernels/gradbook/parallel/"
+LORA, ADAPTERS = "ops/test_lora_linear.py::test_", "hf/test_adapters.py::test_"
 STYLES = "parallel/test_styles.py::test_"
 
 # fmt: off
@@ -199,6 +200,22 @@ BUGS = [
     Bug("hf: any loss under SFT is taken for the plain sum", HF + "token_values.py",
         "if low >= d_logprob.where(counted, -math.inf).max():", "if True:",
         "hf/test_trl.py::test_sft_recomputes_its_logits_only_for_another_loss_than_the_sum[weighted]"),
+    # Adapters
+    Bug("lora: backward gives k and v the mask of q", FUSED + "lora_kernels.py",
+        "kept = keeps(rows, cols, SEEDS + 2 * i,", "kept = keeps(rows, cols, SEEDS,",
+        LORA + "projections_of_one_input_have_masks_of_their_own"),
+    Bug("lora: a narrow projection adds to ds from strips that it lacks", FUSED + "lora_kernels.py",
+        "n_rows, rank, stack, 0.0)", "n_rows, rank, stack, 1.0)",
+        LORA + "projections_of_one_input_have_masks_of_their_own"),
+    Bug("lora: the scales of double quantisation lack their offset", FUSED + "four_bit.py",
+        " + tl.load(OFFSET)", "",
+        ADAPTERS + "a_weight_expands_as_bitsandbytes_expands_it"),
+    Bug("lora: merged adapters are added again", HF + "projections.py",
+        "if layer.disable_adapters or layer.merged:", "if layer.disable_adapters:",
+        ADAPTERS + "adapters_switched_stacked_disabled_and_merged_between_steps"),
+    Bug("lora: a checkpoint repeats down_proj", OPS + "adapted.py",
+        "if _has_saved_tensor_hooks():", "if False:",
+        ADAPTERS + "a_checkpoint_does_not_repeat_the_last_matmul"),
     # Several ranks
     Bug("parallel: each rank divides by its own count", PARALLEL + "tokens.py",
         "add_up(counts.sum(dtype=dtype), on.group)", "counts.sum(dtype=dtype)",

@@ -151,8 +151,7 @@ class Tuning:
         metrics["tokens_per_s"] = ids.numel() / summary.ms * 1e3
         if device == "cuda":
             metrics["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-            if patch is not None:
-                metrics["gpu_ms"] = _kernels_ms(step)
+            metrics["gpu_ms"] = _kernels_ms(step, 1 if self.recipe.checkpointing else 3)
         return replace(row, **summary._asdict(), metrics=metrics)
 
     def _gradients(self, row: Row) -> Row:
@@ -168,7 +167,7 @@ class Tuning:
         return replace(row, metrics={"error": torch.stack(errors).mean().item()})
 
 
-def _kernels_ms(step: Callable[[], None], steps: int = 3) -> float:
+def _kernels_ms(step: Callable[[], None], steps: int) -> float:
     """The time for which the GPU is busy in one step."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(steps):

@@ -51,7 +51,7 @@ class Patch:
         """Each layer that was considered, as things stand now: an adapter added after patching shows here."""
         modules = self._modules()
         found = [Finding(kind, name, *_state(outcome, modules)) for kind, name, outcome in self._layers]
-        for model, prefix in zip(self._models, self._prefixes, strict=False) if self._tally.adapters else ():
+        for model, prefix in zip(self._models, self._prefixes, strict=True) if self._tally.adapters else ():
             layers = [
                 (name, module) for name, module in model.named_modules() if adapter.is_candidate(module)
             ]
