@@ -10,6 +10,8 @@ from gradbook.ops.cross_entropy import cross_entropy
 from gradbook.ops.glu import geglu, situ_glu, swiglu
 from gradbook.ops.glu_linear import glu_linear
 from gradbook.ops.linear_cross_entropy import linear_cross_entropy
+from gradbook.ops.linear_divergence import linear_divergence
+from gradbook.ops.linear_soft_cross_entropy import linear_soft_cross_entropy
 from gradbook.ops.linear_token_stats import linear_logprobs, linear_token_stats
 from gradbook.ops.logsumexp import logsumexp
 from gradbook.ops.rms_norm import add_rms_norm, rms_norm
@@ -30,7 +32,9 @@ __all__ = [
     "geglu",
     "glu_linear",
     "linear_cross_entropy",
+    "linear_divergence",
     "linear_logprobs",
+    "linear_soft_cross_entropy",
     "linear_token_stats",
     "logsumexp",
     "nn",

@@ -97,6 +97,9 @@ class Implementation(NamedTuple):
     labels: protocols.LabelReader
     scaling: protocols.Scaling
     Loss: type[Loss]
+    divergence: protocols.Divergence
+    sparse: protocols.Sparse
+    soft_targets: protocols.SoftTargets
 
 
 @functools.cache
@@ -107,9 +110,9 @@ def implementation(fused: bool) -> Implementation:
 
         return Implementation(
             f.glu, f.rms_norm, f.rope, f.rms_norm_rope, f.logsumexp, f.cross_entropy, f.linear_cross_entropy,
-            f.labels, f.scaling, f.loss.Loss,
+            f.labels, f.scaling, f.loss.Loss, f.divergence, f.sparse, f.soft_targets,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
-        r.labels, r.scaling, r.loss.Loss,
+        r.labels, r.scaling, r.loss.Loss, r.divergence, r.sparse, r.soft_targets,
     )  # fmt: skip

@@ -8,8 +8,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from gradbook_reference import divergence, soft_targets
 from gradbook_reference.labels import Labels
 from gradbook_reference.rms_norm_rope import Variant
+from gradbook_reference.sparse import SparseStatistics, SparseTerms
 from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
 
 Pair = tuple[Tensor | None, Tensor | None]
@@ -62,6 +64,29 @@ class LinearCrossEntropy(Protocol):
                     terms: Terms) -> Tensor: ...
     def gradient_product(self, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor,
                          classes: Classes, terms: Terms, out: Tensor) -> None: ...
+
+
+class Divergence(Protocol):
+    def forward(self, student: divergence.Logits, teacher: divergence.Logits,
+                beta: float) -> divergence.Statistics: ...
+    def backward(self, student: divergence.Logits, teacher: divergence.Logits, beta: float,
+                 stats: divergence.Statistics, out: Tensor) -> None: ...
+
+
+class Sparse(Protocol):
+    def id_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor,
+                  classes: Classes) -> Tensor: ...
+    def chain(self, stats: SparseStatistics, ids: Tensor, anchor: Tensor, d: Tensor,
+              classes: Classes) -> SparseTerms: ...
+    def write_entries(self, g: Tensor, terms: SparseTerms, classes: Classes,
+                      scale: Tensor | None) -> None: ...
+
+
+class SoftTargets(Protocol):
+    def forward(self, z: Tensor, target: Tensor, classes: Classes,
+                smoothing: float) -> soft_targets.Statistics: ...
+    def backward(self, z: Tensor, target: Tensor, classes: Classes, smoothing: float,
+                 terms: soft_targets.Terms, dz: Tensor | None, dtarget: Tensor | None) -> None: ...
 
 
 class LabelReader(Protocol):

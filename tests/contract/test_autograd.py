@@ -141,9 +141,12 @@ def test_autocast(device, op):
     if not op.has_products:
         assert_same_bits(got, run(op, inputs))
     elif op.is_loss:
-        assert_same_bits(
-            got, run(lambda *xs: op(*[x.to(BF16) if x.requires_grad else x for x in xs]), inputs)
-        )
+        operands = [x.requires_grad or "teacher" in kind for x, kind in zip(inputs, op.inputs, strict=True)]
+
+        def by_hand(*xs):
+            return op(*[x.to(BF16) if cast else x for x, cast in zip(xs, operands, strict=True)])
+
+        assert_same_bits(got, run(by_hand, inputs))
     else:
         assert got[0].dtype == BF16
 

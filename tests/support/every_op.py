@@ -39,6 +39,9 @@ class Op(NamedTuple):
             tensors = [kinds.draw(kind, sizes, dtype) for kind in self.inputs]
         if "target" in self.inputs:
             tensors[self.inputs.index("target")][:1, 1::3] = -100
+        if "ids" in self.inputs:  # empty tokens, an empty slot, and an id that repeats
+            ids = tensors[self.inputs.index("ids")]
+            ids[..., 3], ids[1:, :, 0], ids[:1, 1::3] = ids[..., 2].clone(), -100, -100
         return tensors
 
     def __call__(self, *inputs):
@@ -65,6 +68,11 @@ def _head(name, op=gb.linear_cross_entropy, **keywords):
     return Op(name, call, ("x", "weight", "bias", "target"), True, True)
 
 
+def _probabilities(logits, target, w, t):
+    options = {"label_smoothing": 0.1, "softcap": 5.0, "z_loss": 0.01}
+    return gb.cross_entropy(logits, target, class_weights=w, token_weights=t, **options)
+
+
 WEIGHTS = ("class_weights", "token_weights")
 
 # These ops are tested with more options than their entries in the catalogue have.
@@ -77,6 +85,7 @@ WITH_MORE_OPTIONS = {
     "cross_entropy": [
         Op("cross_entropy", gb.cross_entropy, ("logits", "target"), True),
         Op("cross_entropy_family", _family(gb.cross_entropy), ("logits", "target", *WEIGHTS), True),
+        Op("cross_entropy_probabilities", _probabilities, ("logits", "soft_target", *WEIGHTS), True),
     ],
     "linear_cross_entropy": [
         Op("head", gb.linear_cross_entropy, ("x", "weight", "target"), True, True),
@@ -84,7 +93,10 @@ WITH_MORE_OPTIONS = {
         _head("head_capped", softcap=5.0, z_loss=0.01, skip_ignored=False),
         _head("head_recompute", reduction="none", softcap=5.0),
     ],
-    "linear_logprobs": [_head("linear_logprobs", gb.linear_logprobs, temperature=0.7)],
+    "linear_logprobs": [
+        _head("linear_logprobs", gb.linear_logprobs, temperature=0.7),
+        Op("logprobs_at_k_ids", partial(gb.linear_logprobs, softcap=5.0), ("x", "weight", "ids"), True, True),
+    ],
     "linear_token_stats": [_head("linear_token_stats", gb.linear_token_stats)],
     "causal_lm_loss": [_head("causal_lm_loss", gb.causal_lm_loss)],
 }

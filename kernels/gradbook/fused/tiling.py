@@ -37,6 +37,12 @@ def along_rows(x: Tensor) -> tuple[tuple[int], Settings]:
     return (ceil_div(len(x), settings["ROWS"]),), settings
 
 
+def along_few_rows(x: Tensor) -> tuple[tuple[int], Settings]:
+    """`along_rows` for a few hundred rows, which fill the card only if many warps share each."""
+    settings = _tile(x, elements=4096 * 4 // x.element_size(), threads=256) | {"STAGES": 1}
+    return (ceil_div(len(x), settings["ROWS"]),), settings
+
+
 def over_tiles(x: Tensor) -> tuple[tuple[int], Settings]:
     """The grid and settings for elementwise work: a program for each tile. See `this_tile`."""
     settings = _tile(x, elements=2048, threads=128)

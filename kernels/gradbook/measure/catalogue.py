@@ -16,12 +16,15 @@ from gradbook.measure import accuracy, eager
 from gradbook.measure.inputs import Size
 from gradbook_reference import (
     cross_entropy,
+    divergence,
     glu,
     linear_cross_entropy,
     logsumexp,
     rms_norm,
     rms_norm_rope,
     rope,
+    soft_targets,
+    sparse,
     token_stats,
 )
 
@@ -231,6 +234,46 @@ def _losses() -> list[Op]:
     ]
 
 
+def _divergence(name: str, **options: Any) -> Op:
+    def masked(loss: Function) -> Function:
+        return lambda *tensors: loss(*tensors[:4], mask=tensors[4] != -100, **options)
+
+    ours, formula, plain = map(masked, (gb.linear_divergence, divergence.definition, eager.linear_divergence))
+    inputs = ("x", "weight", "teacher_x", "teacher_weight", "target")
+    return Op(f"linear_divergence: {name}", inputs, ours, formula, plain, is_loss=True, has_matmuls=True)
+
+
+def _distillation() -> list[Op]:
+    head = partial(Op, is_loss=True, has_matmuls=True)
+    return [
+        _divergence("forward KL"),
+        _divergence("reverse KL", beta=1.0),
+        _divergence("JSD, per token", beta=0.3, reduction="none"),
+        head(
+            "linear_soft_cross_entropy",
+            ("x", "weight", "ids", "probs"),
+            gb.linear_soft_cross_entropy,
+            sparse.definition,
+            eager.linear_soft_cross_entropy,
+        ),
+        head(
+            "linear_logprobs: K ids",
+            ("x", "weight", "ids"),
+            gb.linear_logprobs,
+            sparse.logprobs_definition,
+            eager.linear_logprobs_at,
+        ),
+        Op(
+            "cross_entropy: probabilities",
+            ("logits", "soft_target"),
+            gb.cross_entropy,
+            soft_targets.definition,
+            eager.cross_entropy,
+            is_loss=True,
+        ),
+    ]
+
+
 def ops() -> list[Op]:
     """Every entry."""
-    return [*_layers(), *_losses()]
+    return [*_layers(), *_losses(), *_distillation()]

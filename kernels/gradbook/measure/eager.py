@@ -1,5 +1,6 @@
 """The baselines: each op as models write it in plain PyTorch. The `compile` candidate compiles these."""
 
+import math
 from typing import Any
 
 import torch
@@ -90,3 +91,30 @@ def linear_cross_entropy(
 
 def linear_logprobs(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return -F.cross_entropy((hidden @ weight.T).float(), target, reduction="none")
+
+
+def linear_logprobs_at(hidden: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+    return (hidden @ weight.T).float().log_softmax(-1).gather(-1, ids)
+
+
+def linear_soft_cross_entropy(hidden: Tensor, weight: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
+    return -(probs * linear_logprobs_at(hidden, weight, ids)).sum(-1).mean()
+
+
+def linear_divergence(
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, *, beta: float = 0.0,
+    mask: Tensor | None = None, reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    log_q = (hidden @ weight.T).float().log_softmax(-1)
+    log_p = (teacher_hidden @ teacher_weight.T).float().log_softmax(-1)
+
+    def kl(log_a: Tensor, log_b: Tensor) -> Tensor:
+        return (log_a.exp() * (log_a - log_b)).sum(-1)
+
+    if beta in (0, 1):
+        each = kl(log_q, log_p) if beta else kl(log_p, log_q)
+    else:
+        log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
+        each = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+    each = each if mask is None else each * mask
+    return each if reduction == "none" else each.sum() / (each.numel() if mask is None else mask.sum())

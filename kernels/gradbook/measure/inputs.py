@@ -25,7 +25,11 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         **dict.fromkeys(["target", "token_weights", "per_token"], rows),
         **dict.fromkeys(["gate", "up"], (*rows, s.intermediate)),
         **dict.fromkeys(["bias", "class_weights"], (s.vocab,)),
+        **dict.fromkeys(["ids", "probs"], (*rows, 4)),
         "x": (*rows, s.hidden),
+        "teacher_x": (*rows, s.hidden + 8),
+        "teacher_weight": (s.vocab, s.hidden + 8),
+        "soft_target": (*rows, s.vocab),
         "packed": (*rows, 2 * s.intermediate),
         "logits": (*rows, s.vocab),
         "q": (sequences, s.heads, s.tokens, s.head_dim),
@@ -41,10 +45,12 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
 def draw(kind: str, size: Size, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Tensor:
     """One tensor, on the default device. If ops have a gradient for it, it requires grad and is scaled."""
     shape = shapes(size)[kind]
-    if kind == "target":
+    if kind in ("target", "ids"):
         return torch.randint(1, size.vocab, shape)  # class 0 is the excluded class
-    if kind in ("table", "class_weights", "token_weights"):
+    if kind in ("table", "class_weights", "token_weights", "probs"):
         return torch.rand(shape, dtype=dtype)
-    if kind in ("weight", "down"):
+    if kind == "soft_target":
+        return torch.rand(shape, dtype=dtype).mul_(2 / size.vocab)
+    if kind in ("weight", "down", "teacher_weight"):
         scale *= shape[1] ** -0.5
-    return torch.randn(shape, dtype=dtype).mul_(scale).requires_grad_()
+    return torch.randn(shape, dtype=dtype).mul_(scale).requires_grad_(not kind.startswith("teacher"))

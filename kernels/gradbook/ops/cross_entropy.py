@@ -17,6 +17,7 @@ from gradbook.ops.loss_checks import (
     saved_labels,
 )
 from gradbook.ops.loss_outputs import LossOutputs, fake_outputs, loss_outputs, result
+from gradbook.ops.soft_targets import soft_cross_entropy
 from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Loss, Options
 from gradbook_reference.precision import compute_dtype
@@ -116,7 +117,9 @@ def cross_entropy(
 
     Args:
         logits: $z$, `[..., vocab]`.
-        target: `[...]`, integer classes.
+        target: `[...]`, integer classes. Or `[..., vocab]`, probabilities of any float dtype, as in
+            `F.cross_entropy`: they need not sum to 1, they may require grad, and the mean divides by the
+            number of tokens. `excluded_class`, `l2warp` and `return_stats` need classes.
         inplace_backward: Let backward write the gradient over `logits`, which saves a buffer of their size.
             Anything that still needs them in backward, a second backward included, then raises. It has no
             effect under `torch.compile`, or on logits whose rows overlap or have gaps within them.
@@ -149,6 +152,8 @@ def cross_entropy(
         >>> logits = torch.tensor([[2.0, 0.0], [0.0, 0.0]])
         >>> gb.cross_entropy(logits, torch.tensor([0, -100]))
         tensor(0.1269)
+        >>> gb.cross_entropy(logits, torch.tensor([[0.75, 0.25], [0.5, 0.5]]))
+        tensor(0.6600)
 
         A causal model's sum and count, for gradient accumulation:
 
@@ -165,13 +170,16 @@ def cross_entropy(
             f"{op}: logits has shape {tuple(logits.shape)}, but needs a last dimension of classes"
         )
     vocab = logits.shape[-1]
-    flat_target = check_target(op, target, "logits", logits)
-    weights = check_weights(op, class_weights, token_weights, target, vocab)
     given = Options(
         ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss, excluded_class, l2warp,
         return_stats,
     )  # fmt: skip
     options = check_options(op, given, vocab)
-    settings = _Settings(use_triton(logits), check_flag(op, "inplace_backward", inplace_backward), options)
+    check_flag(op, "inplace_backward", inplace_backward)
+    if isinstance(target, Tensor) and target.is_floating_point() and target.dim() == logits.dim():
+        return soft_cross_entropy(logits, target, options, class_weights, token_weights, inplace_backward)
+    flat_target = check_target(op, target, "logits", logits)
+    weights = check_weights(op, class_weights, token_weights, target, vocab)
+    settings = _Settings(use_triton(logits), inplace_backward, options)
     outputs = CROSS_ENTROPY(settings, _Inputs(logits.reshape(-1, vocab), flat_target, weights))
     return result(outputs.loss, outputs.report, options, target.shape)

@@ -94,7 +94,7 @@ def problem(s: HeadSettings, head: Head, tokens: int, need_dw: bool) -> planner.
     vocab, hidden = head.weight.shape
     rounded = need_dw and head.weight.dtype.itemsize == 2
     partial_sums = (1 if s.accumulate_fp32 else planner.PARTIAL_SUMS) if rounded else None
-    logit_bytes = _logits_dtype(s, head).itemsize
+    logit_bytes = logits_dtype(s, head).itemsize
     on_cpu = not s.fused and head.hidden.is_cpu
     return planner.Problem(tokens, hidden, vocab, logit_bytes, partial_sums, s.path != "general", on_cpu)
 
@@ -121,7 +121,7 @@ class Run:
 
     def objective(self, classes: Classes, wanted: Wanted = _PLAIN) -> Objective[Statistics, Any]:
         """This pass's objective for a loss with one target class a token."""
-        code, dtype = implementation(self.s.fused), _logits_dtype(self.s, self.head)
+        code, dtype = implementation(self.s.fused), logits_dtype(self.s, self.head)
         return FastPath(code, dtype, classes) if self.fast else GeneralPath(code, dtype, classes, wanted)
 
     def precompute(
@@ -177,7 +177,7 @@ def _select(s: HeadSettings, labels: Labels, count: int | None) -> Selection:
     return Selection(labels, "skip", count)
 
 
-def _logits_dtype(s: HeadSettings, head: Head) -> torch.dtype:
+def logits_dtype(s: HeadSettings, head: Head) -> torch.dtype:
     """The reference's general path never rounds a logit; a GPU's fast matmuls need 16-bit operands."""
     return head.hidden.dtype if s.fused or s.path == "fast" else compute_dtype(head.hidden.dtype)
 

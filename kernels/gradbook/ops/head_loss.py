@@ -105,13 +105,13 @@ class RecomputedLoss(Recomputing[LossOutputs]):
         return fake_outputs(s.options, inputs.head.hidden, inputs.target, n_counted)
 
 
-class _Precomputing(Op[LossSettings, Inputs, Outputs, Gradients]):
+class Precomputing(Op[Any, Any, Outputs, Gradients]):
     """Forward makes the gradients, for an upstream gradient of 1, and saves them. Backward scales them."""
 
     reuses_buffers = True
     attached = len(Gradients._fields)
 
-    def save(self, inputs: Inputs, outputs: Any) -> Gradients:
+    def save(self, inputs: Any, outputs: Any) -> Gradients:
         return outputs.early
 
     def traced_backward(self, s: LossSettings, needs: Flags, saved: Gradients, grad: Any) -> Tensors:
@@ -124,7 +124,7 @@ class _Precomputing(Op[LossSettings, Inputs, Outputs, Gradients]):
         return [None if x is None else scale(own(x.detach()), grad.loss) for x in saved]
 
 
-class _PrecomputedLoss(_Precomputing[Precomputed]):
+class _PrecomputedLoss(Precomputing[Precomputed]):
     def forward(self, s: LossSettings, inputs: Inputs) -> Precomputed:
         loss, run, stats, early = _precompute(s, inputs, s.options.wanted)
         report = loss.report(run.tokens.spread_all(stats)) if s.options.return_stats else NO_REPORT
@@ -135,7 +135,7 @@ class _PrecomputedLoss(_Precomputing[Precomputed]):
         return Precomputed(outputs.loss, outputs.report, fake_gradients(inputs.head, s.early))
 
 
-class _LossWithStats(_Precomputing[PrecomputedWithStats]):
+class _LossWithStats(Precomputing[PrecomputedWithStats]):
     def forward(self, s: LossSettings, inputs: Inputs) -> PrecomputedWithStats:
         loss, run, stats, early = _precompute(s, inputs, token_stats.WANTED)
         vocab = len(inputs.head.weight)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradbook.head.loops import Needs
+from gradbook.ops import sparse_head
 from gradbook.ops.binding import Flags, Tensors
-from gradbook.ops.checks import check_number
 from gradbook.ops.head import HeadSettings, Run, check_head, check_settings, problem
 from gradbook.ops.head_loss import LOSS_WITH_STATS, Inputs, LossSettings, Recomputing, Saved
 from gradbook.ops.linear_cross_entropy import needs_of, precomputes
@@ -14,8 +14,8 @@ from gradbook.ops.loss_checks import (
     Weights,
     check_ignore_index,
     check_options,
-    check_scale_and_cap,
     check_target,
+    check_tempered,
     checked_labels,
     saved_labels,
 )
@@ -69,14 +69,18 @@ class _LogProbs(Recomputing[_Outputs]):
         """Check a public call's arguments, and return its results in the target's shape."""
         op = self.name
         head = check_head(op, hidden, weight, bias)
-        flat_target = check_target(op, target, "hidden", hidden)
-        scale, cap = check_scale_and_cap(op, logit_scale, softcap)
-        temperature = check_number(op, "temperature", temperature, positive=True)
+        has_k = self.wanted == Wanted() and isinstance(target, Tensor) and target.dim() == hidden.dim()
+        if has_k:
+            flat_target = sparse_head.check_ids(op, "target", target, hidden)
+        else:
+            flat_target = check_target(op, target, "hidden", hidden)
+        scale, cap = check_tempered(op, logit_scale, softcap, temperature)
         s = check_settings(op, head, Options(), workspace_bytes, skip_ignored, path)
         planner.choose(problem(s, head, flat_target.shape[0], False), s.workspace_bytes, "recompute")
-        # c·tanh(s·z/c)/T is the same map with the scale s/T and the cap c/T.
-        cap = None if cap is None else cap / temperature
-        settings = _Settings(s, check_ignore_index(op, ignore_index), scale / temperature, cap)
+        settings = _Settings(s, check_ignore_index(op, ignore_index), scale, cap)
+        if has_k:
+            at_ids = sparse_head.Settings(*settings), sparse_head.Inputs(head, flat_target)
+            return [sparse_head.SPARSE_LOGPROBS(*at_ids).logprobs.view(target.shape)]
         values = self(settings, Inputs(head, flat_target, Weights())).values
         return [x.view(target.shape) for x in values if x is not None]
 
@@ -117,9 +121,10 @@ def linear_logprobs(
     Args:
         hidden: $X$, `[..., hidden]`.
         weight: $W$, `[vocab, hidden]`, of the same dtype.
-        target: $y$, `[...]`, integer classes.
+        target: $y$, `[...]`, integer classes; or `[..., K]`, for K classes of each token, which may repeat.
         bias: $b$, `[vocab]`, of the same dtype.
-        ignore_index: A token with this target gets 0 and passes no gradient, whatever its hidden state holds.
+        ignore_index: This target gets 0 and passes no gradient. The hidden state of a token that has no other
+            may hold anything.
         logit_scale: $s$, above 0.
         softcap: $c$, above 0. With None, $u = s\,z / T$.
         temperature: $T$, above 0.
@@ -128,7 +133,7 @@ def linear_logprobs(
         path: As in `linear_cross_entropy`.
 
     Returns:
-        `[...]`, in float32 (float64 for float64).
+        The shape of `target`, in float32 (float64 for float64).
 
     Raises:
         TypeError: for a wrong dtype.
@@ -137,6 +142,8 @@ def linear_logprobs(
     Examples:
         >>> gb.linear_logprobs(torch.ones(2, 3), torch.zeros(4, 3), torch.tensor([1, -100]))
         tensor([-1.3863,  0.0000])
+        >>> gb.linear_logprobs(torch.ones(1, 3), torch.zeros(4, 3), torch.tensor([[1, 3, -100]]))
+        tensor([[-1.3863, -1.3863,  0.0000]])
     """
     options = ignore_index, logit_scale, softcap, temperature, workspace_bytes, skip_ignored
     return LINEAR_LOGPROBS.apply(hidden, weight, target, bias, *options, path)[0]
@@ -164,8 +171,8 @@ def linear_token_stats(
     \quad \max_j u_j
     $$
 
-    The arguments are those of [`linear_logprobs`][gradbook.linear_logprobs], and the path is always the
-    general one. A statistic that the loss does not use costs nothing in backward.
+    The arguments are those of [`linear_logprobs`][gradbook.linear_logprobs], with one class a token, and the
+    path is always the general one. A statistic that the loss does not use costs nothing in backward.
 
     Returns:
         A [`TokenStats`][gradbook.TokenStats], whose fields are `[...]`.

@@ -38,6 +38,13 @@ def check_scale_and_cap(op: str, logit_scale: Any, softcap: Any) -> tuple[float,
     return scale, cap
 
 
+def check_tempered(op: str, logit_scale: Any, softcap: Any, temperature: Any) -> tuple[float, float | None]:
+    """The scale s/T and the cap c/T, which give the map c·tanh(s·z/c)/T."""
+    scale, cap = check_scale_and_cap(op, logit_scale, softcap)
+    temperature = check_number(op, "temperature", temperature, positive=True)
+    return scale / temperature, None if cap is None else cap / temperature
+
+
 def check_ignore_index(op: str, value: Any) -> int:
     """`value` as an int that a label can be compared with."""
     index = check_integer(op, "ignore_index", value)

@@ -1,0 +1,115 @@
+"""The objective for a divergence from a teacher's head. `loops.Objective` documents its methods.
+
+Both models' logits stay in float32, which is four times the size of a 16-bit G. So they are made for a few
+of a piece's tokens at a time, while G fills the loop's workspace, and dW is summed as seldom as ever.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradbook.backends import Implementation
+from gradbook.head.loops import Head, Piece
+from gradbook.head.selection import Selection
+from gradbook.runtime.matmul import wide_product
+from gradbook_reference.divergence import Logits, Statistics
+from gradbook_reference.pieces import ceil_div, join, spans, take
+from gradbook_reference.precision import compute_dtype
+from gradbook_reference.statistics import IGNORED
+
+TOKENS = 512  # enough arithmetic in a product to hide the time of reading its weight
+
+
+class Options(NamedTuple):
+    """The temperature is part of each scale and cap."""
+
+    beta: float
+    scale: float
+    cap: float | None
+    teacher_scale: float
+    teacher_cap: float | None
+
+
+def token_bytes(classes: int, dtype: torch.dtype) -> int:
+    """The scratch memory for one token's logits of both models."""
+    return 2 * _row_stride(classes) * compute_dtype(dtype).itemsize
+
+
+class Divergence:
+    """Its statistics are also its terms, once they hold the upstream gradient.
+
+    Args:
+        dtype: Of G.
+        room: The bytes that the logits may take.
+        upstream: Each counted token's upstream gradient, a scalar. With it, `start` writes G at once.
+    """
+
+    stores_logits = False
+
+    def __init__(
+        self, code: Implementation, dtype: torch.dtype, options: Options, teacher: Head, tokens: Selection,
+        room: int, upstream: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        self.kernels, self.dtype, self.options = code.divergence, dtype, options
+        self.teacher, self.tokens, self.room, self.upstream = teacher, tokens, room, upstream
+        self._every_token: Tensor | None = None  # the teacher's selected rows, which each block needs
+
+    def start(self, piece: Piece, z: Tensor | None, live: Tensor | None) -> Statistics:
+        parts = []
+        upstream = None if self.upstream is None else self.upstream * (piece.target != IGNORED)
+        for rows, student, teacher in self._logits(piece):
+            parts.append(self.kernels.forward(student, teacher, self.options.beta))
+            if z is not None and upstream is not None:
+                terms = parts[-1]._replace(upstream=upstream[rows])
+                self.kernels.backward(student, teacher, self.options.beta, terms, z[rows])
+        return join(parts)
+
+    def finish(self, z: Tensor, target: Tensor, stats: Statistics, terms: Statistics) -> Tensor | None:
+        return None
+
+    def scaled(self, x: Tensor, scale: Tensor | None, out: Tensor | None = None) -> Tensor:
+        return x if out is None else out.copy_(x)
+
+    def merge(self, a: Statistics, b: Statistics) -> Statistics:
+        raise TypeError("blocks of classes cannot be merged: JSD's sums need the normalisers of whole rows")
+
+    def gradient(self, piece: Piece, terms: Statistics, out: Tensor) -> None:
+        for rows, student, teacher in self._logits(piece):
+            self.kernels.backward(student, teacher, self.options.beta, take(terms, rows), out[rows])
+
+    def _logits(self, piece: Piece) -> Iterator[tuple[slice, Logits, Logits]]:
+        """Runs of the piece's tokens, with the student's and the teacher's logits. They share one buffer."""
+        student, teacher, o = piece.head, self._teacher(piece), self.options
+        (n, _), width, wide = student.hidden.shape, len(student.weight), compute_dtype(self.dtype)
+        most = max(self.room // token_bytes(width, wide), 1)
+        most -= most % 128 if most > 128 else 0  # whole tiles of the matmul
+        space = student.hidden.new_empty(2, min(most, n), _row_stride(width), dtype=wide)
+        for rows in spans(n, most) or [slice(0, 0)]:
+            z, teacher_z = space[:, : rows.stop - rows.start, :width]
+            wide_product(student.hidden[rows], student.weight, z)  # (eq: logits)
+            wide_product(teacher.hidden[rows], teacher.weight, teacher_z)  # (eq: logits)
+            yield (
+                rows,
+                Logits(z, _contiguous(student.bias), o.scale, o.cap),
+                Logits(teacher_z, _contiguous(teacher.bias), o.teacher_scale, o.teacher_cap),
+            )
+
+    def _teacher(self, piece: Piece) -> Head:
+        """The teacher's operands for the piece's tokens and classes."""
+        hidden, weight, bias = self.teacher
+        if piece.rows is not None:
+            return Head(self.tokens.take(hidden, piece.rows)[0], weight, bias)
+        if self._every_token is None:
+            self._every_token = self.tokens.take(hidden)[0]
+        cols = piece.cols or slice(None)
+        return Head(self._every_token, weight[cols], None if bias is None else bias[cols])
+
+
+def _row_stride(classes: int) -> int:
+    return ceil_div(classes, 16) * 16
+
+
+def _contiguous(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
