@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gradbook.bench import head, layers
+from gradbook.bench import distil, head, layers
 from gradbook.bench.targets import Verdict
 from gradbook.measure.accuracy import PATHS
 from gradbook.measure.catalogue import ops
@@ -153,12 +153,31 @@ def _accuracy(judge: _Judge) -> Iterator[Verdict]:
             yield from judge(f"{case}, {path}: error / limit", shapes, used, "≤ 1")
 
 
+def _distil(judge: _Judge) -> Iterator[Verdict]:
+    main = [str(distil.MAIN)]
+    for case in distil.BETAS:
+        time = "≤ 1.4" if case == "jsd" else "≤ 1.3"
+        yield from judge(f"{case}: time / four matmuls", main, judge.figure(case, "times_floor"), time)
+        if case != "jsd":
+            yield from judge(f"{case}: MiB", main, judge.figure(case, "memory_mib"), "≤ 1126")
+        speed = judge.over(case, "gradbook_376mib", ours="liger")
+        yield from judge(f"{case}, 376 MiB workspace: speed / Liger's", main, speed, "≥ 1.3")
+    over_one_target = judge.over("sparse", "gradbook", peer_case="one_target")
+    yield from judge("sparse teacher: time / linear_cross_entropy's", main, over_one_target, "≤ 1.15")
+    for case in (f"{loss}_{distance}" for loss in distil.BETAS for distance in distil.DISTANCES):
+        shapes = judge.results.select(case=case).values("shape") or ["any"]
+        for name in ("dX", "dW"):
+            error = judge.over(case, "float32_logits", f"{name}.norm")
+            yield from judge(f"{case}: {name}'s error / that with float32 logits", shapes, error, "≤ 1.5")
+
+
 _BY_SUITE = {
     "head": _head,
     "losses": _losses,
     "rows": _rows,
     "layers": _layers,
     "accuracy": _accuracy,
+    "distil": _distil,
     "train": _train,
 }
 

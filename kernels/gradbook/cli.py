@@ -49,7 +49,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="print stored results and measure nothing; with no FILE, the recorded H100 results",
     )
-    _add_names(parser, "--suite", "head, losses, rows, layers, accuracy, train (default: all)")
+    _add_names(parser, "--suite", "head, losses, rows, layers, accuracy, distil, train (default: all)")
     _add_names(parser, "--case", "only these cases, such as rms_norm or softcap")
     _add_names(parser, "--shape", "only these shapes, such as 8192x896x151936")
     _add_names(parser, "--candidates", "only these candidates, such as gradbook,compile,liger")
@@ -60,7 +60,9 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="where CARD-SUITE.json is written, replacing an older one (default: %(default)s)",
     )
-    add("--rows", type=Path, metavar="FILE", help="real rows for the accuracy suite, from verify --save-rows")
+    add(
+        "--rows", type=Path, metavar="FILE", help="real rows for accuracy and distil, from verify --save-rows"
+    )
     add("--rounds", type=_positive, metavar="N", help="timings of each fast candidate (default: 24)")
     add("--jobs", type=_positive, metavar="N", help="processes that compile at once (default: the cores)")
     add("--commit", help="the commit to record (default: $GRADBOOK_COMMIT, or else git's)")

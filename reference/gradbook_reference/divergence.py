@@ -21,6 +21,8 @@ from gradbook_reference.pieces import join, slabs, take
 from gradbook_reference.softcap import scale_and_cap, slope
 from gradbook_reference.statistics import times
 
+FARTHEST = 80.0  # beyond this log-ratio exp would overflow, and a mixture is its larger part alone
+
 
 class Logits(NamedTuple):
     """One model's logits, scale_and_cap(z + bias). z is in the compute dtype, and has contiguous rows."""
@@ -77,14 +79,12 @@ def expected(probability: Tensor, log_ratio: Tensor) -> Tensor:
     return torch.where(log_ratio == math.inf, math.inf, times(probability, log_ratio))  # (eq: guard)
 
 
-def over_mixture(log_ratio: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """log(q/m) and log(p/m), from log(q/p). m is divided by the larger of q and p, so nothing overflows."""
-    student_leads, t = log_ratio >= 0, torch.exp(-log_ratio.abs())
-    shares = log_ratio.new_full((), beta), log_ratio.new_full((), 1 - beta)
-    small, large = torch.where(student_leads, *shares), torch.where(~student_leads, *shares)
-    x = small * (t - 1)  # m / max(q, p) − 1
-    lead = -torch.where(x > -0.5, torch.log1p(x), torch.log(large + small * t))  # (eq: mixture)
-    return lead + log_ratio.clamp(max=0), lead - log_ratio.clamp(min=0)  # (eq: mixture)
+def over_mixture(log_ratio: Tensor, own: float, other: float) -> Tensor:
+    """log(a/m) from log(a/b), for m = own · a + other · b. It keeps its digits however small a share is."""
+    b_over_a = torch.exp(-log_ratio.clamp(min=-FARTHEST))
+    x = other * (b_over_a - 1)  # m/a − 1
+    log = torch.where(x > -0.5, torch.log1p(x), torch.log(own + other * b_over_a))  # (eq: mixture)
+    return (log_ratio + FARTHEST).clamp(max=0) - log  # (eq: mixture)
 
 
 def capped(model: Logits, rows: slice) -> Tensor:
@@ -106,7 +106,7 @@ def statistics(u: Tensor, v: Tensor, beta: float) -> Statistics:
     elif beta == 1:
         divergence = student_kl = expected(q, log_ratio).sum(1)  # (eq: reverse-kl)
     else:
-        q_over_m, p_over_m = over_mixture(log_ratio, beta)
+        q_over_m, p_over_m = over_mixture(log_ratio, 1 - beta, beta), over_mixture(-log_ratio, beta, 1 - beta)
         student_kl = times(q, q_over_m).sum(1)  # (eq: jsd)
         divergence = beta * times(p, p_over_m).sum(1) + (1 - beta) * student_kl  # (eq: jsd)
     entropy = -times(q, log_q).sum(1)
@@ -122,7 +122,7 @@ def gradient(u: Tensor, v: Tensor, beta: float, stats: Statistics) -> Tensor:
     log_ratio = (gap_q - gap_p) - (stats.log_sum_q - stats.log_sum_p)[:, None]
     if beta == 1:
         return torch.where(kl == math.inf, 0, times(q, log_ratio - kl))  # (eq: d-reverse-kl)
-    return (1 - beta) * times(q, over_mixture(log_ratio, beta)[0] - kl)  # (eq: d-jsd)
+    return (1 - beta) * times(q, over_mixture(log_ratio, 1 - beta, beta) - kl)  # (eq: d-jsd)
 
 
 def forward(student: Logits, teacher: Logits, beta: float) -> Statistics:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import gradbook as gb
 
-DISTRIBUTIONS = ("liger-kernel", "fla-core", "cut-cross-entropy")
+DISTRIBUTIONS = ("liger-kernel", "fla-core", "cut-cross-entropy", "trl")
 
 
 class Unavailable(Exception):
@@ -51,6 +51,13 @@ def torch_chunked_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor
     if options is None:
         raise Unavailable(f"torch {torch.__version__} has no chunked linear_cross_entropy")
     return load("torch.nn.functional").linear_cross_entropy(hidden, weight, target, options=options())
+
+
+def trl_divergence(
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, beta: float
+) -> Tensor:
+    function = load("trl.kernels.chunked_divergence").ChunkedDivergenceFunction
+    return function.apply(hidden, weight, None, teacher_hidden, teacher_weight, None, beta)[0].mean()
 
 
 def fla_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:

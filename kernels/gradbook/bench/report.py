@@ -32,6 +32,7 @@ _COLUMNS = {
     "rows": _COPIES,
     "layers": _COPIES,
     "train": [*_TIME, _column("tokens/s", "tokens_per_s", ",.0f"), _column("GiB", "peak_gib", ".1f"), _ERROR],
+    "distil": [*_MATMULS, *(_column(f"{name} error", f"{name}.norm", ".1e") for name in ("dX", "dW"))],
     "accuracy": [
         _column(f"{gradient}\n{name[:4]}", f"{gradient}.{name}", ".1e")
         for gradient in ("dX", "dW")

@@ -97,7 +97,7 @@ def _title(job: Job) -> str:
 @functools.cache
 def _describe_run(suite: str, settings: Settings, commit: str) -> Run:
     method = suites.BY_NAME[suite].method
-    if suite == "accuracy" and settings.rows is not None:
+    if suite in ("accuracy", "distil") and settings.rows is not None:
         method += f" The real rows are the head and hidden states of {real_rows.load(settings.rows).model}."
     if settings.tiny:
         method = "A trial of the harness on tiny shapes: the figures mean nothing."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, head, layers, train
+from gradbook.bench import accuracy, distil, head, layers, train
 from gradbook.bench.job import Job, Settings
 from gradbook.measure.results import Row
 
@@ -38,6 +38,14 @@ BY_NAME = {
         accuracy.accuracy,
         "The gradients of the head's mean loss in bf16, against float64 autograd on the same inputs: the "
         "relative error of the norm, the error's projection on the true gradient, and the worst row's error.",
+    ),
+    "distil": Suite(
+        distil.distil,
+        _TIMED + " The floor is the four bare matrix products, or three where no teacher's head runs. The "
+        "teacher of the student of width 2,048 has width 4,096. `sparse` has 64 ids a token. The far and "
+        "near cases are relative errors against float64, for a student whose hidden states are a real model's "
+        "times 1 + noise, of deviation 1 and 2⁻⁹. `float32_logits` is eager with logits that are never "
+        "rounded and a bf16 dL/dz; `float32` rounds only the results.",
     ),
     "train": Suite(
         train.train,

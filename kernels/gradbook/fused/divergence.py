@@ -1,6 +1,8 @@
 """The divergence between a student's softmax q and a teacher's softmax p, in passes over both logits.
 
 Either KL takes one pass for its statistics, and JSD two: its mixture needs both normalisers first.
+`rest` is 1 − β, which the host works out before β is rounded to float32.
+
 The compiler may not fuse a multiplication with an addition here. It could do so for one model and not for
 the other, and a student that equals its teacher would then not get exactly 0.
 """
@@ -16,7 +18,10 @@ from gradbook.fused.matrix import at
 from gradbook.fused.softcap import scale_and_cap, slope
 from gradbook.fused.tiling import along_few_rows, over_tiles, these_rows, this_tile
 from gradbook.runtime.launch import launch
+from gradbook_reference import divergence as reference
 from gradbook_reference.divergence import Logits, Statistics
+
+FARTHEST = tl.constexpr(reference.FARTHEST)
 
 
 @triton.jit
@@ -26,16 +31,14 @@ def expected(probability, log_ratio):
 
 
 @triton.jit
-def over_mixture(log_ratio, shares):
-    """log(q/m) and log(p/m), from log(q/p). `shares` is (β, 1 − β)."""
-    student_leads, t = log_ratio >= 0, exp(-tl.abs(log_ratio))
-    beta, rest = tl.full((1, 1), shares[0], t.dtype), tl.full((1, 1), shares[1], t.dtype)
-    small, large = tl.where(student_leads, beta, rest), tl.where(student_leads, rest, beta)
-    x = small * (t - 1)  # m / max(q, p) − 1
-    y = tl.where(x > -0.5, 1 + x, large + small * t)
-    lost = tl.where(x > -0.5, x - (y - 1), 0)  # by the rounding of 1 + x
-    lead = -(tl.log(y) + lost)  # (eq: mixture)
-    return lead + tl.minimum(log_ratio, 0), lead - tl.maximum(log_ratio, 0)  # (eq: mixture)
+def over_mixture(log_ratio, own, other):
+    """log(a/m) from log(a/b), for m = own · a + other · b. It keeps its digits however small a share is."""
+    b_over_a = exp(tl.minimum(-log_ratio, FARTHEST))
+    x = other * (b_over_a - 1)  # m/a − 1
+    y = tl.where(x > -0.5, 1 + x, own + other * b_over_a)
+    # The second term gives back what 1 + x has rounded away.
+    log = tl.log(y) + tl.where(tl.abs(x) < 0.5, x - (y - 1), 0)  # (eq: mixture)
+    return tl.minimum(log_ratio + FARTHEST, 0) - log  # (eq: mixture)
 
 
 @triton.jit
@@ -57,7 +60,7 @@ def advance(top, u):
 
 @triton.jit(do_not_specialize=["n_rows"])
 def statistics_kernel(
-    student, teacher, out, shares, n_rows, width, stride,
+    student, teacher, out, beta, rest, n_rows, width, stride,
     KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     row, lane = these_rows(ROWS), tl.arange(0, BLOCK)[None, :]
@@ -88,11 +91,12 @@ def statistics_kernel(
         for start in tl.range(0, width, BLOCK, num_stages=STAGES):
             gap_q = capped(student, row[:, None], start + lane, n_rows, width, stride) - top_q[:, None]
             gap_p = capped(teacher, row[:, None], start + lane, n_rows, width, stride) - top_p[:, None]
-            q_over_m, p_over_m = over_mixture((gap_q - gap_p) - (log_sum_q - log_sum_p)[:, None], shares)
+            log_ratio = (gap_q - gap_p) - (log_sum_q - log_sum_p)[:, None]
+            q_over_m, p_over_m = over_mixture(log_ratio, rest, beta), over_mixture(-log_ratio, beta, rest)
             student_kl += tl.sum(times(exp(gap_q), q_over_m), 1)  # (eq: jsd)
             teacher_kl += tl.sum(times(exp(gap_p), p_over_m), 1)  # (eq: jsd)
         student_kl /= sum_q
-        divergence = shares[0] * teacher_kl / sum_p + shares[1] * student_kl  # (eq: jsd)
+        divergence = beta * teacher_kl / sum_p + rest * student_kl  # (eq: jsd)
     divergence, entropy = tl.where(divergence < 0, 0, divergence), log_sum_q - moment / sum_q
     results = top_q, log_sum_q, top_p, log_sum_p, divergence, student_kl, entropy
     for i in tl.static_range(len(results)):
@@ -101,7 +105,7 @@ def statistics_kernel(
 
 @triton.jit(do_not_specialize=["n_rows"])
 def gradient_kernel(
-    student, teacher, stats, DZ, shares, n_rows, width, stride, dz_strides,
+    student, teacher, stats, DZ, beta, rest, n_rows, width, stride, dz_strides,
     KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, col = this_tile(width, ROWS, BLOCK)
@@ -116,7 +120,7 @@ def gradient_kernel(
     elif KIND == "reverse":
         du = tl.where(kl == INF, 0, times(q, log_ratio - kl))  # (eq: d-reverse-kl)
     else:
-        du = shares[1] * times(q, over_mixture(log_ratio, shares)[0] - kl)  # (eq: d-jsd)
+        du = rest * times(q, over_mixture(log_ratio, rest, beta) - kl)  # (eq: d-jsd)
     dz = times(tl.load(stats.upstream + row, inside), du) * slope(u, student.scale, student.cap)
     tl.store(at(DZ, row, col, dz_strides), dz, inside & (col < width))
 
@@ -130,7 +134,7 @@ def forward(student: Logits, teacher: Logits, beta: float) -> Statistics:
     stats = Statistics(*[z.new_empty(len(z)) for _ in Statistics._fields[:-1]])
     grid, settings = along_few_rows(z)
     launch(statistics_kernel, grid, z)(
-        student, teacher, stats, (beta, 1 - beta), *z.shape, z.stride(0),
+        student, teacher, stats, beta, 1 - beta, *z.shape, z.stride(0),
         KIND=_kind(beta), enable_fp_fusion=False, **settings,
     )  # fmt: skip
     return stats
@@ -140,6 +144,6 @@ def backward(student: Logits, teacher: Logits, beta: float, stats: Statistics, o
     z = student.z
     grid, settings = over_tiles(z)
     launch(gradient_kernel, grid, z)(
-        student, teacher, stats, out, (beta, 1 - beta), *z.shape, z.stride(0), out.stride(),
+        student, teacher, stats, out, beta, 1 - beta, *z.shape, z.stride(0), out.stride(),
         KIND=_kind(beta), enable_fp_fusion=False, **settings,
     )  # fmt: skip

@@ -101,20 +101,23 @@ def linear_soft_cross_entropy(hidden: Tensor, weight: Tensor, ids: Tensor, probs
     return -(probs * linear_logprobs_at(hidden, weight, ids)).sum(-1).mean()
 
 
-def linear_divergence(
-    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, *, beta: float = 0.0,
-    mask: Tensor | None = None, reduction: str = "mean",
-) -> Tensor:  # fmt: skip
-    log_q = (hidden @ weight.T).float().log_softmax(-1)
-    log_p = (teacher_hidden @ teacher_weight.T).float().log_softmax(-1)
+def divergence(logits: Tensor, teacher_logits: Tensor, beta: float) -> Tensor:
+    """For each token."""
+    log_q, log_p = logits.float().log_softmax(-1), teacher_logits.float().log_softmax(-1)
 
     def kl(log_a: Tensor, log_b: Tensor) -> Tensor:
         return (log_a.exp() * (log_a - log_b)).sum(-1)
 
     if beta in (0, 1):
-        each = kl(log_q, log_p) if beta else kl(log_p, log_q)
-    else:
-        log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
-        each = beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+        return kl(log_q, log_p) if beta else kl(log_p, log_q)
+    log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
+    return beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+
+
+def linear_divergence(
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, *, beta: float = 0.0,
+    mask: Tensor | None = None, reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    each = divergence(hidden @ weight.T, teacher_hidden @ teacher_weight.T, beta)
     each = each if mask is None else each * mask
     return each if reduction == "none" else each.sum() / (each.numel() if mask is None else mask.sum())
