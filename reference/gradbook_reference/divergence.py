@@ -79,12 +79,16 @@ def expected(probability: Tensor, log_ratio: Tensor) -> Tensor:
     return torch.where(log_ratio == math.inf, math.inf, times(probability, log_ratio))  # (eq: guard)
 
 
-def over_mixture(log_ratio: Tensor, own: float, other: float) -> Tensor:
-    """log(a/m) from log(a/b), for m = own · a + other · b. It keeps its digits however small a share is."""
-    b_over_a = torch.exp(-log_ratio.clamp(min=-FARTHEST))
-    x = other * (b_over_a - 1)  # m/a − 1
-    log = torch.where(x > -0.5, torch.log1p(x), torch.log(own + other * b_over_a))  # (eq: mixture)
-    return (log_ratio + FARTHEST).clamp(max=0) - log  # (eq: mixture)
+def over_mixture(log_ratio: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    """log(q/m) and log(p/m), from log(q/p).
+
+    m is close to a, the model with the larger share, so log(m/a) comes from log1p and keeps its digits.
+    """
+    a_over_b = log_ratio if beta <= 0.5 else -log_ratio
+    clamped = a_over_b.clamp(min=-FARTHEST)
+    m_over_a = torch.log1p(min(beta, 1 - beta) * (torch.exp(-clamped) - 1))  # (eq: mixture)
+    a_over_m, b_over_m = (a_over_b + FARTHEST).clamp(max=0) - m_over_a, -clamped - m_over_a  # (eq: mixture)
+    return (a_over_m, b_over_m) if beta <= 0.5 else (b_over_m, a_over_m)
 
 
 def capped(model: Logits, rows: slice) -> Tensor:
@@ -106,7 +110,7 @@ def statistics(u: Tensor, v: Tensor, beta: float) -> Statistics:
     elif beta == 1:
         divergence = student_kl = expected(q, log_ratio).sum(1)  # (eq: reverse-kl)
     else:
-        q_over_m, p_over_m = over_mixture(log_ratio, 1 - beta, beta), over_mixture(-log_ratio, beta, 1 - beta)
+        q_over_m, p_over_m = over_mixture(log_ratio, beta)
         student_kl = times(q, q_over_m).sum(1)  # (eq: jsd)
         divergence = beta * times(p, p_over_m).sum(1) + (1 - beta) * student_kl  # (eq: jsd)
     entropy = -times(q, log_q).sum(1)
@@ -122,7 +126,7 @@ def gradient(u: Tensor, v: Tensor, beta: float, stats: Statistics) -> Tensor:
     log_ratio = (gap_q - gap_p) - (stats.log_sum_q - stats.log_sum_p)[:, None]
     if beta == 1:
         return torch.where(kl == math.inf, 0, times(q, log_ratio - kl))  # (eq: d-reverse-kl)
-    return (1 - beta) * times(q, over_mixture(log_ratio, 1 - beta, beta) - kl)  # (eq: d-jsd)
+    return (1 - beta) * times(q, over_mixture(log_ratio, beta)[0] - kl)  # (eq: d-jsd)
 
 
 def forward(student: Logits, teacher: Logits, beta: float) -> Statistics:

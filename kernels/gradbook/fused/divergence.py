@@ -31,14 +31,16 @@ def expected(probability, log_ratio):
 
 
 @triton.jit
-def over_mixture(log_ratio, own, other):
-    """log(a/m) from log(a/b), for m = own · a + other · b. It keeps its digits however small a share is."""
-    b_over_a = exp(tl.minimum(-log_ratio, FARTHEST))
-    x = other * (b_over_a - 1)  # m/a − 1
-    y = tl.where(x > -0.5, 1 + x, own + other * b_over_a)
-    # The second term gives back what 1 + x has rounded away.
-    log = tl.log(y) + tl.where(tl.abs(x) < 0.5, x - (y - 1), 0)  # (eq: mixture)
-    return tl.minimum(log_ratio + FARTHEST, 0) - log  # (eq: mixture)
+def over_mixture(log_ratio, beta, rest):
+    """log(q/m) and log(p/m), from log(q/p). a is the model with the larger share of m, and b the other."""
+    a_over_b = tl.where(beta <= rest, log_ratio, -log_ratio)
+    clamped = tl.maximum(a_over_b, -FARTHEST)
+    b_over_a = exp(-clamped)
+    x = tl.where(beta <= rest, beta * (b_over_a - 1), rest * (b_over_a - 1))
+    y = 1 + x  # and the next line gives back what this sum rounds away
+    m_over_a = tl.log(y) + tl.where(x < 1, x - (y - 1), 0)  # (eq: mixture)
+    a_over_m, b_over_m = tl.minimum(a_over_b + FARTHEST, 0) - m_over_a, -clamped - m_over_a  # (eq: mixture)
+    return tl.where(beta <= rest, a_over_m, b_over_m), tl.where(beta <= rest, b_over_m, a_over_m)
 
 
 @triton.jit
@@ -92,7 +94,7 @@ def statistics_kernel(
             gap_q = capped(student, row[:, None], start + lane, n_rows, width, stride) - top_q[:, None]
             gap_p = capped(teacher, row[:, None], start + lane, n_rows, width, stride) - top_p[:, None]
             log_ratio = (gap_q - gap_p) - (log_sum_q - log_sum_p)[:, None]
-            q_over_m, p_over_m = over_mixture(log_ratio, rest, beta), over_mixture(-log_ratio, beta, rest)
+            q_over_m, p_over_m = over_mixture(log_ratio, beta, rest)
             student_kl += tl.sum(times(exp(gap_q), q_over_m), 1)  # (eq: jsd)
             teacher_kl += tl.sum(times(exp(gap_p), p_over_m), 1)  # (eq: jsd)
         student_kl /= sum_q
@@ -120,7 +122,7 @@ def gradient_kernel(
     elif KIND == "reverse":
         du = tl.where(kl == INF, 0, times(q, log_ratio - kl))  # (eq: d-reverse-kl)
     else:
-        du = rest * times(q, over_mixture(log_ratio, rest, beta) - kl)  # (eq: d-jsd)
+        du = rest * times(q, over_mixture(log_ratio, beta, rest)[0] - kl)  # (eq: d-jsd)
     dz = times(tl.load(stats.upstream + row, inside), du) * slope(u, student.scale, student.cap)
     tl.store(at(DZ, row, col, dz_strides), dz, inside & (col < width))
 

@@ -20,6 +20,7 @@ from gradbook_reference.precision import compute_dtype
 from gradbook_reference.statistics import IGNORED
 
 TOKENS = 512  # enough arithmetic in a product to hide the time of reading its weight
+TILE = 128  # tokens: the height of a matmul's tile
 
 
 class Options(NamedTuple):
@@ -84,7 +85,7 @@ class Divergence:
         student, teacher, o = piece.head, self._teacher(piece), self.options
         (n, _), width, wide = student.hidden.shape, len(student.weight), compute_dtype(self.dtype)
         most = max(self.room // token_bytes(width, wide), 1)
-        most -= most % 128 if most > 128 else 0  # whole tiles of the matmul
+        most -= most % TILE if most > TILE else 0
         space = student.hidden.new_empty(2, min(most, n), _row_stride(width), dtype=wide)
         for rows in spans(n, most) or [slice(0, 0)]:
             z, teacher_z = space[:, : rows.stop - rows.start, :width]

@@ -35,6 +35,16 @@ def token_values(
     return stats._replace(logprob=logprob, entropy=entropy)
 
 
+def scored(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ids: Tensor, logits: dict[str, Any],
+    options: dict[str, Any],
+) -> Tensor:  # fmt: skip
+    """The log-probability of each token's target, then of its `ids`, which are padded with -1."""
+    ids = torch.cat([target[:, None], ids.masked_fill((ids < 0) | (target[:, None] == -100), -100)], 1)
+    options = {name: x for name, x in options.items() if name != "accumulate_fp32"}
+    return gb.linear_logprobs(hidden, weight, ids, bias=bias, path="general", **logits, **options)
+
+
 class _ExpectSum(torch.autograd.Function):
     """Each token's log-probability and entropy, for a loss that is expected to use only the sum of the first.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from gradbook.hf import smoothing, trl_head
+from gradbook.hf import smoothing, trl_distil, trl_head
 from gradbook.hf.head import FusedHead
 from gradbook.hf.patching import Settings, fuse, new_record
 from gradbook.hf.report import Patch
@@ -22,8 +22,8 @@ _OTHER_MODELS = ("ref_model", "teacher_model")
 def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
     """Patch a trainer's models, and make that trainer's loss use gradbook's head.
 
-    It takes transformers' `Trainer`, and TRL's SFT, DPO, KTO, GRPO and RLOO trainers. Their losses, gradients
-    and logged metrics stay the same. Other trainers in the process are untouched.
+    It takes transformers' `Trainer`, and TRL's SFT, DPO, KTO, GRPO, RLOO and distillation trainers. Their
+    losses, gradients and logged metrics stay the same. Other trainers in the process are untouched.
 
     Args:
         trainer: A trainer that has been built.
@@ -64,10 +64,14 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
 
 def _fuse_models(record: Patch, trainer: Any, policy: nn.Module, settings: Settings) -> None:
     models = {"": policy} | {f"{name}.": getattr(trainer, name, None) for name in _OTHER_MODELS}
+    models |= trl_distil.teachers(trainer)
     seam = _seam(trainer, policy, settings.strict) if settings.head else None
+    distils = isinstance(seam, trl_distil.DivergenceSeam)
     for prefix, model in models.items():
         if isinstance(model, nn.Module) and (not prefix or model is not policy):
-            fuse(record, model, settings, prefix, seam if _is_under_trl(model) else None)
+            fuse(record, model, settings, prefix, seam if distils or _is_under_trl(model) else None)
+    if isinstance(seam, trl_distil.DivergenceSeam):
+        _set(record, trainer, trl_distil.METHOD, seam.serving(trainer, record, settings.head_options or {}))
 
 
 def _is_under_trl(model: nn.Module) -> bool:
@@ -76,12 +80,15 @@ def _is_under_trl(model: nn.Module) -> bool:
 
 def _seam(trainer: Any, policy: nn.Module, strict: bool) -> trl_head.Seam | None:
     """None for a trainer that calls the model's own forward."""
-    if not _is_under_trl(policy):
+    distils = trl_distil.is_distiller(trainer)
+    if not (distils or _is_under_trl(policy)):
         return None
-    if (obstacle := trl_obstacle(trainer.args.device)) is not None:
+    if (obstacle := (trl_distil.obstacle if distils else trl_obstacle)(trainer.args.device)) is not None:
         if strict:
             raise FusionLostError(f"gradbook.hf.patch_trainer: {obstacle}")
         warnings.warn(f"gradbook.hf.patch_trainer: {obstacle}", FusionLostWarning, stacklevel=4)
+    if distils:
+        return trl_distil.DivergenceSeam(False, obstacle)
     is_sft = any(kind.__name__ == "SFTTrainer" for kind in type(trainer).__mro__)
     return trl_head.Seam(is_sft and trainer.args.loss_type != "dft", obstacle)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gradbook.hf import smoothing
 from gradbook.hf.override import Arguments, Keywords, Stock
-from gradbook.hf.token_values import token_values
+from gradbook.hf.token_values import scored, token_values
 from gradbook.ops.autocast import is_autocasting
 from gradbook.plain import is_plain
 
@@ -44,9 +44,9 @@ def has_trl_forward(model: Any) -> bool:
     return forward is not None and is_trl_forward(inspect.unwrap(forward, stop=is_trl_forward))
 
 
-def trl_function() -> Any:
+def trl_function(module: str = MODULE, name: str = NAME) -> Any:
     """TRL's own function, or None."""
-    found = getattr(sys.modules.get(MODULE), NAME, None)
+    found = getattr(sys.modules.get(module), name, None)
     return found.stock if isinstance(found, _Switch) else found
 
 
@@ -63,15 +63,23 @@ class _Switch:
         results = None if serve is None else serve(**dict(zip(ARGUMENTS, args, strict=False)))
         return self.stock.apply(*args) if results is None else results
 
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """For a seam that is a plain function."""
+        serve = self.servers.get(threading.get_ident())
+        results = None if serve is None else serve(*args, **kwargs)
+        return self.stock(*args, **kwargs) if results is None else results
+
 
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def _served_by(serve: Callable[..., Any]) -> Iterator[None]:
-    names, thread = vars(sys.modules[MODULE]), threading.get_ident()
+def served_by(serve: Callable[..., Any], module: str = MODULE, name: str = NAME) -> Iterator[None]:
+    """In the block, and on this thread, that name of TRL's means `serve`, unless it returns None."""
+    names, thread = vars(sys.modules[module]), threading.get_ident()
     with _lock:
-        switch = names[NAME] = names[NAME] if isinstance(names[NAME], _Switch) else _Switch(names[NAME])
+        switch = names[name] = names[name] if isinstance(names[name], _Switch) else _Switch(names[name])
         is_outermost = switch.servers.setdefault(thread, serve) is serve
     try:
         yield
@@ -80,7 +88,7 @@ def _served_by(serve: Callable[..., Any]) -> Iterator[None]:
             if is_outermost:
                 del switch.servers[thread]
             if not switch.servers:
-                names[NAME] = switch.stock
+                names[name] = switch.stock
 
 
 class Seam:
@@ -116,7 +124,7 @@ class Seam:
             override.count(model)
             return self._results(shifted, override.options, **given)
 
-        with _served_by(serve):
+        with served_by(serve):
             return forward(model, *args, **kwargs)
 
     def _results(self, shifted: Tensor | None, options: dict[str, Any], **given: Any) -> list[Tensor | None]:
@@ -127,19 +135,28 @@ class Seam:
             weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
         temperature, cap, wanted = given["temperature"], given["final_logit_softcapping"], given["outputs"]
         logits = {"logit_scale": given["logit_scale"] / temperature, "softcap": cap and cap / temperature}
-        stats = token_values(hidden, weight, bias, target, logits, options, self.summed)
-        results = {"log_probs": stats.logprob, "entropy": stats.entropy, "is_top1": stats.argmax == target}
-        results["mean_logits"] = stats.mean_logit.detach()
+        results, score_ids = {}, given.get("score_ids")
+        if score_ids is None or set(wanted) - {"log_probs"}:
+            summed = self.summed and score_ids is None
+            stats = token_values(hidden, weight, bias, target, logits, options, summed)
+            results = {
+                "log_probs": stats.logprob,
+                "entropy": stats.entropy,
+                "is_top1": stats.argmax == target,
+            }
+            results["mean_logits"] = stats.mean_logit.detach()
+        if score_ids is not None:  # one op for both, so that one backward pass serves both
+            scores = scored(hidden, weight, bias, target, score_ids, logits, options)
+            results["log_probs"], results["score_log_probs"] = scores[:, 0], scores[:, 1:]
         names = RESULTS if "score_ids" in given else RESULTS[:-1]
-        return [results.get(name) if name in (*wanted, "log_probs") else None for name in names]
+        return [results.get(n) if n in (*wanted, "log_probs", "score_log_probs") else None for n in names]
 
 
 def _refusal(**given: Any) -> str | None:
     if unserved := sorted(set(given["outputs"]) - SERVED):
         return f"the trainer asks for {' and '.join(unserved)}"
-    for name in ARGUMENTS[ARGUMENTS.index("outputs") + 1 :]:
-        if given.get(name) is not None:
-            return f"the trainer passes {name}"
+    if given.get("support_ids") is not None:
+        return "the trainer passes support_ids"
     if not is_plain(given["weight"]) or hasattr(given["weight"], "ds_id"):
         return "the head's weight is quantised, or sharded by DeepSpeed"
     return None

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,17 +14,17 @@ from gradbook.hf.override import Unfusable
 
 def trl_obstacle(device: torch.device) -> str | None:
     """Why TRL's head must stay, if it must. TRL's code depends on the device, so the probe runs there."""
+    return obstacle_to(lambda: _check_head(device))
+
+
+def obstacle_to(check: Callable[[], None]) -> str | None:
+    """Why `check`, a probe of one of TRL's seams, fails, if it does."""
     version = getattr(sys.modules.get("trl"), "__version__", "?")
     try:
         if not version.startswith("1."):
             raise Unfusable("this major version is unknown")
-        if (function := trl_head.trl_function()) is None:
-            raise Unfusable(f"it has no {trl_head.NAME}")
-        names = tuple(inspect.signature(function.forward).parameters)[1:]
-        if "outputs" not in names or names != trl_head.ARGUMENTS[: len(names)]:
-            raise Unfusable(f"its head takes unknown arguments ({', '.join(names)})")
         with probe.isolated():
-            _compare(device)
+            check()
     except Unfusable as reason:
         return f"TRL {version} keeps its own head: {reason}"
     except Exception as error:  # private code may fail in any way
@@ -31,7 +32,18 @@ def trl_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def _compare(device: torch.device) -> None:
+def _check_head(device: torch.device) -> None:
+    if (function := trl_head.trl_function()) is None:
+        raise Unfusable(f"it has no {trl_head.NAME}")
+    names = tuple(inspect.signature(function.forward).parameters)[1:]
+    if "outputs" not in names or names != trl_head.ARGUMENTS[: len(names)]:
+        raise Unfusable(f"its head takes unknown arguments ({', '.join(names)})")
+    _compare(device, scores=False)
+    if "score_ids" in names:
+        _compare(device, scores=True)
+
+
+def _compare(device: torch.device, scores: bool) -> None:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
@@ -44,11 +56,15 @@ def _compare(device: torch.device) -> None:
     labels = model(input_ids=ids).logits.argmax(-1).roll(1, 1)  # so that some are the likeliest class
     labels[0, :3], labels[1, 2:] = -100, ids[1, 2:]
     keywords = {"input_ids": ids, "labels": labels, "fused_lm_head": True}
+    if scores:
+        keywords["score_ids"] = torch.randint(-1, 5, (2, 6, 3)).to(device)  # with padding and repeats
 
     def results(output: Any) -> list[torch.Tensor]:
         loss = (torch.stack([output.log_probs, output.entropy]) * upstream).sum()
+        loss = loss + output.score_log_probs.square().sum() / 10 if scores else loss
         gradients = torch.autograd.grad(loss, [model.model.norm.weight, *model.lm_head.parameters()])
-        return [*(output[name].float() for name in sorted(trl_head.SERVED)), *gradients]
+        names = [*sorted(trl_head.SERVED), *["score_log_probs"] * scores]
+        return [*(output[name].float() for name in names), *gradients]
 
     calls: list[Any] = []
     override = SimpleNamespace(options={}, count=calls.append, lose=lambda reason: None)

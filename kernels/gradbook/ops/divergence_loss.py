@@ -1,6 +1,6 @@
 """A divergence from a teacher's head under each schedule, bound to autograd.
 
-Half of a given workspace goes to the loop, for G, and half to the objective, for both models' logits.
+A given workspace is shared between the loop, for G, and the objective, for both models' logits.
 """
 
 from typing import NamedTuple
@@ -59,9 +59,14 @@ class _Saved(NamedTuple):
     stats: Statistics
 
 
-def share_of(s: HeadSettings) -> HeadSettings:
-    """The settings for the loop."""
-    return s if s.workspace_bytes is None else s._replace(workspace_bytes=s.workspace_bytes // 2)
+def share_of(s: HeadSettings, head: Head) -> HeadSettings:
+    """The settings for the loop. It gets more than half the workspace if that lets it precompute."""
+    if s.workspace_bytes is None:
+        return s
+    sizes, half = problem(s, head, head.hidden.shape[0], True), s.workspace_bytes // 2
+    needed = sizes.least_chunk * sizes.token_bytes
+    spare = s.workspace_bytes - divergence.TILE * divergence.token_bytes(sizes.vocab, head.hidden.dtype)
+    return s._replace(workspace_bytes=needed if half < needed <= spare else half)
 
 
 def least_workspace(s: HeadSettings, head: Head) -> int:
@@ -79,15 +84,16 @@ class _Pass:
         self.s, self.teacher, x = s, teacher, head.hidden
         self.counted = x.new_ones(len(x), dtype=torch.bool) if mask is None else mask
         labels = saved_labels(s.head.fused, torch.where(self.counted, 0, IGNORED), s.head.sorts)
-        self.run = Run(share_of(s.head), head, labels, count)
+        self.run = Run(share_of(s.head, head), head, labels, count)
         self.divisor = labels.counted.clamp(min=1) if s.reduction == "mean" else labels.counted.new_ones(())
         self.divisor = self.divisor.to(compute_dtype(x.dtype))
 
     def objective(self, upstream: Tensor | None = None, alone: bool = False) -> Divergence:
         """With `alone`, no loop needs a share of the workspace."""
         s, head = self.s.head, self.run.head
-        room = (s if alone else share_of(s)).workspace_bytes
-        if room is None:
+        if s.workspace_bytes is not None:
+            room = s.workspace_bytes - (0 if alone else self.run.s.workspace_bytes or 0)
+        else:
             tokens = divergence.TOKENS // (4 if not s.fused and head.hidden.is_cpu else 1)
             room = tokens * divergence.token_bytes(len(head.weight), head.hidden.dtype)
         code, dtype = implementation(s.fused), logits_dtype(s, head)

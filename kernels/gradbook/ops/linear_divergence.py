@@ -130,7 +130,8 @@ def divergence_and_entropy(
     if s.workspace_bytes is not None and s.workspace_bytes < (least := least_workspace(s, head)):
         raise ValueError(f"{op}: workspace_bytes is {workspace_bytes}, but this call needs at least {least}")
     inputs, needs = Inputs(head, *teacher_head, _check_mask(op, mask, student.hidden)), needs_of(head)
-    early = any(needs) and precomputes(op, share_of(s), head, Options(reduction=reduction), needs, "auto")
+    of_loop = share_of(s, head)
+    early = any(needs) and precomputes(op, of_loop, head, Options(reduction=reduction), needs, "auto")
     bound: Any = PRECOMPUTED_DIVERGENCE if early else RECOMPUTED_DIVERGENCE
     outputs = bound(Settings(s, options, reduction, needs), inputs)
     return outputs.loss.view(shape) if reduction == "none" else outputs.loss, outputs.entropy.view(shape)

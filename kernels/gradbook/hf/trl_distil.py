@@ -1,0 +1,133 @@
+"""Our head in place of the one in TRL's distillation trainer.
+
+That trainer runs both backbones, then one private function, the seam, on their hidden states and weights.
+For the length of a patched trainer's loss, and for that thread alone, the seam's name means our op. It
+returns a scalar, so the gradients are made during forward.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradbook.hf import trl_head
+from gradbook.hf.head import FusedHead
+from gradbook.hf.override import Unfusable, follow
+from gradbook.hf.report import Patch
+from gradbook.hf.trl_probe import obstacle_to
+from gradbook.ops.autocast import is_autocasting
+from gradbook.ops.linear_divergence import Model, divergence_and_entropy
+from gradbook.plain import is_plain
+
+MODULE, NAME, METHOD = "trl.trainer.distillation_trainer", "_chunked_divergence_loss", "_compute_loss"
+_OF_A_MODEL = ("hidden_states", "lm_head_weight", "lm_head_bias", "logit_scale", "final_logit_softcapping")
+ARGUMENTS = frozenset(
+    {f"{who}_{name}" for who in ("student", "teacher") for name in _OF_A_MODEL}
+    | {"completion_mask", "beta", "num_items_in_batch", "temperature"}
+)
+
+
+def is_distiller(trainer: Any) -> bool:
+    return any(kind.__module__ == MODULE for kind in type(trainer).__mro__)
+
+
+def teachers(trainer: Any) -> dict[str, nn.Module]:
+    """By the prefix of their layers in the report."""
+    found = getattr(trainer, "teacher_models", {}) if is_distiller(trainer) else {}
+    return {"teacher_model." if id_ is None else f"teacher_models.{id_}.": x for id_, x in found.items()}
+
+
+class DivergenceSeam(trl_head.Seam):
+    """How one distillation trainer's student and teachers are served."""
+
+    def describe(self) -> str:
+        return "linear_divergence, in place of TRL's head"
+
+    def serving(self, trainer: Any, record: Patch, options: Mapping[str, Any]) -> Callable[..., Any] | None:
+        """What replaces the trainer's method that calls the seam."""
+        stock = getattr(trainer, METHOD, None)
+        if stock is None or self.obstacle is not None:
+            return stock
+        signature = inspect.signature(trl_head.trl_function(MODULE, NAME))
+
+        def serve(*args: Any, **kwargs: Any) -> Any:
+            (bound := signature.bind(*args, **kwargs)).apply_defaults()
+            weights = [bound.arguments[f"{who}_lm_head_weight"] for who in ("student", "teacher")]
+            if any(hasattr(x, "ds_id") or not is_plain(_gathered(x, peek=True)) for x in weights):
+                self.obstacle = (
+                    "a head's weight is quantised, or sharded by DeepSpeed, so TRL's own head runs"
+                )
+                record._tally.report_loss("head", self.obstacle)
+                return None
+            record.calls["head"] += 1
+            for override, module in heads:
+                override.calls += any(follow(module, (*override.path, "weight")) is x for x in weights)
+            return divergence_loss(bound.arguments, options.get("workspace_bytes"))
+
+        @functools.wraps(stock)
+        def compute_loss(*args: Any, **kwargs: Any) -> Any:
+            with trl_head.served_by(serve, MODULE, NAME):
+                return stock(*args, **kwargs)
+
+        heads = [
+            (override, x) for override, x in record._modules().items() if isinstance(override, FusedHead)
+        ]
+        return compute_loss
+
+
+def divergence_loss(given: Mapping[str, Any], workspace_bytes: int | None = None) -> tuple[Tensor, ...]:
+    """The seam's results: the loss, the sum of the student's entropies, and the number of counted tokens."""
+    mask, divisor = given["completion_mask"] != 0, given["num_items_in_batch"]
+    student, teacher = (_model(*[given[f"{who}_{x}"] for x in _OF_A_MODEL]) for who in ("student", "teacher"))
+    loss, entropy = divergence_and_entropy(
+        student, teacher, given["beta"], given["temperature"], mask, "sum", workspace_bytes
+    )
+    divisor = mask.sum().clamp(min=1) if divisor is None else divisor
+    return (
+        loss / (divisor.to(loss.device) if isinstance(divisor, Tensor) else divisor),
+        entropy.sum(),
+        mask.sum(),
+    )
+
+
+def _model(hidden: Tensor, weight: Any, bias: Any, scale: float, cap: float | None) -> Model:
+    weight, bias = (x if x is None else _gathered(x) for x in (weight, bias))
+    if not is_autocasting(hidden):
+        weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
+    return Model(hidden, weight, bias, scale, cap)
+
+
+def _gathered(x: Any, peek: bool = False) -> Any:
+    """FSDP2's sharded parameter, whole. With `peek`, this rank's part, which shows what kind of tensor it is."""
+    if not hasattr(x, "full_tensor"):
+        return x
+    return x.to_local() if peek else x.full_tensor()
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why TRL's head must stay, if it must. Both heads run on a tiny batch, on the trainer's device."""
+    return obstacle_to(lambda: _check(device))
+
+
+def _check(device: torch.device) -> None:
+    if (function := trl_head.trl_function(MODULE, NAME)) is None:
+        raise Unfusable(f"it has no {NAME}")
+    if (names := set(inspect.signature(function).parameters)) != ARGUMENTS:
+        raise Unfusable(f"its head takes other arguments ({', '.join(sorted(names ^ ARGUMENTS))})")
+    if NAME not in inspect.unwrap(getattr(sys.modules[MODULE].DistillationTrainer, METHOD)).__code__.co_names:
+        raise Unfusable(f"its {METHOD} does not call {NAME}")
+    given: dict[str, Any] = {"completion_mask": torch.tensor([[1, 1, 0], [0, 1, 1]]).to(device)}
+    for who, width, *options in ("student", 16, 1.5, 4.0), ("teacher", 32, 0.5, 3.0):
+        tensors = [(torch.randn(shape) / 2).to(device) for shape in [(2, 3, width), (32, width), (32,)]]
+        given |= zip([f"{who}_{name}" for name in _OF_A_MODEL], [*tensors, *options], strict=True)
+    leaves = [given[f"student_{name}"].requires_grad_() for name in _OF_A_MODEL[:3]]
+    for beta, divisor in (0.0, None), (0.3, 7), (1.0, torch.tensor(3.0)):
+        given |= {"beta": beta, "num_items_in_batch": divisor, "temperature": 0.7}
+        both = [[*y, *torch.autograd.grad(y[0], leaves)] for y in (divergence_loss(given), function(**given))]
+        for ours, theirs in zip(*both, strict=True):
+            if not (ours - theirs).float().norm() <= 5e-3 * theirs.float().norm():  # room for TF32
+                raise Unfusable("its head computes something else than ours")
