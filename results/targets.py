@@ -175,8 +175,10 @@ def _distil(judge: _Judge) -> Iterator[Verdict]:
     for case in (f"{loss}_{distance}" for loss in distil.BETAS for distance in distil.DISTANCES):
         shapes = judge.results.select(case=case).values("shape") or ["any"]
         for name in ("dX", "dW"):
-            error = judge.over(case, "float32_logits", f"{name}.norm")
-            yield from judge(f"{case}: {name}'s error / that with float32 logits", shapes, error, "≤ 1.5")
+            error = judge.over(case, "float32_logits", f"{name}.norm", ours="gradbook_4_chunks")
+            yield from judge(
+                f"real, {case}: {name}'s error / that with float32 logits", shapes, error, "≤ 1.5"
+            )
 
 
 _BY_SUITE = {

@@ -10,6 +10,8 @@ from gradbook.bench import compiler, job, peers, runner, suites, targets, train
 from gradbook.bench.comparison import Candidate, Case, Comparison, Floor
 from gradbook.bench.job import Settings
 from gradbook.bench.worker import RemoteWorker
+from gradbook.measure import real_rows
+from gradbook.measure.accuracy import gaussian
 from gradbook.measure.results import Results, Row, Run
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -139,6 +141,18 @@ def test_targets_are_judged_the_right_way_round():
 def run(**settings):
     latest = {r.run.suite: r for r in runner.run(replace(TINY, **settings), "abc", lambda *step: None)}
     return sum(latest.values(), Results())
+
+
+def test_the_distil_suite_runs_and_measures_errors_on_saved_rows(tmp_path):
+    real_rows.save(real_rows.RealRows("a model", *gaussian(16, 32, 64)[:3]), tmp_path / "rows.pt")
+    results = run(
+        suites=("distil",),
+        candidates=("gradbook", "gradbook_4_chunks", "float32_logits"),
+        rows=tmp_path / "rows.pt",
+    )
+    assert [row.failure for row in results if row.failure] == []
+    errors = [verdict for verdict in targets.verdicts(results) if verdict.what.startswith("real")]
+    assert len(errors) == 12 and all(verdict.met for verdict in errors)
 
 
 def test_every_kernel_suite_runs():

@@ -1,7 +1,7 @@
 """The real TRL: each trainer logs and learns the same with our head as with its own."""
 
-import copy
 import importlib
+import inspect
 import os
 import sys
 from pathlib import Path
@@ -14,17 +14,14 @@ import torch
 import gradbook as gb
 import gradbook.hf
 from site_tools import ROOT, need_modules, run
-from tiny_models import assert_same, batch, counting, error, tiny, tiny_tokenizer
+from tiny_models import assert_same, batch, counting, tiny, tiny_tokenizer
+from trl_checks import assert_trains_alike, head_findings, text
 
 need_modules("trl")
 datasets, trl, _ = map(importlib.import_module, ("datasets", "trl", "trl.trainer.utils"))
 
 pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
 OLDER = "1.17.1"
-
-
-def text(i, length):
-    return "".join(f" w{3 + (7 * i + j * j) % 90}" for j in range(length))
 
 
 ROWS = {
@@ -75,35 +72,6 @@ def build(tmp_path):
         )
 
     return build
-
-
-def train(trainer):
-    """All that it logged, apart from times; and how far each weight moved."""
-    start = copy.deepcopy(trainer.model.state_dict())
-    torch.manual_seed(0)
-    trainer.train()
-    if trainer.eval_dataset is not None:
-        trainer.evaluate()
-    logged = {
-        (i, name): value
-        for i, entry in enumerate(trainer.state.log_history)
-        for name, value in entry.items()
-        if not any(word in name for word in ("time", "second"))
-    }
-    return logged, {name: x - start[name] for name, x in trainer.model.state_dict().items()}
-
-
-def assert_trains_alike(trainer, stock, bf16=False):
-    (logged, updates), (expected, expected_updates) = train(trainer), train(stock)
-    assert logged == pytest.approx(
-        expected, rel=3e-2 if bf16 else 1e-4, abs=3e-2 if bf16 else 2e-5, nan_ok=True
-    )
-    assert any(x.any() for x in expected_updates.values())
-    assert error(updates, expected_updates) < (5e-2 if bf16 else 2e-4)
-
-
-def head_findings(patch):
-    return [finding for finding in patch.findings if finding.kind == "head"]
 
 
 def spying_on_trl():
@@ -163,6 +131,27 @@ def test_a_batch_with_no_counted_label_has_zero_gradients(build):
     inputs["labels"].fill_(-100)
     trainer.model.train()(**inputs, fused_lm_head=True, num_items_in_batch=0).loss.backward()
     assert patch.calls["head"] == 1 and not any(p.grad.any() for p in trainer.model.parameters())
+
+
+@pytest.mark.parametrize("name", ["GRPO", "SFT"])
+def test_score_ids(build, name):
+    if "score_ids" not in inspect.signature(trl.trainer.utils._ChunkedLogProbFunction.forward).parameters:
+        pytest.skip("this TRL has no score_ids")
+
+    def step(trainer):
+        inputs = batch(device=trainer.args.device)
+        ids = inputs["input_ids"][..., None] % torch.tensor([90, 7, 7, 3], device=trainer.args.device) - 1
+        out = trainer.model.train()(**inputs, score_ids=ids, fused_lm_head=True)
+        (out.score_log_probs.square().sum() - out.log_probs.sum() - out.entropy.sum()).backward()
+        values = {name: out[name].detach() for name in ("log_probs", "entropy", "score_log_probs")}
+        return values | {name: p.grad for name, p in trainer.model.named_parameters()}
+
+    trainer = build(name)
+    patch = gb.hf.patch_trainer(trainer, strict=True)
+    with spying_on_trl() as theirs:
+        got = step(trainer)
+    assert (patch.calls["head"], theirs.call_count) == (1, 0)
+    assert_same(got, step(build(name)))
 
 
 def test_undo_and_patching_again(build):

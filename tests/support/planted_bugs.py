@@ -18,6 +18,7 @@ NORM, ROPE, GLU = "ops/test_rms_norm.py::test_", "ops/test_rope.py::test_", "ops
 JOINED, LABELS = "ops/test_rms_norm_rope.py::test_", "ops/losses/test_labels.py::test_"
 ADDRESSES = "contract/test_addresses.py::test_"
 HF, PARALLEL = "kernels/gradbook/hf/", "kernels/gradbook/parallel/"
+DIVERGENCE = "ops/losses/test_divergence.py::test_"
 STYLES = "parallel/test_styles.py::test_"
 
 # fmt: off
@@ -199,6 +200,19 @@ BUGS = [
     Bug("hf: any loss under SFT is taken for the plain sum", HF + "token_values.py",
         "if low >= d_logprob.where(counted, -math.inf).max():", "if True:",
         "hf/test_trl.py::test_sft_recomputes_its_logits_only_for_another_loss_than_the_sum[weighted]"),
+    # Distillation
+    Bug("divergence: the running sum ignores a new maximum", FUSED + "divergence.py",
+        "ratios + sum_p * (drop_p - drop_q)", "ratios",
+        DIVERGENCE + "rows_of_several_tiles_whose_maxima_rise"),
+    Bug("divergence: reverse KL's gradient is not centred", FUSED + "divergence.py",
+        "times(q, log_ratio - kl)", "times(q, log_ratio)",
+        DIVERGENCE + "every_option_together"),
+    Bug("divergence: the logits are rounded to 16 bits", HEAD + "divergence.py",
+        "Logits(z, ", "Logits(z.copy_(z.bfloat16()), ",
+        DIVERGENCE + "near_agreement_bf16_keeps_the_gradient_that_eager_loses"),
+    Bug("sparse: of a repeated id only the last slot counts", FUSED + "sparse.py",
+        "own + tl.where(other == id_, d, 0)", "tl.where(other == id_, d, own)",
+        "ops/losses/test_soft_targets.py::test_a_sparse_teacher"),
     # Several ranks
     Bug("parallel: each rank divides by its own count", PARALLEL + "tokens.py",
         "add_up(counts.sum(dtype=dtype), on.group)", "counts.sum(dtype=dtype)",

@@ -36,10 +36,11 @@ def training(results: Results) -> str:
 
 
 def comparison(results: Results, suite: str) -> str:
-    """Every row of a suite, folded."""
+    """Every timed row of a suite, folded."""
     rows = [
         [f"`{row.case}`" * first, spaced(row.shape) * first, *_figures(row)]
         for of_case in _suite(results, suite).by("case").values()
+        if any(row.ms or row.failure for row in of_case)
         for candidates in of_case.by("shape").values()
         for first, row in ((i == 0, row) for i, row in enumerate(candidates))
     ]

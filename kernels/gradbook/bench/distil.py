@@ -16,7 +16,7 @@ from gradbook.measure import eager, real_rows
 from gradbook.measure.accuracy import relative_error
 from gradbook.measure.catalogue import Function
 from gradbook.measure.results import Row
-from gradbook_reference import divergence
+from gradbook_reference import divergence, planner
 
 BETAS = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": 0.5}
 MAIN, SMALL, NARROW = head.MAIN_SHAPES[0], head.MAIN_SHAPES[1], head.Shape(8192, 2048, 128256)
@@ -104,8 +104,17 @@ def _with_float32_logits(*tensors: Tensor, beta: float, rounds_gradient: bool) -
     return eager.divergence(z, teacher_hidden @ teacher_weight.T, beta).mean()
 
 
+def _in_four_chunks(*tensors: Tensor, beta: float) -> Tensor:
+    """dW is then rounded four times, as it is at 8,192 tokens of a large head. G gets half the workspace."""
+    hidden, weight = tensors[:2]
+    sizes = planner.Problem(len(hidden), hidden.shape[1], len(weight), 2 if hidden.is_cuda else 4, fast=False)
+    chunk = max(-(-sizes.tokens // 4), planner.BREAK_EVEN)
+    return gb.linear_divergence(*tensors, beta=beta, workspace_bytes=2 * chunk * sizes.token_bytes)
+
+
 _CHECKED: dict[str, Callable[..., Tensor]] = {
     "gradbook": gb.linear_divergence,
+    "gradbook_4_chunks": _in_four_chunks,
     "trl": peers.trl_divergence,
     "liger": lambda *tensors, beta: peers.liger("fused_linear_jsd", jsd_beta=beta)(*tensors),
     "eager": eager.linear_divergence,

@@ -28,6 +28,13 @@ _MATMULS = (
 )
 _COPY = " The floor is the op's least traffic at the rate of a 1 GiB copy."
 _TINY = " Tiny calls are timed on the host, in bursts of 25."
+_DISTIL = (
+    " The floor is the four bare matrix products, or three where no teacher's head runs. The teacher of the "
+    "student of width 2,048 has width 4,096. `sparse` has 64 ids a token. The far and near cases are errors "
+    "against float64, for a student whose hidden states are a real model's times 1 + noise, of deviation 1 "
+    "and 1/512. `float32_logits` is eager with logits that are never rounded and a bf16 dL/dz; `float32` "
+    "rounds only the results. `gradbook_4_chunks` sums dW in four chunks, as the timed calls do."
+)
 
 BY_NAME = {
     "head": Suite(head.head, _TIMED + _MATMULS + _TINY),
@@ -40,14 +47,7 @@ BY_NAME = {
         "The gradients of the head's mean loss in bf16, against float64 autograd on the same inputs: the "
         "relative error of the norm, the error's projection on the true gradient, and the worst row's error.",
     ),
-    "distil": Suite(
-        distil.distil,
-        _TIMED + " The floor is the four bare matrix products, or three where no teacher's head runs. The "
-        "teacher of the student of width 2,048 has width 4,096. `sparse` has 64 ids a token. The far and "
-        "near cases are relative errors against float64, for a student whose hidden states are a real model's "
-        "times 1 + noise, of deviation 1 and 2⁻⁹. `float32_logits` is eager with logits that are never "
-        "rounded and a bf16 dL/dz; `float32` rounds only the results.",
-    ),
+    "distil": Suite(distil.distil, _TIMED + _DISTIL),
     "train": Suite(
         train.train,
         "Forward, backward and fused AdamW on a randomly initialised bf16 model. The candidates take turns, "

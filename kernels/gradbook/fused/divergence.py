@@ -17,7 +17,7 @@ from gradbook.fused.logsumexp import INF, finite
 from gradbook.fused.matrix import at
 from gradbook.fused.softcap import scale_and_cap, slope
 from gradbook.fused.tiling import along_few_rows, over_tiles, these_rows, this_tile
-from gradbook.runtime.launch import launch
+from gradbook.runtime.launch import card, launch
 from gradbook_reference import divergence as reference
 from gradbook_reference.divergence import Logits, Statistics
 
@@ -135,6 +135,9 @@ def forward(student: Logits, teacher: Logits, beta: float) -> Statistics:
     z = student.z
     stats = Statistics(*[z.new_empty(len(z)) for _ in Statistics._fields[:-1]])
     grid, settings = along_few_rows(z)
+    # A program that has its SM to itself must prefetch its tiles. Shared memory has no room for biases too.
+    is_alone = card(z).arch == "sm90" and grid[0] <= card(z).processors
+    settings["STAGES"] = 3 if is_alone and student.bias is None and teacher.bias is None else 1
     launch(statistics_kernel, grid, z)(
         student, teacher, stats, beta, 1 - beta, *z.shape, z.stride(0),
         KIND=_kind(beta), enable_fp_fusion=False, **settings,

@@ -39,7 +39,7 @@ def along_rows(x: Tensor) -> tuple[tuple[int], Settings]:
 
 def along_few_rows(x: Tensor) -> tuple[tuple[int], Settings]:
     """`along_rows` for a few hundred rows, which fill the card only if many warps share each."""
-    settings = _tile(x, elements=4096 * 4 // x.element_size(), threads=256) | {"STAGES": 1}
+    settings = _tile(x, elements=2**15 // x.element_size(), threads=512)
     return (ceil_div(len(x), settings["ROWS"]),), settings
 
 

@@ -146,7 +146,7 @@ def _candidates(model: nn.Module, fuse_head: Any) -> list[tuple[str, str, nn.Mod
     found: list[tuple[str, str, nn.Module, Any, bool]] = []
     seen_heads = set()
     for module, name in names.items():
-        if type(module).__module__ == "gradbook.nn":
+        if type(module).__module__.startswith("gradbook.nn."):
             continue
         with contextlib.suppress(Exception):  # a scripted or lazy module may refuse to be looked at
             if (head := find_head(module)) is not None and head not in seen_heads:

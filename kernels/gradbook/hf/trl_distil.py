@@ -70,6 +70,8 @@ class DivergenceSeam(trl_head.Seam):
 
         @functools.wraps(stock)
         def compute_loss(*args: Any, **kwargs: Any) -> Any:
+            for override, _ in heads:  # TRL runs this method in place of each model's forward
+                override.visits += 1
             with trl_head.served_by(serve, MODULE, NAME):
                 return stock(*args, **kwargs)
 
@@ -102,7 +104,7 @@ def _model(hidden: Tensor, weight: Any, bias: Any, scale: float, cap: float | No
 
 
 def _gathered(x: Any, peek: bool = False) -> Any:
-    """FSDP2's sharded parameter, whole. With `peek`, this rank's part, which shows what kind of tensor it is."""
+    """FSDP2's sharded parameter, whole. With `peek`, only this rank's part, to show its kind."""
     if not hasattr(x, "full_tensor"):
         return x
     return x.to_local() if peek else x.full_tensor()

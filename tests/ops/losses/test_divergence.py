@@ -223,3 +223,12 @@ def test_the_least_workspace_is_named_and_works():
 def test_bad_input(change, error, message):
     with pytest.raises(error, match=message):
         gb.linear_divergence(**make("cpu", dtype=torch.float32) | change)
+
+
+def test_the_module_passes_on_every_argument():
+    tensors, mask = make("cpu"), torch.arange(7) != 2
+    options = {"beta": 0.3, "temperature": 2.0, "logit_scale": 0.7, "softcap": 4.0, "reduction": "none"}
+    options |= {"teacher_logit_scale": 1.3, "teacher_softcap": 6.0}
+    module = gb.nn.LinearDivergenceLoss(**options)
+    assert_close(module(**tensors, mask=mask), definition(**tensors, mask=mask, **options))
+    assert not module.state_dict() and repr(module).startswith("LinearDivergenceLoss(beta=0.3, temp")

@@ -157,3 +157,10 @@ def test_a_class_at_minus_infinity_with_probability_0(device):
 def test_options_that_need_classes_are_refused(option):
     with pytest.raises(ValueError, match=f"target holds probabilities, but .*{next(iter(option))}"):
         gb.cross_entropy(torch.ones(2, 3), torch.ones(2, 3), **option)
+
+
+def test_the_sparse_module_passes_on_every_argument():
+    x, w, b, ids, probs = make("cpu")
+    ids, options = ids.where(ids >= 0, -1), OPTIONS | {"ignore_index": -1, "reduction": "sum"}
+    got = gb.nn.LinearSoftCrossEntropyLoss(**options)(x, w, ids, probs, b)
+    assert_close(got, sparse.definition(x, w, ids, probs, bias=b, **options))

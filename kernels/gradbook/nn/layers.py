@@ -1,4 +1,4 @@
-"""The ops as `torch.nn` modules."""
+"""The norm, the rotary tables and the gated MLP as `torch.nn` modules."""
 
 from typing import Any, Literal
 
@@ -6,13 +6,10 @@ import torch
 from torch import Tensor, nn
 
 import gradbook as gb
+from gradbook.nn.printing import changed_options
 from gradbook.ops.checks import check_choice, check_flag, check_integer, check_number, check_tensor
 from gradbook.plain import Unit, glu_then, project
 from gradbook_reference.glu import ACTIVATIONS
-
-__all__ = ["CrossEntropyLoss", "GatedMLP", "LinearCrossEntropyLoss", "RMSNorm", "RotaryEmbedding"]
-
-Reduction = Literal["mean", "sum", "none"]
 
 
 class RMSNorm(nn.Module):
@@ -65,7 +62,7 @@ class RMSNorm(nn.Module):
         return gb.rms_norm(x, self.weight, self.eps, weight_offset=offset, round_before_weight=rounds)
 
     def extra_repr(self) -> str:
-        changed = _changed(vars(self), {"weight_offset": 0.0, "round_before_weight": False})
+        changed = changed_options(vars(self), {"weight_offset": 0.0, "round_before_weight": False})
         return ", ".join([f"{self.dim}, eps={self.eps}", *changed])
 
 
@@ -124,7 +121,9 @@ class RotaryEmbedding(nn.Module):
         return angle.cos(), angle.sin()
 
     def extra_repr(self) -> str:
-        return ", ".join([f"{self.dim}, base={self.base}", *_changed(vars(self), {"interleaved": False})])
+        return ", ".join(
+            [f"{self.dim}, base={self.base}", *changed_options(vars(self), {"interleaved": False})]
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Some checkpoints store the frequencies. They load if they are ours, to bfloat16's precision."""
@@ -203,145 +202,6 @@ class GatedMLP(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-class _Loss(nn.Module):
-    """Holds an op's keywords as attributes. The two tensors among them are buffers, and move with it."""
-
-    _TENSORS = ("class_weights", "token_weights")
-
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        super().__init__()
-        check_choice(type(self).__name__, "reduction", arguments["reduction"], ("mean", "sum", "none"))
-        for name in self._TENSORS:
-            if isinstance(arguments[name], nn.Parameter):
-                self.register_parameter(name, arguments[name])
-            else:
-                self.register_buffer(name, arguments[name], persistent=name == "class_weights")
-        self._names = tuple(self._defaults())
-        for name in self._names:
-            if name not in self._TENSORS:
-                setattr(self, name, arguments[name])
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._names}
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if prefix + "weight" in state_dict:  # torch.nn.CrossEntropyLoss's name
-            state_dict[prefix + "class_weights"] = state_dict.pop(prefix + "weight")
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def _defaults(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _keywords(self, token_weights: Tensor | None) -> dict[str, Any]:
-        return self.options if token_weights is None else {**self.options, "token_weights": token_weights}
-
-    def extra_repr(self) -> str:
-        return ", ".join(_changed(self.options, self._defaults()))
-
-
-class CrossEntropyLoss(_Loss):
-    """`gradbook.cross_entropy` as a module, with the same keywords. Classes are the last dimension.
-
-    It loads the state dict of `torch.nn.CrossEntropyLoss`, whose `weight` is `class_weights` here.
-
-    Attributes:
-        options: The keywords that it passes to the op, as a new dict. To change one, set its attribute.
-
-    Examples:
-        >>> gb.nn.CrossEntropyLoss()(torch.zeros(2, 4), torch.tensor([1, -100]))
-        tensor(1.3863)
-    """
-
-    def __init__(
-        self,
-        *,
-        inplace_backward: bool = False,
-        ignore_index: int = -100,
-        reduction: Reduction = "mean",
-        label_smoothing: float = 0.0,
-        class_weights: Tensor | None = None,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        z_loss: float = 0.0,
-        token_weights: Tensor | None = None,
-        excluded_class: int | None = None,
-        l2warp: float = 0.0,
-        return_stats: bool = False,
-    ) -> None:
-        super().__init__(locals())
-
-    def _defaults(self) -> dict[str, Any]:
-        return CrossEntropyLoss.__init__.__kwdefaults__ or {}
-
-    def forward(self, logits: Tensor, target: Tensor, *, token_weights: Tensor | None = None) -> Any:
-        """The loss of `[..., vocab]` logits against a `[...]` target, with this batch's token weights."""
-        return gb.cross_entropy(logits, target, **self._keywords(token_weights))
-
-
-class LinearCrossEntropyLoss(_Loss):
-    """`gradbook.linear_cross_entropy` as a module, with the same keywords.
-
-    It owns no weight, so tying the head to the embedding is free: pass the embedding's weight.
-
-    Attributes:
-        options: The keywords that it passes to the op, as a new dict. To change one, set its attribute.
-
-    Examples:
-        >>> loss = gb.nn.LinearCrossEntropyLoss(z_loss=1e-4)
-        >>> loss
-        LinearCrossEntropyLoss(z_loss=0.0001)
-        >>> loss(torch.ones(2, 8), torch.zeros(4, 8), torch.tensor([1, 3]))
-        tensor(1.3865)
-    """
-
-    def __init__(
-        self,
-        *,
-        workspace_bytes: int | None = None,
-        accumulate_fp32: bool = False,
-        skip_ignored: bool = True,
-        schedule: str = "auto",
-        path: str = "auto",
-        ignore_index: int = -100,
-        reduction: Reduction = "mean",
-        label_smoothing: float = 0.0,
-        class_weights: Tensor | None = None,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        z_loss: float = 0.0,
-        token_weights: Tensor | None = None,
-        excluded_class: int | None = None,
-        l2warp: float = 0.0,
-        return_stats: bool = False,
-    ) -> None:
-        super().__init__(locals())
-
-    def _defaults(self) -> dict[str, Any]:
-        return LinearCrossEntropyLoss.__init__.__kwdefaults__ or {}
-
-    def forward(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        target: Tensor,
-        bias: Tensor | None = None,
-        *,
-        token_weights: Tensor | None = None,
-    ) -> Any:
-        """The loss of `hidden @ weight.T + bias` against `target`, with this batch's token weights."""
-        return gb.linear_cross_entropy(hidden, weight, target, bias=bias, **self._keywords(token_weights))
-
-
 def _check_size(module: str, name: str, value: Any) -> int:
     check_number(module, name, check_integer(module, name, value), positive=True)
     return int(value)
-
-
-def _changed(values: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
-    """`name=value` for each value that is not its default."""
-    return [
-        f"{name}=tensor{list(value.shape)}" if isinstance(value, Tensor) else f"{name}={value!r}"
-        for name, default in defaults.items()
-        if isinstance(value := values[name], Tensor) or value != default
-    ]

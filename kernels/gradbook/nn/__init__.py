@@ -1,0 +1,20 @@
+"""The ops as `torch.nn` modules."""
+
+from gradbook.nn.layers import GatedMLP, RMSNorm, RotaryEmbedding
+from gradbook.nn.losses import (
+    CrossEntropyLoss,
+    LinearCrossEntropyLoss,
+    LinearDivergenceLoss,
+    LinearSoftCrossEntropyLoss,
+)
+from gradbook.nn.losses import Reduction as Reduction
+
+__all__ = [
+    "CrossEntropyLoss",
+    "GatedMLP",
+    "LinearCrossEntropyLoss",
+    "LinearDivergenceLoss",
+    "LinearSoftCrossEntropyLoss",
+    "RMSNorm",
+    "RotaryEmbedding",
+]

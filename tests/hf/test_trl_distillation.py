@@ -1,0 +1,109 @@
+"""The real TRL: its distillation trainer logs and learns the same with our head as with its own."""
+
+import functools
+import importlib
+from unittest import mock
+
+import peft
+import pytest
+import torch
+
+import gradbook as gb
+from gradbook.hf import trl_distil
+from site_tools import need_modules
+from tiny_models import tiny, tiny_tokenizer
+from trl_checks import assert_trains_alike, head_findings, text
+
+need_modules("trl")
+datasets, trl = map(importlib.import_module, ("datasets", "trl"))
+
+pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
+
+
+@pytest.fixture
+def distiller(tmp_path):
+    def build(teachers=None, lora=False, **settings):
+        def model(family, seed, **config):
+            made = tiny(family, **config)
+            torch.manual_seed(seed)
+            with torch.no_grad():
+                made.lm_head.weight.add_(torch.randn_like(made.lm_head.weight) / 20)
+            return made
+
+        arguments = trl.DistillationConfig(
+            tmp_path, per_device_train_batch_size=4, gradient_accumulation_steps=2, max_steps=2, optim="sgd",
+            learning_rate=0.3, use_cpu=not torch.cuda.is_available(), save_strategy="no", logging_steps=1,
+            disable_tqdm=True, max_completion_length=4, temperature=0.7,
+            **{"bf16": False, "gradient_checkpointing": False} | settings,
+        )  # fmt: skip
+        rows = [{"prompt": text(i, 2 + i % 3)} for i in range(16)]
+        teacher = model("llama", 1)
+        if teachers:
+            rows = [row | {"teacher_id": teachers[i % 2]} for i, row in enumerate(rows)]
+            teacher = dict(zip(teachers, (teacher, model("qwen3", 2)), strict=True))
+        data, student = datasets.Dataset.from_list(rows), model("gemma2", 3, final_logit_softcapping=3.0)
+        adapter = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False) if lora else None
+        return trl.DistillationTrainer(
+            student, teacher, args=arguments, train_dataset=data, eval_dataset=data.select(range(4)),
+            processing_class=tiny_tokenizer(), peft_config=adapter,
+        )  # fmt: skip
+
+    return build
+
+
+def spying_on_the_divergence():
+    function = trl.trainer.distillation_trainer.ChunkedDivergenceFunction
+    return mock.patch.object(function, "apply", wraps=function.apply)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"beta": 0.0},
+        {"beta": 1.0, "lora": True},
+        {"beta": 0.3, "teachers": ("maths", "code")},
+        pytest.param({"beta": 0.5, "bf16": True}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_loss_gradients_and_metrics_are_the_unpatched_trainers(distiller, settings):
+    trainer, stock = distiller(**settings), distiller(**settings)
+    patch = gb.hf.patch_trainer(trainer, strict=True)
+    with spying_on_the_divergence() as theirs:
+        assert_trains_alike(trainer, stock, settings.get("bf16", False))
+    assert theirs.call_count == patch.calls["head"] > 0  # each ran in one of the two trainers
+    assert "entropy" in trainer.state.log_history[0]
+    assert all(finding.fused for finding in patch.findings)
+    assert len(head_findings(patch)) == 1 + len(trainer.teacher_models)
+
+
+def test_undo_gives_trl_its_head_back(distiller):
+    trainer = distiller()
+    before = set(vars(trainer))
+    gb.hf.patch_trainer(trainer)
+    patch = gb.hf.patch_trainer(trainer)
+    patch.undo()
+    assert set(vars(trainer)) == before
+    with spying_on_the_divergence() as theirs:
+        trainer.evaluate()
+    assert theirs.called and not patch.calls
+
+
+@pytest.mark.parametrize("cause", ["something else", "top_k"])
+def test_an_unknown_divergence_stays(distiller, monkeypatch, cause):
+    trainer, module = distiller(), trl.trainer.distillation_trainer
+    stock = getattr(module, trl_distil.NAME)
+
+    def doubled(*args, top_k=None, **kwargs):
+        loss, *others = stock(*args, **kwargs)
+        return 2 * loss, *others
+
+    monkeypatch.setattr(
+        module, trl_distil.NAME, doubled if cause == "top_k" else functools.wraps(stock)(doubled)
+    )
+    with pytest.raises(gb.hf.FusionLostError, match=cause):
+        gb.hf.patch_trainer(trainer, strict=True)
+    with pytest.warns(gb.hf.FusionLostWarning, match=cause):
+        patch = gb.hf.patch_trainer(trainer)
+    trainer.evaluate()
+    assert cause in head_findings(patch)[0].detail and not patch.calls["head"]
