@@ -14,6 +14,7 @@ nav:
   - Manual:
       - Hugging Face: hugging-face.md
       - TRL: trl.md
+      - Distillation: distillation.md
       - Models: models.md
       - Several GPUs: several-gpus.md
       - Coming from Liger, fla or PyTorch: migrating.md

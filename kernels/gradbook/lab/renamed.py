@@ -17,7 +17,7 @@ MEMBERS = {
     "gradbook.head.loops:Worker.gradient": "gradbook.head.objectives:GeneralPath.gradient",
     "gradbook.head.loops:Worker.scaled": "gradbook.head.objectives:GeneralPath.scaled",
     "gradbook.ops.head_loss:_PrecomputedLoss.eager_backward": (
-        "gradbook.ops.head_loss:_Precomputing.eager_backward"
+        "gradbook.ops.head_loss:Precomputing.eager_backward"
     ),
 }
 
