@@ -48,14 +48,12 @@ def four_matmuls(inputs: Inputs) -> None:
 
 
 def _eager_in_chunks(*tensors: Tensor, beta: float, reduction: str = "mean") -> Tensor:
-    """Eager would hold a dozen float32 tensors of the logits' size."""
-    hidden, weight, teacher_hidden, teacher_weight, *mask = tensors
-    wide = weight.float()  # so that the chunks' gradients add up in float32
+    """In float32: with bf16 logits, eager's own error would be above the tolerance of the check."""
+    hidden, weight, teacher_hidden, teacher_weight = (x.float() for x in tensors[:4])
+    mask = tensors[4:]
 
     def chunk(x: Tensor, teacher: Tensor) -> Tensor:
-        return eager.linear_divergence(
-            x, wide.to(x.dtype), teacher, teacher_weight, beta=beta, reduction="none"
-        )
+        return eager.linear_divergence(x, weight, teacher, teacher_weight, beta=beta, reduction="none")
 
     chunks = zip(hidden.chunk(8), teacher_hidden.chunk(8), strict=True)
     each = torch.cat([checkpoint(chunk, *pair, use_reentrant=False) for pair in chunks])

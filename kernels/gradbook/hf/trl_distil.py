@@ -52,6 +52,7 @@ class DivergenceSeam(trl_head.Seam):
         stock = getattr(trainer, METHOD, None)
         if stock is None or self.obstacle is not None:
             return stock
+        memory = {name: x for name, x in options.items() if name != "skip_ignored"}
         signature = inspect.signature(trl_head.trl_function(MODULE, NAME))
 
         def serve(*args: Any, **kwargs: Any) -> Any:
@@ -66,7 +67,7 @@ class DivergenceSeam(trl_head.Seam):
             record.calls["head"] += 1
             for override, module in heads:
                 override.calls += any(follow(module, (*override.path, "weight")) is x for x in weights)
-            return divergence_loss(bound.arguments, options.get("workspace_bytes"))
+            return divergence_loss(bound.arguments, **memory)
 
         @functools.wraps(stock)
         def compute_loss(*args: Any, **kwargs: Any) -> Any:
@@ -81,12 +82,12 @@ class DivergenceSeam(trl_head.Seam):
         return compute_loss
 
 
-def divergence_loss(given: Mapping[str, Any], workspace_bytes: int | None = None) -> tuple[Tensor, ...]:
+def divergence_loss(given: Mapping[str, Any], **memory: Any) -> tuple[Tensor, ...]:
     """The seam's results: the loss, the sum of the student's entropies, and the number of counted tokens."""
     mask, divisor = given["completion_mask"] != 0, given["num_items_in_batch"]
     student, teacher = (_model(*[given[f"{who}_{x}"] for x in _OF_A_MODEL]) for who in ("student", "teacher"))
     loss, entropy = divergence_and_entropy(
-        student, teacher, given["beta"], given["temperature"], mask, "sum", workspace_bytes
+        student, teacher, given["beta"], given["temperature"], mask, "sum", **memory
     )
     divisor = mask.sum().clamp(min=1) if divisor is None else divisor
     return (

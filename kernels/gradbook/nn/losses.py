@@ -150,7 +150,7 @@ class LinearDivergenceLoss(_Loss):
     Examples:
         >>> loss = gb.nn.LinearDivergenceLoss(beta=0.5)
         >>> loss(torch.ones(3, 2), torch.eye(2), torch.ones(3, 1), torch.tensor([[1.0], [-1.0]]))
-        tensor(0.0908)
+        tensor(0.0895)
     """
 
     def __init__(
@@ -164,6 +164,7 @@ class LinearDivergenceLoss(_Loss):
         teacher_softcap: float | None = None,
         reduction: Reduction = "mean",
         workspace_bytes: int | None = None,
+        accumulate_fp32: bool = False,
     ) -> None:
         super().__init__(locals())
 

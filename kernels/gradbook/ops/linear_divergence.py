@@ -49,6 +49,7 @@ def linear_divergence(
     teacher_softcap: float | None = None,
     reduction: str = "mean",
     workspace_bytes: int | None = None,
+    accumulate_fp32: bool = False,
 ) -> Tensor:
     r"""The divergence between a student's and a teacher's predictions, without holding either's logits.
 
@@ -89,6 +90,7 @@ def linear_divergence(
             when there are none.
         workspace_bytes: A bound on the scratch memory that grows with the vocabulary: both models' logits,
             their gradient, and any float32 copy of dW. None chooses it from the shape.
+        accumulate_fp32: Round a 16-bit dW once, in more memory. By default it is rounded in at most 8 sums.
 
     Returns:
         The loss in float32 (float64 for float64): a scalar, or `[...]` with 0 where masked.
@@ -107,12 +109,13 @@ def linear_divergence(
     """
     student = Model(hidden, weight, bias, logit_scale, softcap)
     teacher = Model(teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
-    return divergence_and_entropy(student, teacher, beta, temperature, mask, reduction, workspace_bytes)[0]
+    options = beta, temperature, mask, reduction, workspace_bytes, accumulate_fp32
+    return divergence_and_entropy(student, teacher, *options)[0]
 
 
 def divergence_and_entropy(
     student: Model, teacher: Model, beta: float, temperature: float, mask: Tensor | None, reduction: str,
-    workspace_bytes: int | None = None,
+    workspace_bytes: int | None = None, accumulate_fp32: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`linear_divergence`, and for logging, each counted token's entropy under the student."""
     op, of_teacher = "linear_divergence", "linear_divergence (teacher)"
@@ -125,7 +128,7 @@ def divergence_and_entropy(
         *check_tempered(op, *student[3:], temperature),
         *check_tempered(of_teacher, *teacher[3:], temperature),
     )
-    s = check_settings(op, head, Options(), workspace_bytes, True, "general")
+    s = check_settings(op, head, Options(), workspace_bytes, True, "general", accumulate_fp32)
     s = s._replace(keep_ignored=mask is None)  # with nothing to leave out, there is no count to wait for
     if s.workspace_bytes is not None and s.workspace_bytes < (least := least_workspace(s, head)):
         raise ValueError(f"{op}: workspace_bytes is {workspace_bytes}, but this call needs at least {least}")

@@ -232,3 +232,14 @@ def test_the_module_passes_on_every_argument():
     module = gb.nn.LinearDivergenceLoss(**options)
     assert_close(module(**tensors, mask=mask), definition(**tensors, mask=mask, **options))
     assert not module.state_dict() and repr(module).startswith("LinearDivergenceLoss(beta=0.3, temp")
+
+
+def test_accumulate_fp32_rounds_dw_once():
+    tensors = make("cpu", tokens=2048, dtype=torch.bfloat16)  # eight chunks of the reference
+    want = results(definition, {name: x.double() for name, x in tensors.items()})[2]
+    default, once = (
+        relative_error(results(gb.linear_divergence, tensors, accumulate_fp32=flag)[2], want)
+        for flag in (False, True)
+    )
+    assert once == pytest.approx(relative_error(want.bfloat16(), want), rel=0.05)
+    assert default > 1.5 * once
