@@ -68,6 +68,14 @@ def _head(name, op=gb.linear_cross_entropy, **keywords):
     return Op(name, call, ("x", "weight", "bias", "target"), True, True)
 
 
+def _divergence(name, **keywords):
+    def call(x, weight, bias, teacher_x, teacher_weight, target):
+        options = {"mask": target != -100, "bias": bias, "teacher_softcap": 5.0} | keywords
+        return gb.linear_divergence(x, weight, teacher_x, teacher_weight, **options)
+
+    return Op(name, call, ("x", "weight", "bias", "teacher_x", "teacher_weight", "target"), True, True)
+
+
 def _probabilities(logits, target, w, t):
     options = {"label_smoothing": 0.1, "softcap": 5.0, "z_loss": 0.01}
     return gb.cross_entropy(logits, target, class_weights=w, token_weights=t, **options)
@@ -96,6 +104,10 @@ WITH_MORE_OPTIONS = {
     "linear_logprobs": [
         _head("linear_logprobs", gb.linear_logprobs, temperature=0.7),
         Op("logprobs_at_k_ids", partial(gb.linear_logprobs, softcap=5.0), ("x", "weight", "ids"), True, True),
+    ],
+    "linear_divergence": [
+        _divergence("divergence", beta=1.0),
+        _divergence("jsd", beta=0.3, reduction="none"),
     ],
     "linear_token_stats": [_head("linear_token_stats", gb.linear_token_stats)],
     "causal_lm_loss": [_head("causal_lm_loss", gb.causal_lm_loss)],

@@ -27,7 +27,7 @@ def token_values(
     alike, so their difference is exactly 0 while their weights are equal.
     """
     recomputing = {name: x for name, x in options.items() if name != "accumulate_fp32"}  # it rounds dW once
-    recompute = functools.partial(gb.linear_token_stats, **logits, **recomputing)
+    recompute: Any = functools.partial(gb.linear_token_stats, **logits, **recomputing)
     if not (summed and torch.is_grad_enabled() and len(target)):
         return recompute(hidden, weight, target, bias=bias)
     total, stats = linear_loss_with_stats(hidden, weight, target, bias=bias, **logits, **options)
