@@ -62,7 +62,7 @@ def spying_on_the_divergence():
         {"beta": 0.0},
         {"beta": 1.0, "lora": True},
         {"beta": 0.3, "teachers": ("maths", "code")},
-        {"beta": 0.5, "bf16": True},
+        pytest.param({"beta": 0.5, "bf16": True}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
