@@ -1,5 +1,6 @@
 """The real TRL: each trainer logs and learns the same with our head as with its own."""
 
+import copy
 import importlib
 import inspect
 import os
