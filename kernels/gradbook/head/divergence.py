@@ -15,7 +15,7 @@ from gradbook.head.loops import Head, Piece
 from gradbook.head.selection import Selection
 from gradbook.runtime.matmul import wide_product
 from gradbook_reference.divergence import Logits, Statistics
-from gradbook_reference.pieces import ceil_div, join, spans, take
+from gradbook_reference.pieces import ceil_div, join, take
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.statistics import IGNORED
 
@@ -60,7 +60,7 @@ class Divergence:
     def start(self, piece: Piece, z: Tensor | None, live: Tensor | None) -> Statistics:
         parts = []
         upstream = None if self.upstream is None else self.upstream * (piece.target != IGNORED)
-        for rows, student, teacher in self._logits(piece):
+        for rows, student, teacher in self._logits(piece, z):
             parts.append(self.kernels.forward(student, teacher, self.options.beta))
             if z is not None and upstream is not None:
                 terms = parts[-1]._replace(upstream=upstream[rows])
@@ -80,15 +80,23 @@ class Divergence:
         for rows, student, teacher in self._logits(piece):
             self.kernels.backward(student, teacher, self.options.beta, take(terms, rows), out[rows])
 
-    def _logits(self, piece: Piece) -> Iterator[tuple[slice, Logits, Logits]]:
-        """Runs of the piece's tokens, with the student's and the teacher's logits. They share one buffer."""
+    def _logits(self, piece: Piece, g: Tensor | None = None) -> Iterator[tuple[slice, Logits, Logits]]:
+        """Runs of the piece's tokens, with the student's and the teacher's logits. They share one buffer.
+
+        Each run reads both weights, so few are best. While the end of `g` is still unwritten, it holds the
+        teacher's logits, and a run is twice as long.
+        """
         student, teacher, o = piece.head, self._teacher(piece), self.options
         (n, _), width, wide = student.hidden.shape, len(student.weight), compute_dtype(self.dtype)
         most = max(self.room // token_bytes(width, wide), 1)
         most -= most % TILE if most > TILE else 0
-        space = student.hidden.new_empty(2, min(most, n), _row_stride(width), dtype=wide)
-        for rows in spans(n, most) or [slice(0, 0)]:
-            z, teacher_z = space[:, : rows.stop - rows.start, :width]
+        most, start = min(most, n), 0
+        space = student.hidden.new_empty(2 * most, _row_stride(width), dtype=wide)
+        while True:
+            borrowed = None if g is None else _last_rows(g, 2 * most, wide, after=start + 2 * most)
+            rows = slice(start, min(start + (most if borrowed is None else 2 * most), n))
+            z = space[: rows.stop - start, :width]
+            teacher_z = space[most : most + len(z), :width] if borrowed is None else borrowed
             wide_product(student.hidden[rows], student.weight, z)  # (eq: logits)
             wide_product(teacher.hidden[rows], teacher.weight, teacher_z)  # (eq: logits)
             yield (
@@ -96,6 +104,8 @@ class Divergence:
                 Logits(z, _contiguous(student.bias), o.scale, o.cap),
                 Logits(teacher_z, _contiguous(teacher.bias), o.teacher_scale, o.teacher_cap),
             )
+            if (start := rows.stop) >= n:
+                return
 
     def _teacher(self, piece: Piece) -> Head:
         """The teacher's operands for the piece's tokens and classes."""
@@ -106,6 +116,16 @@ class Divergence:
             self._every_token = self.tokens.take(hidden)[0]
         cols = piece.cols or slice(None)
         return Head(self._every_token, weight[cols], None if bias is None else bias[cols])
+
+
+def _last_rows(g: Tensor, rows: int, dtype: torch.dtype, after: int) -> Tensor | None:
+    """The end of g's memory as so many rows of `dtype`; None if that would reach into its first `after`."""
+    ratio, stride = dtype.itemsize // g.itemsize, _row_stride(g.shape[1])  # the student's: kernels take one
+    first = len(g) - ratio * rows
+    if rows == 0 or first < after:
+        return None
+    memory = g[first:].as_strided((rows, ratio * stride), (ratio * stride, 1))
+    return memory.view(dtype)[:, : g.shape[1]]
 
 
 def _row_stride(classes: int) -> int:

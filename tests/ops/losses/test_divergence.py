@@ -243,3 +243,17 @@ def test_accumulate_fp32_rounds_dw_once():
     )
     assert once == pytest.approx(relative_error(want.bfloat16(), want), rel=0.05)
     assert default > 1.5 * once
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_runs_that_borrow_the_end_of_the_gradient(device, dtype, monkeypatch):
+    tensors, lengths = make(device, tokens=41, dtype=dtype), []
+    whole = results(gb.linear_divergence, tensors, beta=0.3)
+    product = objective.wide_product
+    monkeypatch.setattr(
+        objective, "wide_product", lambda x, *rest: lengths.append(len(x)) or product(x, *rest)
+    )
+    monkeypatch.setattr(objective, "TOKENS", 4)
+    got = results(gb.linear_divergence, tensors, beta=0.3)
+    assert lengths[0] == 2 * lengths[-4] and sum(lengths) == 2 * 41
+    assert_close(got, whole)
