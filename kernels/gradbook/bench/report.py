@@ -39,6 +39,7 @@ _COLUMNS = {
         _ERROR,
     ],
     "train": [*_TIME, _column("tokens/s", "tokens_per_s", ",.0f"), _column("GiB", "peak_gib", ".1f"), _ERROR],
+    "distil": [*_MATMULS, *(_column(f"{name} error", f"{name}.norm", ".1e") for name in ("dX", "dW"))],
     "accuracy": [
         _column(f"{gradient}\n{name[:4]}", f"{gradient}.{name}", ".1e")
         for gradient in ("dX", "dW")
