@@ -13,6 +13,7 @@ nav:
       - The RoPE dial: explore/rope.md
   - Manual:
       - Hugging Face: hugging-face.md
+      - LoRA and QLoRA: adapters.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md

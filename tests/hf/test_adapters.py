@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+from functools import partial
 
 import bitsandbytes as bnb
 import peft
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import gradbook as gb
 import gradbook.hf
@@ -182,6 +184,22 @@ def test_a_hook_inside_a_layer_still_runs(child):
     with pytest.warns(FusionLostWarning, match="adapter is not fused.*hook"):
         assert_same(step(model), step(stock))
     assert patch.calls["adapter"] == 13
+
+
+def test_an_adapter_of_the_wrong_shape_gets_pefts_own_error():
+    patch = gb.hf.patch(model := adapt(tiny("llama")))
+    model.get_decoder().layers[0].mlp.up_proj.lora_B["default"] = torch.nn.Linear(8, 500, bias=False)
+    assert "do not match" in str(patch)
+    with pytest.warns(FusionLostWarning), pytest.raises(RuntimeError, match="must match the size"):
+        step(model)
+
+
+def test_selective_checkpointing_that_keeps_every_matmul():
+    stock, model, patch = pair(adapt(tiny("llama")))
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    assert_same(step(model), step(stock))
+    assert patch.calls["adapter"] == 28
 
 
 def test_a_changed_forward_of_pefts_is_not_trusted(monkeypatch):

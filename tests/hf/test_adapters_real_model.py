@@ -1,4 +1,4 @@
-"""SmolLM2-135M follows PEFT's loss curve for 100 steps on real text, and its adapter loads without gradbook."""
+"""SmolLM2-135M follows PEFT's loss curve on real text, and its adapter loads without gradbook."""
 
 import os
 import subprocess
@@ -28,7 +28,8 @@ sys.modules["gradbook"] = None
 import peft, torch, transformers
 name, folder = sys.argv[1:]
 ids, options = torch.load(f"{folder}/inputs.pt", weights_only=False)
-model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(name, **options), folder)
+base = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+model = peft.PeftModel.from_pretrained(base, folder)
 print(model.train()(input_ids=ids, labels=ids).loss.item())
 """
 
@@ -39,7 +40,7 @@ def train(rows, options, patched):
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
     model = peft.get_peft_model(model, config).train()
     patch = gb.hf.patch(model) if patched else None
-    optimizer, losses = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4), []
+    optimizer, losses = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-4), []
     for ids in rows:
         loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
@@ -62,11 +63,10 @@ def test_a_hundred_steps(four_bit, tmp_path):
 
     expected = train(rows, options, patched=False)[2]
     model, patch, losses = train(rows, options, patched=True)
-    print(
-        f"loss {losses[:10].mean():.3f} to {losses[-10:].mean():.3f}; gap {(losses - expected).abs().max():.1e}"
-    )
+    first, last, gap = losses[:10].mean(), losses[-10:].mean(), (losses - expected).abs().max()
+    print(f"the loss fell from {first:.3f} to {last:.3f}, within {gap:.1e} of PEFT's")
     assert patch.calls["adapter"] == STEPS * 7 * 30 and all(finding.fused for finding in patch.findings)
-    assert losses[-10:].mean() < 0.7 * losses[:10].mean()
+    assert last < 0.7 * first
     torch.testing.assert_close(losses, expected, rtol=0, atol=0.01)
 
     model.save_pretrained(tmp_path)

@@ -31,7 +31,7 @@ COMPARED = {
 }
 OURS_ALONE = {"lora-frozen": Recipe(SMALL, 4, rank=0), "lora-dropout": Recipe(SMALL, 4, dropout=0.05)}
 GRADIENTS = "lora-gradients"
-CANDIDATES = ("eager", "liger", "compile", "unsloth", "gradbook")
+CANDIDATES: tuple[str, ...] = ("eager", "liger", "compile", "unsloth", "gradbook")
 _PACKAGES = {"liger": "liger_kernel", "unsloth": "unsloth"}  # they change transformers for the whole process
 
 

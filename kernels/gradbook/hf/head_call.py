@@ -27,8 +27,8 @@ def head_obstacle(head: Any, name: str) -> str | None:
     if not has_linear_forward(head):
         layer = projections.describe_forward(head)
         if isinstance(layer, str):
-            return None if layer in projections.PASSING else f"{name} is wrapped or quantised: {layer}"
-        return None if is_plain(layer.weight) else f"{name} is wrapped or quantised: its weight has 4 bits"
+            return None if layer in projections.PASSING else f"{name} is wrapped or quantised ({layer})"
+        return None if is_plain(layer.weight) else f"{name} is wrapped or quantised (it has 4 bits)"
     weight = head._parameters.get("weight")
     if weight is None:
         return None if is_plain(head.__dict__.get("weight")) else f"the weight of {name} is parametrised"

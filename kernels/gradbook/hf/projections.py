@@ -98,6 +98,10 @@ def describe_lora(layer: Any, override: Any) -> Projection | str:
             return "its lora_A or lora_B is itself quantised or adapted"
         if a.bias is not None or isinstance(scale, Tensor):
             return "its lora_A has a bias, or its scale is a tensor"
+        if (b.weight.shape[0], a.weight.shape[1]) != base.weight.shape or b.weight.shape[1] != a.weight.shape[
+            0
+        ]:
+            return "the shapes of its adapter and its base layer do not match"
         p = float(dropout.p) if type(dropout) is nn.Dropout and dropout.training else 0.0
         adapters.append(Adapter(a.weight, b.weight, float(scale), p))
         if b.bias is not None:
@@ -177,8 +181,9 @@ def gated_mlp(modules: Sequence[Any], x: Any, up_first: bool, unit: Unit) -> Ten
     if (layers := _together(modules, x)) is None:
         return None
     *inputs, down = layers
-    dtype = matmul_dtype(inputs, x)
-    if dtype is None or dtype != matmul_dtype([down], x, down.weight.shape[1]):
+    dtype, width = matmul_dtype(inputs, x), down.weight.shape[1]
+    fits = all(layer.weight.shape[0] * len(inputs) == 2 * width for layer in inputs)
+    if dtype is None or not fits or dtype != matmul_dtype([down], x, width):
         return None
     _count(modules, layers)
     gate, up = (*adapted(inputs, dtype, x), None)[:2]

@@ -218,6 +218,6 @@ def adapted(
         outputs = _Adapted.apply(call, *inputs)
         if call.unfinished is not None:
             with torch.no_grad():
-                call.fill(outputs, *call.unfinished, tensors)
+                call.fill(outputs, call.unfinished[0], call.unfinished[1], tensors)
             call.unfinished = None
     return outputs

@@ -75,10 +75,19 @@ class _LoRALinear(Op[Settings, Inputs, Outputs, Saved]):
         return Saved(inputs.x, outputs.shrunk, inputs.weight, inputs.a, inputs.b, inputs.seed)
 
     def backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
-        (x, *others, seed), thin = saved, implementation(s.fused).lora
+        (x, shrunk, weight, a, b, seed), thin = saved, implementation(s.fused).lora
         with no_autocast(x):
             dx, *gradients = reference.backward(
-                as_rows(grad.y), as_rows(x), *others, s.scale, _masks(s, saved.a, seed), needs[:5], thin
+                as_rows(grad.y),
+                as_rows(x),
+                shrunk,
+                weight,
+                a,
+                b,
+                s.scale,
+                _masks(s, a, seed),
+                needs[:5],
+                thin,
             )
         return None if dx is None else dx.view(x.shape), *gradients
 
