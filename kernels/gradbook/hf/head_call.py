@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import gradbook as gb
 from gradbook.hf import projections
 from gradbook.hf.logits import DeferredLogits, Transform, no_logits, unavailable
+from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import count_head
 from gradbook.plain import has_global_hooks, has_linear_forward, is_plain, modes
 
@@ -41,6 +42,8 @@ def operands(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None] 
     """The input, weight and bias of a matmul that gives `head(hidden)`; None if the weight is not whole."""
     if type(head).forward is nn.Linear.forward:
         return (hidden, head.weight, head.bias) if is_plain(head.weight) else None
+    if not torch.compiler.is_compiling() and (override := override_of(head)) is not None:
+        override.visits += 1  # under FSDP the head is being called, and its adapter is not bypassed
     layer = projections.describe_forward(head)
     return None if isinstance(layer, str) else (*projections.head_operands(head, layer, hidden), layer.bias)
 

@@ -19,6 +19,7 @@ _CANDIDATES = {
     "eager": ("eager", GRAY),
     "compile": ("torch.compile", ORANGE),
     "liger": ("Liger", GREEN),
+    "unsloth": ("Unsloth", GRAY),
     "liger_tuned": ("Liger, tuned", OLIVE),
     "torch_chunked": ("PyTorch, chunked", RED),
     "torch_native": ("PyTorch, native", RED),
