@@ -107,7 +107,7 @@ def invented(figure):
     for planned in suites.plan(Settings()):
         for case, who in planned.names:
             x = figure(case, who)
-            metrics = dict.fromkeys(("tokens_per_s", "peak_gib", "share_of_limit"), x)
+            metrics = dict.fromkeys(("tokens_per_s", "peak_gib", "share_of_limit", "gpu_ms", "error"), x)
             rows.append(
                 Row(planned.suite, case, planned.shape, who, x, memory_mib=x, floor_ms=1, metrics=metrics)
             )
@@ -153,6 +153,13 @@ def test_the_distil_suite_runs_and_measures_errors_on_saved_rows(tmp_path):
     assert [row.failure for row in results if row.failure] == []
     errors = [verdict for verdict in targets.verdicts(results) if verdict.what.startswith("real")]
     assert len(errors) == 12 and all(verdict.met for verdict in errors)
+
+
+def test_the_adapters_suite_checks_qlora_against_pefts_own():
+    pytest.importorskip("bitsandbytes")
+    results = run(suites=("adapters",), cases=("qlora-8b", "lora-gradients"), candidates=("gradbook",))
+    assert [row.candidate for row in results.measured()] == ["eager", "gradbook"] * 2
+    assert all(0 < row["error"] < 0.05 for row in results.select(candidate="gradbook"))
 
 
 def test_every_kernel_suite_runs():
