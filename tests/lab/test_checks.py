@@ -59,6 +59,47 @@ def test_gradcheck_catches_a_gradient_that_is_off_by_a_thousandth():
         lab.gradcheck(lambda x: x + 1e-3 * x.detach(), x, backends=())
 
 
+class Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy / ctx.saved_tensors[0].cosh() ** 2
+
+
+@pytest.mark.parametrize(
+    ("function", "first", "second"),
+    [
+        (torch.tanh, "autograd's own backward pass", "No Triton kernel ran"),
+        (lambda x: 2 * Tanh.apply(x), "the derivation", "No Triton kernel ran"),
+        (gb.swiglu, "the derivation", "gradcheck of the Triton kernel"),
+    ],
+)
+def test_gradcheck_names_only_what_ran(function, first, second, monkeypatch):
+    pytest.importorskip("triton")
+    said = []
+    monkeypatch.setattr("gradbook.lab.checks.verdict", lambda kind, subject: said.append(subject))
+    lab.gradcheck(lambda x: function(x), torch.randn(4, requires_grad=True))
+    assert len(said) == 2 and first in said[0] and second in said[1]
+
+
+def test_expect_backward_names_a_misconception():
+    x, hints = torch.randn(3, requires_grad=True), {"x is used twice.": lambda x: x * x.detach()}
+    lab.expect_backward(lambda x: x * x, lambda dy, x: 2 * dy * x, x, mistakes=hints)
+    with pytest.raises(AssertionError, match="x is used twice"):
+        lab.expect_backward(lambda x: x * x, lambda dy, x: dy * x, x, mistakes=hints)
+
+
+def test_only_the_readers_verdicts_are_in_the_open():
+    check = lab.estimate(2)
+    assert "<details>" not in check(2).html + check(3).html
+    assert check.accepts(2).html.startswith("<details>")
+    assert check.rejects(3, because="Three.").html.startswith("<details>")
+
+
 def test_rounding_errors_fails_if_we_are_worse_than_eager():
     def eager(gate, up):
         return F.silu(gate) * up

@@ -13,6 +13,7 @@ private = pytest.importorskip("triton.runtime.interpreter")
 PRIVATE = {
     "_LangPatchScope.set_attr": ["self", "obj", "name", "value"],
     "_LangPatchScope.restore": ["self"],
+    "_get_np_dtype": ["tt_dtype"],
     "_patch_builtin": ["pkg", "builder", "scope"],
     "_patch_lang_core": ["lang", "scope"],
     "_patch_lang_tensor": ["tensor", "scope"],
@@ -21,7 +22,7 @@ PRIVATE = {
     "InterpretedFunction.rewrite": ["self"],
     "InterpreterBuilder.cast_impl": ["self", "src", "dst_type"],
     "InterpreterBuilder.create_dot": ["self", "a", "b"],
-    "InterpreterBuilder.create_masked_load": ["self", "ptrs", "mask"],
+    "InterpreterBuilder.create_masked_load": ["self", "ptrs", "mask", "other"],
     "InterpreterBuilder.create_masked_store": ["self", "ptrs", "value", "mask"],
     "TensorHandle": ["data", "dtype"],
     "TensorHandle.get_element_ty": ["self"],

@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.gradcheck import GradcheckError
 
 from gradbook.backends import Backend, backend
 from gradbook.lab.naming import format_bytes, format_dtype
 from gradbook.lab.output import Output, have_triton, verdict
+from gradbook.lab.strictness import launched
 from gradbook.lab.tables import table
 from gradbook.measure.accuracy import relative_error
 from gradbook.measure.tensors import cast, name_arguments, random_upstream, tensors_in
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-_SUBJECTS: dict[str, str] = {"reference": "the derivation", "interpret": "the Triton kernel"}
 
 
 def expect_close(
@@ -106,11 +107,16 @@ def _differentiable(function: Callable[..., Any], inputs: Sequence[Any]) -> dict
 
 
 def expect_backward(
-    definition: Callable[..., Any], backward: Callable[..., Any], *inputs: Any, tolerance: float | None = None
+    definition: Callable[..., Any],
+    backward: Callable[..., Any],
+    *inputs: Any,
+    tolerance: float | None = None,
+    mistakes: Mapping[str, Callable[..., Any]] | None = None,
 ) -> None:
     """Raise unless `backward(dy, *inputs)` gives what autograd gives on `definition(*inputs)`.
 
     It returns a gradient for each input that requires grad. With several outputs it takes a `dy` for each.
+    `mistakes` maps a hint to a wrong definition, say with a `detach()`, for whose gradient it is shown.
     """
     leaves = cast(inputs)
     named = _differentiable(definition, leaves)
@@ -118,6 +124,11 @@ def expect_backward(
     upstream = random_upstream(outputs)
     wanted = torch.autograd.grad(outputs, list(named.values()), upstream, retain_graph=True)
     unweighted = torch.autograd.grad(outputs, list(named.values()), [torch.ones_like(y) for y in outputs])
+    mistaken = {"It would be right if the upstream gradient were 1: multiply by it.": unweighted}
+    for hint, wrong in (mistakes or {}).items():
+        mistaken[hint] = torch.autograd.grad(
+            tensors_in(wrong(*leaves)), list(named.values()), upstream, materialize_grads=True
+        )
     got = backward(*upstream, *[x.detach().clone() if isinstance(x, Tensor) else x for x in inputs])
     if not isinstance(got, tuple | list):
         got = [got] * (len(named) if got is None or got is ... else 1)
@@ -125,9 +136,9 @@ def expect_backward(
         raise AssertionError(
             f"It returns {len(got)} gradients, but needs one for each of {', '.join(named)}."
         )
-    for name, mine, want, bare in zip(named, got, wanted, unweighted, strict=True):
-        hint = {"It would be right if the upstream gradient were 1: multiply by it.": bare}
-        expect_close(f"d{name}", mine, want, tolerance=tolerance, mistakes=hint)
+    for i, name in enumerate(named):
+        hints = {hint: gradients[i] for hint, gradients in mistaken.items()}
+        expect_close(f"d{name}", got[i], wanted[i], tolerance=tolerance, mistakes=hints)
 
 
 def gradcheck(
@@ -138,6 +149,8 @@ def gradcheck(
     fast: bool = False,
 ) -> None:
     """Compare a backward pass with finite differences, in float64, and show a verdict for each backend.
+
+    A verdict names what ran: a Triton kernel, a derivation, or only the backward pass that autograd makes.
 
     Args:
         function: Calls one of gradbook's ops, or any `torch.autograd.Function` with `backends=()`.
@@ -151,14 +164,39 @@ def gradcheck(
     for chosen in backends or ("auto",):
         if chosen == "interpret" and not have_triton():
             continue
-        subject = ", ".join(filter(None, [name, _SUBJECTS.get(chosen)])) or "the backward pass"
-        try:
-            with backend(chosen):
-                torch.autograd.gradcheck(function, tuple(leaves), atol=1e-7, rtol=1e-5, fast_mode=fast)
-        except GradcheckError as error:
-            cause = str(error).splitlines()[0].rstrip(",.")
-            raise AssertionError(f"gradcheck fails for {subject}: {cause}.") from error
-        verdict("passed", f"float64 gradcheck of {subject}.")
+        with backend(chosen), launched() as kernels:
+            cause = _gradcheck_fault(function, leaves, fast)
+            if chosen == "auto":
+                checked = "" if name else "the backward pass"
+            elif kernels:
+                checked = "the Triton kernel"
+            elif _has_own_backward(tensors_in(function(*leaves))):
+                checked = "the derivation"
+            else:
+                checked = "autograd's own backward pass"
+        subject = ", ".join(filter(None, [name, checked]))
+        if cause is not None:
+            raise AssertionError(f"gradcheck fails for {subject}: {cause}.")
+        if chosen == "interpret" and not kernels:
+            verdict("note", "No Triton kernel ran, so none was checked.")
+        else:
+            verdict("passed", f"float64 gradcheck of {subject}.")
+
+
+def _gradcheck_fault(function: Callable[..., Any], leaves: Sequence[Any], fast: bool) -> str | None:
+    try:
+        torch.autograd.gradcheck(function, tuple(leaves), atol=1e-7, rtol=1e-5, fast_mode=fast)
+    except GradcheckError as error:
+        return str(error).splitlines()[0].rstrip(",.")
+    return None
+
+
+def _has_own_backward(outputs: Sequence[Tensor]) -> bool:
+    """Whether a `torch.autograd.Function` had a part in them."""
+    nodes = [y.grad_fn for y in outputs if y.grad_fn is not None]
+    for node in nodes:
+        nodes += {parent for parent, _ in node.next_functions if parent is not None and parent not in nodes}
+    return any(isinstance(node, BackwardCFunction) for node in nodes)
 
 
 def rounding_errors(

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from gradbook.lab.output import Output, verdict
+from gradbook.lab.strictness import fault_on_a_gpu, launched
 
 
 class Exercise:
     """A checker. Call it on an answer to be told whether it is right, and what is off if not.
 
     Make one by decorating a function that takes the answer and raises an `AssertionError` if it is wrong.
+    A kernel that passes must also compile for a GPU, and pass again with its masked lanes poisoned.
 
     Examples:
         >>> from gradbook import lab
@@ -30,6 +32,11 @@ class Exercise:
 
     def fault(self, *answer: Any) -> str | None:
         """What is wrong with `answer`, or None. Every attempt draws the same random numbers."""
+        with launched() as kernels:
+            fault = self._attempt(answer)
+        return fault_on_a_gpu(lambda: self._attempt(answer)) if kernels and fault is None else fault
+
+    def _attempt(self, answer: tuple[Any, ...]) -> str | None:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             try:
@@ -51,7 +58,7 @@ class Exercise:
         """Judge the lesson's own solution, and raise if it is wrong."""
         if (fault := self.fault(*solution)) is not None:
             raise AssertionError(f"the checker rejects the solution: {fault}")
-        return verdict("correct", "")
+        return verdict("correct", "", folded_under="The lesson's own solution")
 
     def rejects(self, *answer: Any, because: str) -> Output:
         """Judge the wrong answer that `because` describes, and raise if it passes or merely crashes."""
@@ -60,7 +67,7 @@ class Exercise:
             raise AssertionError(f"the checker accepts a wrong answer: {because}")
         if fault.startswith("It raises"):
             raise AssertionError(f"a wrong answer must run, and be wrong. {fault}")
-        return verdict("rejected", because, f"The checker says: {fault}")
+        return verdict("rejected", because, f"The checker says: {fault}", folded_under="A common mistake")
 
 
 def estimate(

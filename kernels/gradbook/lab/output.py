@@ -57,12 +57,18 @@ def markup(text: str) -> str:
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text, quote=False))
 
 
-def verdict(kind: Kind, subject: str, detail: str = "") -> Output:
-    """Show one line of judgement. `detail` may vary with the machine, and is left out of the plain form."""
+def verdict(kind: Kind, subject: str, detail: str = "", *, folded_under: str = "") -> Output:
+    """Show one line of judgement. `detail` may vary with the machine, and is left out of the plain form.
+
+    A verdict on code that is not the reader's is gray, and is `folded_under` a title that says whose it is.
+    """
     word, color = _VERDICTS[kind]
+    color = GRAY if folded_under else color
     style = f"border-left:3px solid {color};background:{color}1a;padding:.4em .8em;margin:.3em 0"
     body = markup(" ".join(filter(None, [subject, detail])))
     rich = f'<div class="gb-verdict gb-{kind}" style="{style}"><b>{word}.</b> {body}</div>'
+    if folded_under:
+        rich = f'<details><summary style="color:{GRAY}">{markup(folded_under)}</summary>{rich}</details>'
     return show(Output(f"{word}. {subject}".strip(), rich))
 
 

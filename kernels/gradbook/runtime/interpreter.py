@@ -11,7 +11,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,29 +34,49 @@ class Access(NamedTuple):
 
 
 _watchers: list[Callable[[Access], None]] = []
+_launch_hooks: list[Callable[..., None]] = []
+_poisons: list[float] = []
+
+
+def watch(watcher: Callable[[Access], None]) -> AbstractContextManager[None]:
+    """Report every memory access of the kernels that are interpreted inside the block."""
+    return _pushed(_watchers, watcher)
+
+
+def before_each_launch(hook: Callable[..., None]) -> AbstractContextManager[None]:
+    """Inside the block, call `hook` with the arguments of each `interpret`, before Triton is patched."""
+    return _pushed(_launch_hooks, hook)
+
+
+def poison(value: float) -> AbstractContextManager[None]:
+    """Inside the block, a masked load without `other` gives `value`, or an extreme integer, and not 0."""
+    return _pushed(_poisons, value)
 
 
 @contextmanager
-def watch(watcher: Callable[[Access], None]) -> Iterator[None]:
-    """Report every memory access of the kernels that are interpreted inside the block."""
+def _pushed(stack: list[Any], item: Any) -> Iterator[None]:
     with _lock:
-        _watchers.append(watcher)
+        stack.append(item)
         try:
             yield
         finally:
-            _watchers.remove(watcher)
+            stack.pop()
 
 
 def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
     """Run `kernel[grid](*args, **kwargs)` on CPU tensors, one program after another."""
     with _lock, np.errstate(all="ignore"), warnings.catch_warnings():  # a GPU makes inf and NaN silently
         warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+        for hook in _launch_hooks:
+            hook(kernel, grid, *args, **kwargs)
         patches = private._LangPatchScope()
         try:
             _allow_helpers(patches)
             _skip_overflow_checks(patches)
             _mend_indexing(patches)
             _mend_bfloat16(patches)
+            if _poisons:
+                _poison_masked_lanes(patches, _poisons[-1])
             if _watchers:
                 _report_accesses(patches, kernel.fn.__name__)
             _interpreted(kernel.fn).run(*args, grid=grid, warmup=False, **kwargs)
@@ -126,6 +146,24 @@ def _mend_bfloat16(patches: Any) -> None:
     patches.set_attr(
         _Builder, "create_dot", lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
     )
+
+
+def _poison_masked_lanes(patches: Any, value: float) -> None:
+    load = _Builder.create_masked_load
+
+    def poisoned_load(builder: Any, pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+        if other is None:
+            dtype = pointers.get_element_ty()
+            stored = private._get_np_dtype(dtype)
+            fill: Any = value
+            if dtype == tl.bfloat16:  # held as its bits
+                fill = np.float32(value).view(np.uint32) >> 16
+            elif np.issubdtype(stored, np.integer):
+                fill = np.iinfo(stored).min if value < 0 else np.iinfo(stored).max
+            other = private.TensorHandle(np.full(pointers.data.shape, fill, stored), dtype)
+        return load(builder, pointers, mask, other, *args, **kwargs)
+
+    patches.set_attr(_Builder, "create_masked_load", poisoned_load)
 
 
 def _report_accesses(patches: Any, kernel: str) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from gradbook.runtime.launch import Card, Grid, redirect
+from gradbook.runtime.launch import Card, Grid, launch, redirect
 
 
 class Target(NamedTuple):
@@ -65,6 +66,12 @@ def compile_for(arch: str) -> Iterator[list[Compiled]]:
 
     with _specialising(target, build):
         yield launches
+
+
+def compile_launch(arch: str, kernel: JITFunction, grid: Grid, /, *args: Any, **kwargs: Any) -> None:
+    """Compile `kernel[grid](*args, **kwargs)` for `arch`, to see that it compiles."""
+    with compile_for(arch):
+        launch(kernel, grid, torch.empty(0))(*args, **kwargs)
 
 
 @contextmanager
