@@ -68,7 +68,7 @@ def forward(
         G = log_p.exp().scatter(1, y, log_p.gather(1, y).expm1()) / M  # (eq: early)
         dx[tokens] = G @ w  # (eq: dx)
         dw += G.T @ x[tokens]  # (eq: dw)
-        db += G.sum(0)
+        db += G.sum(0)  # (eq: db)
     return loss, Gradients(dx, dw, None if bias is None else db)
 
 
@@ -125,7 +125,7 @@ def add_tiles(sums: Tensor, shifts: Tensor, u_target: Tensor, E: Tensor | None) 
     if E is not None:  # keep is 1, unless some tile of the row took a shift of its own
         for tile, cols in enumerate(spans(E.shape[1], TILE)):
             E[:, cols] = upcast(E[:, cols]) * keep[:, tile, None]  # (eq: lift)
-    return Statistics(top, (sums * keep).sum(1), u_target)  # (eq: other-sum)
+    return Statistics(top, (sums * keep).sum(1), u_target)  # (eq: tile-sums)
 
 
 def exp_product(
@@ -166,4 +166,4 @@ def gradient_product(
     """The product again, with an epilogue that writes the finished dL/dz, for terms known already."""
     for cols in spans(len(weight), TILE):
         z = tile_of_logits(x, weight, bias, cols)
-        out[:, cols] = cross_entropy.gradient(z, target, classes.block(cols), terms)
+        out[:, cols] = cross_entropy.gradient(z, target, classes.block(cols), terms)  # (eq: g)

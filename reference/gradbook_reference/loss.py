@@ -131,7 +131,7 @@ class Loss:
         `upstream` is the gradient of `value`: a scalar, or one number for each of those tokens.
         """
         smoothing, z_loss, l2warp = self.options.label_smoothing, self.options.z_loss, self.options.l2warp
-        g = upstream if self.divisor is None else upstream / self.divisor  # (eq: mean)
+        g = upstream if self.divisor is None else upstream / self.divisor  # (eq: d-mean)
         g = g.expand(len(stats.top)) if self.t is None else g * self.t[rows]
         d_logprob = g * (smoothing - 1)  # (eq: slopes)
         d = Slopes(logprob=d_logprob if self.w_y is None else d_logprob * self.w_y[rows])  # (eq: slopes)

@@ -86,7 +86,7 @@ class Statistics(NamedTuple):
 
     @property
     def logprob(self) -> Tensor:
-        return self.gap - self.log_sum  # (eq: loss)
+        return self.gap - self.log_sum  # (eq: logprob)
 
     @property
     def logsumexp(self) -> Tensor:
@@ -97,7 +97,7 @@ class Statistics(NamedTuple):
         """Σ p[j] · (u[j] − top)."""
         assert self.moment is not None
         e = torch.exp(self.gap)
-        return (self.moment + times(e, self.gap)) / (self.other_sum + e)
+        return (self.moment + times(e, self.gap)) / (self.other_sum + e)  # (eq: mean-gap)
 
     @property
     def entropy(self) -> Tensor:
@@ -170,11 +170,11 @@ def chain(stats: Statistics, d: Slopes, classes: Classes) -> Terms:
     S = stats.other_sum + e
     # d logprob/du = onehot − p. At the target that is other_sum/S: the equal 1 − e/S would cancel.
     share = torch.zeros_like(S) if d.logprob is None else d.logprob / S  # (eq: d-logprob)
-    softmax, target = -share, share * stats.other_sum  # (eq: at-target)
+    softmax, target = -share, share * stats.other_sum  # (eq: terms)
     if d.logsumexp is not None:  # d logsumexp/du = p
         share = d.logsumexp / S  # (eq: d-lse)
         softmax, target = softmax + share, torch.addcmul(target, share, e)  # (eq: d-lse)
-    terms = Terms(stats.top, softmax, target, uniform=d.total)  # (eq: d-total)
+    terms = Terms(stats.top, softmax, target, uniform=d.total)
     if d.entropy is not None:  # d entropy/du = −p · (u − top − mean_gap)
         b, mean_gap = -d.entropy / S, stats.mean_gap  # (eq: d-entropy)
         target = target + b * times(e, stats.gap - mean_gap)  # (eq: d-entropy)
@@ -182,7 +182,7 @@ def chain(stats: Statistics, d: Slopes, classes: Classes) -> Terms:
     if d.max_logit is not None:
         assert stats.best is not None and d.peak is None
         u = scale_and_cap(stats.best, classes.scale, classes.cap)
-        max_grad = d.max_logit * slope(u, classes.scale, classes.cap)  # (eq: d-max)
+        max_grad = d.max_logit * slope(u, classes.scale, classes.cap)
         terms = terms._replace(max_grad=max_grad, max_class=stats.argmax)
     if d.peak is not None:
         terms = terms._replace(max_grad=d.peak, max_class=peak(stats, classes)[1])  # (eq: l2warp)

@@ -1,5 +1,6 @@
 """The conventions of docs/writing-lessons.md. nbval shows that the stored outputs, read here, are true."""
 
+import html
 import importlib.util
 import json
 import re
@@ -10,8 +11,15 @@ from typing import NamedTuple
 
 import pytest
 
+from gradbook.measure.results import recorded
+
 LESSONS = sorted((Path(__file__).parents[2] / "lessons").glob("*.ipynb"))
 FOLDED = {"folded", "checker", "solution"}
+TITLES = {"checker": "# The checker", "solution": "# Solution"}
+NO_HINT = re.compile(
+    r"is wrong in|times what it|zero everywhere|or infinite in|wrong sign|is too (high|low)"
+    r"|should be [-\d.e]+\.<"
+)
 EQUATION = re.compile(r"(?:<!-- eq: ([^>]*?) -->\n\n)?^\$\$\n(.*?)\n\$\$$", re.MULTILINE | re.DOTALL)
 
 WITHOUT_TRITON = """
@@ -98,6 +106,56 @@ def test_every_tag_that_an_equation_names_is_in_a_pane(path):
     for match in named:
         assert r"\tag" in match[2], f"an equation that names source lines needs a number: {match[0]}"
         assert set(match[1].split(", ")) <= lit, f"the panes have {sorted(lit)}"
+
+
+def lit_lines(lesson, number):
+    (path,) = [path for path in LESSONS if path.stem.endswith(lesson)]
+    (names,) = [match[1] for match in EQUATION.finditer(prose(path)) if rf"\tag{{{number}}}" in match[2]]
+    panes = "".join(cell.shown("text/html") for cell in cells(path, "code"))
+    lines = re.findall(r'class="gb-line"[^>]* data-eq="([^"]*)">(.*)', panes)
+    lit = [line for tags, line in lines if set(tags.split()) & set((names or "").split(", "))]
+    return html.unescape(re.sub(r"<[^>]+>", "", "\n".join(lit)))
+
+
+@pytest.mark.parametrize(
+    ("lesson", "number", "lit", "dark"),
+    [
+        ("rope", 7, "-sin2, -sin1", "pairs("),
+        ("rope", 8, "x1 * cos1", "pairs("),
+        ("cross_entropy", 2, "loss.sum() / self.divisor", "upstream"),
+        ("cross_entropy", 4, "du = terms.softmax", "share"),
+        ("cross_entropy", 8, "share * stats.other_sum", "du ="),
+        ("precomputed_gradients", 3, "db += G.sum(0)", "log_softmax"),
+        ("precomputed_gradients", 6, "dx[rows]", "cols"),
+        ("precomputed_gradients", 9, "dw[cols]", "rows"),
+        ("loss_family", 14, "d.peak", "d.max_logit"),
+        ("logprobs", 1, "self.gap - self.log_sum", "chain("),
+        ("logprobs", 10, "other_sum * drop", "_replace(moment"),
+    ],
+)
+def test_an_equation_lights_its_own_lines_and_not_their_neighbours(lesson, number, lit, dark):
+    lines = lit_lines(lesson, number)
+    assert lit in lines and dark not in lines
+
+
+def test_rms_norm_takes_the_host_several_times_as_long_as_the_gpu_as_the_lessons_say():
+    ours = recorded().select(suite="layers", candidate="gradbook")
+    (host,), (gpu,) = ours.select(case="tiny_rms_norm"), ours.select(case="rms_norm", shape="16384x4096")
+    assert host.ms > 2.5 * gpu.ms
+
+
+@each_lesson
+def test_a_folded_answer_shows_only_a_title(path):
+    for cell in cells(path, "code"):
+        for tag in cell.tags & TITLES.keys():
+            assert cell.source.startswith(f"{TITLES[tag]}\n"), "JupyterLab shows a folded cell's first line"
+
+
+@each_lesson
+def test_each_wrong_answer_gets_a_hint(path):
+    for cell in cells(path, "code"):
+        for said in re.findall(r"The checker says: (.*)", cell.shown("text/html")):
+            assert not NO_HINT.search(said), f"give the checker `mistakes`: {said}"
 
 
 @each_lesson

@@ -68,7 +68,7 @@ def statistics_kernel(
         drop, gap = top - finite(new_top), others - finite(new_top)[:, None]
         e = exp(gap)  # (eq: other-sum)
         if out.moment is not None:
-            moment = times(exp(drop), moment + other_sum * drop) + tl.sum(times(e, gap), 1)  # (eq: moment)
+            moment = times(exp(drop), moment + other_sum * drop) + tl.sum(times(e, gap), 1)  # (eq: online)
         top, other_sum = new_top, other_sum * exp(drop) + tl.sum(e, 1)  # (eq: other-sum)
         if out.total is not None:
             total += tl.sum(tl.where(allowed, weighted(u, classes, col, width), 0), 1)  # (eq: total)

@@ -28,8 +28,8 @@ def log1p(x):
 @triton.jit
 def tanh(x):
     """tanh, to a relative error near 1e-6 (1e-13 in float64), and ±1 where e²ˣ overflows."""
-    far = 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1)  # cancels near 0, where the series takes over
-    near = x + x * (x * x) * ((x * x) * (2 / 15) - 1 / 3)
+    far = 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1)  # cancels near 0, so see `near`  (eq: tanh-far)
+    near = x + x * (x * x) * ((x * x) * (2 / 15) - 1 / 3)  # (eq: tanh-near)
     return tl.where(tl.abs(x) < (2**-8 if x.dtype == tl.float64 else 0.125), near, far)
 
 

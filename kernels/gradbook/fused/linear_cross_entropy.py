@@ -103,7 +103,7 @@ def add_tiles_kernel(
         sums = tl.load(SUMS + tile * n_rows + row, inside & (tile < tiles), 0)
         new_top = tl.maximum(top, tl.max(shifts, 0))  # (eq: lift)
         shift = finite(new_top)
-        other_sum = other_sum * exp(top - shift) + tl.sum(sums * exp(shifts - shift), 0)  # (eq: other-sum)
+        other_sum = other_sum * exp(top - shift) + tl.sum(sums * exp(shifts - shift), 0)  # (eq: tile-sums)
         top = new_top
     tl.store(out.top + row, top, inside)
     tl.store(out.other_sum + row, other_sum, inside)
@@ -141,7 +141,7 @@ def gradient_tiles_kernel(
         row, lane = m + tl.arange(0, ROWS)[:, None], tl.arange(0, TILE)[None, :]
         target = tl.load(TARGET + row, row < n_rows, IGNORED)
         for i in tl.static_range(2):
-            dz = gradient(tiles[i], target, classes, terms, row, n + i * TILE, lane, n_rows, width)
+            dz = gradient(tiles[i], target, classes, terms, row, n + i * TILE, lane, n_rows, width)  # (eq: g)
             DZ.store([m, n + i * TILE], dz.to(DZ.dtype))
 
 

@@ -81,10 +81,10 @@ def terms_kernel(out, stats, UPSTREAM, stride, W_Y, T, DIVISOR, z_loss, n_rows, 
     inside = row < n_rows
     top, other_sum, gap, log_sum = load_statistics(stats, row, inside)
     g = tl.full((BLOCK,), 1, top.dtype) if UPSTREAM is None else tl.load(UPSTREAM + row * stride, inside)
-    g = weighed(divided(g, DIVISOR), T, row, inside)  # (eq: mean)
+    g = weighed(divided(g, DIVISOR), T, row, inside)  # (eq: d-mean)
     S = other_sum + exp(gap)
     share = -weighed(g, W_Y, row, inside) / S  # (eq: d-logprob)
-    softmax, target = -share, share * other_sum  # (eq: at-target)
+    softmax, target = -share, share * other_sum  # (eq: terms)
     if z_loss is not None:
         share = g * (2 * z_loss) * (top + log_sum) / S  # (eq: d-lse)
         softmax, target = softmax + share, target + share * exp(gap)  # (eq: d-lse)

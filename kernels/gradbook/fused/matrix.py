@@ -57,10 +57,10 @@ def count_blocks(n, SIZE: tl.constexpr):
 @triton.jit
 def pointers(X, rows, cols):
     """The address of each element of a tile."""
-    start = rows * X[2]
+    start = rows * X[2]  # (eq: address)
     for i in tl.static_range(3, len(X), 2):
         start += rows // X[i] * X[i + 1]
-    return X[0] + start + tl.cast(cols, tl.int64) * X[1]
+    return X[0] + start + tl.cast(cols, tl.int64) * X[1]  # (eq: address)
 
 
 @triton.jit

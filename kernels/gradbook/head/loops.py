@@ -97,7 +97,7 @@ def precompute(
         if dw is not None:
             matmul(g.T, objective.scaled(x, scale), dw, add=rows.start > 0)  # (eq: dw)
         if db is not None:
-            db += column_sums(g, scale)
+            db += column_sums(g, scale)  # (eq: db)
         parts.append(stats)
     del space, g  # before the gradients are copied into their final form
     dw, db = (None if grad is None else grad.to(weight.dtype) for grad in (dw, db))
@@ -134,11 +134,11 @@ def recompute_backward(
         g = space[:, : cols.stop - cols.start]
         objective.gradient(_block(head, x, y, cols), terms, g)  # (eq: block-logits)
         if dx is not None:
-            matmul(g, weight[cols], dx, add=cols.start > 0)  # (eq: dx)
+            matmul(g, weight[cols], dx, add=cols.start > 0)  # (eq: block-dx)
         if dw is not None:
-            matmul(g.T, x, dw[cols])  # (eq: dw)
+            matmul(g.T, x, dw[cols])  # (eq: block-dw)
         if db is not None:
-            db[cols] = column_sums(g, None)
+            db[cols] = column_sums(g, None)  # (eq: db)
     del space, g, x  # before dX is rounded into a second buffer
     return Gradients(None if dx is None else tokens.spread(dx.to(dx_dtype)), dw, db)
 
