@@ -63,7 +63,7 @@ watch: [lessons, results, kernels, reference, website/theme]
 
 plugins:
   - search:
-      separator: '[\s\-,:!=\[\]()"/]+|\.(?!\d)'
+      separator: '[\s\-_,:!=\[\]()"/]+|\.(?!\d)'
   - mkdocstrings:
       custom_templates: website/api
       handlers:
@@ -89,7 +89,7 @@ markdown_extensions:
   - tables
   - toc: { permalink: true, toc_depth: 2 }
   - pymdownx.arithmatex: { generic: true, inline_syntax: [dollar], block_syntax: [dollar] }
-  - pymdownx.highlight
+  - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences
   - pymdownx.tabbed: { alternate_style: true }
 

@@ -6,7 +6,7 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import Files
 from mkdocs.structure.pages import Page
 
-from book import drawn, equations, held, lessons, links, vendor
+from book import copying, drawn, equations, held, lessons, links, vendor
 
 
 def on_config(config: MkDocsConfig) -> None:
@@ -33,4 +33,5 @@ def on_page_content(html: str, page: Page, config: MkDocsConfig, files: Files) -
 
 
 def on_post_page(output: str, page: Page, config: MkDocsConfig) -> str:
-    return equations.tie_to_panes(held.release(output))
+    output = equations.tie_to_panes(held.release(output))
+    return output if page.file.src_uri.startswith("source/") else copying.prepare(output)

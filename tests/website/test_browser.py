@@ -12,7 +12,7 @@ import torch
 
 import gradbook as gb
 from gradbook_reference import planner
-from site_tools import built_site, need_modules, need_program, page_paths
+from site_tools import ROOT, built_site, need_modules, need_program, page_paths, run
 
 need_modules("playwright")
 from playwright.sync_api import expect, sync_playwright  # noqa: E402
@@ -23,6 +23,21 @@ OUTSIDE_CODE = """() => {
     article.querySelectorAll("code").forEach((code) => code.remove());
     return article.textContent;
 }"""
+COPY_EACH = """async () => {
+    const copies = [];
+    for (const button of document.querySelectorAll('article button[data-md-type="copy"]')) {
+        const block = button.closest(".highlight");
+        button.click();
+        const copied = await navigator.clipboard.readText();
+        copies.push([block.className, block.querySelector("code").textContent, copied]);
+    }
+    return copies;
+}"""
+NOT_RUN = {
+    code.strip()
+    for file in ROOT.glob("docs/**/*.md")
+    for code in re.findall(r"<!-- not run: .+ -->\s+```python\n([^`]*)", file.read_text(encoding="utf-8"))
+}
 expect.set_options(timeout=60_000)
 
 
@@ -71,7 +86,10 @@ def figures(text):
 
 
 @pytest.mark.parametrize("path", page_paths(), ids=lambda path: path or "home")
-def test_a_page_loads_cleanly_and_fits_a_phone(page, path):
+def test_a_page_loads_cleanly_and_fits_a_phone_and_what_it_copies_runs(page, path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.set_viewport_size(PHONE)
     page.goto(f"./{path}")
     expect(page.locator(".gb-explorable:not(:has(form))")).to_have_count(0)
@@ -81,6 +99,28 @@ def test_a_page_loads_cleanly_and_fits_a_phone(page, path):
     for size in (PHONE, DESKTOP):
         page.set_viewport_size(size)
         assert page.evaluate("document.documentElement.scrollWidth") <= size["width"]
+    copies = page.evaluate(COPY_EACH)
+    if path.startswith(("lessons/", "api/", "install/")):
+        examples = page.locator(
+            "article :is(.language-python, .language-pycon, .language-sh):not(.doc-signature)"
+        )
+        assert len(copies) == examples.count(), "an example needs a name that the page does not define"
+    for kind, shown, copied in copies:
+        check_copy(kind, shown.strip(), copied)
+
+
+def check_copy(kind, shown, copied):
+    if "language-pycon" in kind:
+        assert all(line[4:] in copied for line in shown.splitlines() if line.startswith(">>> "))
+    else:
+        assert copied.endswith(shown)
+    if "language-sh" in kind:
+        run("bash", "-n", input=copied)
+    elif "language-py" in kind:
+        code = compile(copied, "<clipboard>", "exec")
+        if shown not in NOT_RUN:
+            need_modules(*["transformers"] * ("transformers" in copied))
+            exec(code, {"__name__": "__main__"})
 
 
 def test_panes_stand_side_by_side_and_stack_on_a_phone(page):
@@ -110,6 +150,31 @@ def test_pointing_at_an_equation_lights_its_lines_in_both_panes(page):
     expect(lit).not_to_have_count(0)
 
 
+def test_on_a_phone_live_equations_are_listed_their_pop_up_scrolls_and_pictures_enlarge(page):
+    page.set_viewport_size(PHONE | {"height": 600})
+    page.goto("lessons/08_cross_entropy/")
+    live = page.locator(".gb-equation[id][data-eq] .gb-number").all_inner_texts()
+    assert live and page.locator(".gb-live a").all_inner_texts() == live
+    equation, peek = page.locator("#eq-6"), page.locator(".gb-peek")
+    equation.evaluate("(equation) => equation.scrollIntoView({ block: 'center' })")
+    equation.click()
+    expect(peek).to_be_in_viewport(ratio=0.99)
+    assert peek.evaluate("(peek) => peek.scrollHeight > peek.clientHeight"), "choose a longer one"
+    box, touch = peek.bounding_box(), page.context.new_cdp_session(page)
+    for step in range(12):  # a finger, drawn up the panel
+        finger = {"x": 200, "y": box["y"] + box["height"] * (1 - (step + 1) / 13)}
+        kind = "touchMove" if step else "touchStart"
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [finger]})
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    expect(peek.locator(".gb-line").last).to_be_in_viewport(ratio=0.99)
+    page.keyboard.press("Escape")
+    page.get_by_role("button", name="Enlarge").first.click()
+    assert (
+        page.locator(".gb-figure").first.evaluate("(svg) => svg.getScreenCTM().a") * 9 >= 12
+    )  # a 9 pt label
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
 def test_the_fonts_load_and_pictures_follow_the_dark_scheme(page):
     ink = "(svg) => getComputedStyle(svg.querySelector('text')).fill"
     page.goto("./")
@@ -124,10 +189,11 @@ def test_the_fonts_load_and_pictures_follow_the_dark_scheme(page):
     assert min(figures(page.locator(".gb-figure").first.evaluate(ink))) > 192
 
 
-def test_search_finds_a_function(page):
+@pytest.mark.parametrize("query", ["linear_logprobs", "logprobs"])
+def test_search_finds_a_function_by_its_name_or_a_part(page, query):
     page.goto("install/")
-    page.get_by_role("textbox", name="Search").press_sequentially("linear_logprobs")
-    expect(page.locator('.md-search-result a[href*="api/losses"]').first).to_be_visible()
+    page.get_by_role("textbox", name="Search").press_sequentially(query)
+    expect(page.locator('.md-search-result a[href$="#gradbook.linear_logprobs"]').first).to_be_visible()
 
 
 def planned(problem, workspace):
@@ -192,6 +258,45 @@ def test_the_calculator_responds(page):
     expect(page.locator(".gb-problem")).to_contain_text("whole number")
 
 
+def test_the_calculator_says_when_it_holds_all_the_logits_and_keeps_its_inputs_on_back(page):
+    page.goto("explore/memory/")
+    result = page.locator(".gb-result")
+    expect(result).to_contain_text("Only the blue piece")
+    page.get_by_role("combobox", name="Model").select_option("Gemma 2 2B")
+    page.get_by_label("Tokens").fill("2048")
+    page.get_by_label("Frozen weight").check()
+    expect(result).to_contain_text("all of them exist at once")
+    before = result.text_content()
+    page.goto("explore/rope/")
+    page.go_back()
+    expect(page.get_by_label("Tokens")).to_have_value("2048")
+    expect(result).to_have_text(before)
+
+
+def test_the_stepper_follows_its_block_on_a_phone(page):
+    page.set_viewport_size(PHONE)
+    page.goto("explore/logsumexp/")
+    page.get_by_label("The row").fill(" ".join(map(str, range(1000, 1024))))
+    for _ in range(5):
+        page.get_by_role("button", name="Next block").click()
+        page.locator(".gb-terms").scroll_into_view_if_needed()
+        for end in (page.locator(".gb-now").first, page.locator(".gb-now").last):
+            expect(end).to_be_in_viewport(ratio=0.9)
+
+
+def test_the_dials_product_is_right_to_its_last_digit(page):
+    page.goto("explore/rope/")
+    expect(page.locator(".gb-working")).to_contain_text("radians")
+    every_setting = """(form) => [...Array(65 * 8).keys()].map((n) => {
+        [form.elements.position.value, form.elements.pair.value] = [n >> 3, n % 8];
+        form.dispatchEvent(new Event("input", { bubbles: true }));
+        return document.querySelectorAll(".gb-working > span")[1].textContent;
+    })"""
+    for line in page.locator(".gb-controls").evaluate(every_setting):
+        position, rate, angle = figures(line)
+        assert abs(position * rate - angle) <= 0.0005 + 1e-12, line
+
+
 def test_the_stepper_arrives_at_logsumexp_on_every_example(page):
     page.goto("explore/logsumexp/")
     working, row = page.locator(".gb-working"), page.get_by_label("The row")
@@ -209,6 +314,7 @@ def test_the_stepper_arrives_at_logsumexp_on_every_example(page):
     expect(working).not_to_contain_text("result")
     row.fill("1 two 3")
     expect(page.locator(".gb-problem")).to_be_visible()
+    expect(page.locator("output")).to_be_empty()
 
 
 def test_the_dial_turns_as_rope_does_and_backward_undoes_it(page):

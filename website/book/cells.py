@@ -13,7 +13,8 @@ from book import held
 
 _FOLDED = {"folded": "Code", "checker": "The checker", "solution": "Solution"}
 _LABELS = {"exercise": "Your turn", "break-it": "Wrong on purpose"}
-_FORMATTER = HtmlFormatter(cssclass="highlight", wrapcode=True)
+# A cell needs those before it, so it has no Copy button: the page offers the whole notebook.
+_FORMATTER = HtmlFormatter(cssclass="highlight no-copy", wrapcode=True)
 
 
 def render(cell: dict[str, Any]) -> str:

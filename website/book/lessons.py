@@ -71,7 +71,17 @@ def _page(lesson: Lesson) -> str:
         f'<p class="gb-actions"><a href="../{lesson.path.name}" download>Download the notebook</a>'
         '<a href="../../install/#run-the-lessons">How to run it</a></p>'
     )
-    return f"{title}\n\n{actions}\n{text}\n"
+    return f"{title}\n\n{actions}\n{_live_numbers(text)}\n{text}\n"
+
+
+def _live_numbers(text: str) -> str:
+    """A line that says which equations light source lines."""
+    numbers = re.findall(r"<!-- eq: .*?\\tag\{(\d+)\}", text, re.DOTALL)
+    listed = " ".join(f"({number})" for number in numbers)
+    line = (
+        f"Point at an equation with a coloured number, or tap it, to see the code that computes it: {listed}"
+    )
+    return f'<p class="gb-live">{line}</p>' if numbers else ""
 
 
 def _as_section(explorable: str) -> str:

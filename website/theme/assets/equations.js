@@ -45,11 +45,18 @@ export function tieEquations(article) {
     peek.replaceChildren(...contents);
     peek.hidden = contents.length === 0;
     if (peek.hidden) return;
-    Object.assign(peek.style, { top: 0, left: `${article.offsetLeft}px`, width: `min(${article.offsetWidth}px, ${width})` });
-    const { top: origin, height } = peek.getBoundingClientRect();
     const { top, bottom } = pointed.getBoundingClientRect();
-    const below = bottom + height + GAP < innerHeight || top - height - GAP < HEADER;
-    peek.style.top = `${(below ? bottom + GAP : top - height - GAP) - origin}px`;
+    const roomBelow = innerHeight - bottom - 2 * GAP, roomAbove = top - HEADER - 2 * GAP;
+    Object.assign(peek.style, {
+      top: 0, left: `${article.offsetLeft}px`, width: `min(${article.offsetWidth}px, ${width})`,
+      maxHeight: `${Math.max(roomBelow, roomAbove)}px`,
+    });
+    const { top: origin, height } = peek.getBoundingClientRect();
+    // A panel that fits lets the pointer through. One that must scroll takes it, and leaves no gap to cross.
+    peek.inert = peek.scrollHeight <= peek.clientHeight;
+    const gap = peek.inert ? GAP : 0, below = height <= roomBelow || roomBelow >= roomAbove;
+    peek.style.top = `${(below ? bottom + gap : top - height - gap) - origin}px`;
+    peek.scrollTop = 0;
   }
 
   function point(pointed) {
@@ -68,7 +75,7 @@ export function tieEquations(article) {
     }
   }
 
-  const follow = (event) => point(event.target.closest(POINTABLE));
+  const follow = (event) => peek.contains(event.target) || point(event.target.closest(POINTABLE));
   // Not pointerover: a focus that scrolls the page would fire it, under a mouse at rest.
   for (const type of ["pointermove", "focusin", "click"]) document.addEventListener(type, follow);
   document.addEventListener("keydown", (event) => event.key === "Escape" && point(null));

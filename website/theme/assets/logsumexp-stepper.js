@@ -49,7 +49,8 @@ function merges(values, size) {
 }
 
 function working({ top, total, old, block, shift, rescale, added }, isLast) {
-  const line = (name, formula, value) => `<span>${name}</span><span>${formula && `${formula} = `}<b>${text(value)}</b></span>`;
+  const equals = (value) => (Number(value.toFixed(4)) === value ? "=" : "≈");
+  const line = (name, formula, value) => `<span>${name}</span><span>${formula && `${formula} ${equals(value)} `}<b>${text(value)}</b></span>`;
   if (!old) return line("maximum m", "", top) + line("sum S", "", total);
   const note = top === -Infinity ? "Nothing finite yet, so subtract 0: −∞ minus itself would be NaN."
     : top === old.top ? "The maximum stands, so the old sum is left as it is."
@@ -60,6 +61,13 @@ function working({ top, total, old, block, shift, rescale, added }, isLast) {
     + line("sum S", `${text(old.total)} × ${text(rescale)} + ${text(added)}`, total)
     + (isLast ? line("result", `${text(shift)} + log ${text(total)}`, shift + Math.log(total)) : "")
     + `<div class="gb-note">${note}</div>`;
+}
+
+// On a phone the row scrolls. Keep the block being read in the middle of it.
+function followBlock(terms) {
+  const now = [...terms.querySelectorAll(".gb-now")].map((term) => term.getBoundingClientRect());
+  const row = terms.getBoundingClientRect();
+  terms.scrollLeft = now.length ? terms.scrollLeft + (now[0].left + now.at(-1).right - row.left - row.right) / 2 : 0;
 }
 
 export function start(root) {
@@ -75,6 +83,7 @@ export function start(root) {
       term.className = block < step ? "gb-past" : block === step ? "gb-now" : "";
       term.style.setProperty("--share", block <= step ? Math.exp(values[i] - finite(state.top)) : 0);
     });
+    followBlock(part("terms"));
     part("working").innerHTML = working(state, step === last);
     fields.progress.value = `${step} of ${last} read`;
     fields.back.disabled = step === 0;
@@ -85,6 +94,7 @@ export function start(root) {
     [values, size] = [parse(fields.row.value), Number(fields.block.value)];
     part("problem").hidden = values !== null;
     part("result").hidden = fields.back.disabled = fields.next.disabled = values === null;
+    fields.progress.value = "";
     if (values === null) return;
     [states, step] = [merges(values, size), 1];
     const gap = (i) => (i > 0 && i % size === 0 ? "<hr>" : "");

@@ -46,9 +46,11 @@ function bar(label, size, most, color) {
 function pieces({ schedule, step }, tokens, vocab) {
   const byRows = schedule === "precompute";
   const share = `${Math.min((100 * step) / (byRows ? tokens : vocab), 100)}%`;
+  const held = step < (byRows ? tokens : vocab) ? "Only the blue piece exists at any time."
+    : "They fit in one piece, so all of them exist at once. A smaller workspace cuts them up.";
   return `<div class="gb-logits ${byRows ? "gb-rows" : "gb-columns"}" style="--piece:${share}"><i></i></div>
     <div class="gb-note">The logits: ${count(tokens)} tokens down, ${count(vocab)} classes across.
-    Only the blue piece exists at any time.</div>`;
+    ${held}</div>`;
 }
 
 function describe(chosen, tokens, vocab, frozen) {

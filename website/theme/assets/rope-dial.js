@@ -60,7 +60,7 @@ export function start(root) {
     forward.ariaLabel = `x turns by ${text(angle)} radians to y`;
     backward.ariaLabel = `dy turns back by ${text(angle)} radians to dx`;
     root.querySelector(".gb-working").innerHTML = `
-      <span>θ</span><span>${position} × ${Number(rate.toPrecision(3))} = <b>${text(angle)}</b> radians</span>
+      <span>θ</span><span>${position} × ${Number(rate.toPrecision(6))} ≈ <b>${text(angle)}</b> radians</span>
       <span>x → y</span><span>${pair(X)} → <b>${pair(y)}</b></span>
       <span>dy → dx</span><span>${pair(dy)} → <b>${pair(dx)}</b></span>
       <div class="gb-note">${fields.undo.checked ? "dx is x again: backward is the inverse of forward."
