@@ -27,12 +27,22 @@ def token_values(
     alike, so their difference is exactly 0 while their weights are equal.
     """
     recomputing = {name: x for name, x in options.items() if name != "accumulate_fp32"}  # it rounds dW once
-    recompute = functools.partial(gb.linear_token_stats, **logits, **recomputing)
+    recompute: Any = functools.partial(gb.linear_token_stats, **logits, **recomputing)
     if not (summed and torch.is_grad_enabled() and len(target)):
         return recompute(hidden, weight, target, bias=bias)
     total, stats = linear_loss_with_stats(hidden, weight, target, bias=bias, **logits, **options)
     logprob, entropy = _ExpectSum.apply(recompute, stats, target, total, hidden, weight, bias)
     return stats._replace(logprob=logprob, entropy=entropy)
+
+
+def scored(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ids: Tensor, logits: dict[str, Any],
+    options: dict[str, Any],
+) -> Tensor:  # fmt: skip
+    """The log-probability of each token's target, then of its `ids`, which are padded with -1."""
+    ids = torch.cat([target[:, None], ids.masked_fill((ids < 0) | (target[:, None] == -100), -100)], 1)
+    options = {name: x for name, x in options.items() if name != "accumulate_fp32"}
+    return gb.linear_logprobs(hidden, weight, ids, bias=bias, path="general", **logits, **options)
 
 
 class _ExpectSum(torch.autograd.Function):
