@@ -14,6 +14,7 @@ from gradbook.ops.linear_divergence import linear_divergence
 from gradbook.ops.linear_soft_cross_entropy import linear_soft_cross_entropy
 from gradbook.ops.linear_token_stats import linear_logprobs, linear_token_stats
 from gradbook.ops.logsumexp import logsumexp
+from gradbook.ops.lora_linear import lora_linear
 from gradbook.ops.rms_norm import add_rms_norm, rms_norm
 from gradbook.ops.rms_norm_rope import rms_norm_rope
 from gradbook.ops.rope import rope
@@ -37,6 +38,7 @@ __all__ = [
     "linear_soft_cross_entropy",
     "linear_token_stats",
     "logsumexp",
+    "lora_linear",
     "nn",
     "rms_norm",
     "rms_norm_rope",

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+RANK = 16
+
 
 class Size(NamedTuple):
     """With no `batch`, activations are matrices with a row for each token."""
@@ -38,6 +40,9 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         "gain": (s.hidden,),
         "head_gain": (s.head_dim,),
         "down": (s.hidden, s.intermediate),
+        "square": (s.hidden, s.hidden),
+        "lora_a": (RANK, s.hidden),
+        "lora_b": (s.hidden, RANK),
         "weight": (s.vocab, s.hidden),
     }
 
@@ -51,6 +56,6 @@ def draw(kind: str, size: Size, dtype: torch.dtype = torch.float32, scale: float
         return torch.rand(shape, dtype=dtype)
     if kind == "soft_target":
         return torch.rand(shape, dtype=dtype).mul_(2 / size.vocab)
-    if kind in ("weight", "down", "teacher_weight"):
+    if kind in ("weight", "down", "teacher_weight", "square", "lora_a", "lora_b"):
         scale *= shape[1] ** -0.5
     return torch.randn(shape, dtype=dtype).mul_(scale).requires_grad_(not kind.startswith("teacher"))
