@@ -58,7 +58,9 @@ def check_fits(op, arch, **how):
 
 
 @pytest.mark.parametrize("arch", offline.TARGETS)
-@pytest.mark.parametrize("op", [*OPS, WIDE_NORM, QLORA_MLP], ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    "op", [*OPS, WIDE_NORM, pytest.param(QLORA_MLP, marks=pytest.mark.slow)], ids=lambda op: op.name
+)
 def test_it_compiles_and_fits(op, arch):
     check_fits(op, arch)
 
