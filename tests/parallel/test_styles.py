@@ -390,6 +390,9 @@ def plain_ops(mesh):
         gb.linear_logprobs: head | {"target": y},
         gb.linear_token_stats: head | {"target": y},
         gb.causal_lm_loss: head | {"labels": y} | weights,
+        gb.lora_linear: {"x": x, "weight": square, "a": square, "b": square, "bias": row},
+        gb.linear_soft_cross_entropy: head | {"ids": y.expand(4, 4), "probs": x},
+        gb.linear_divergence: head | {f"teacher_{name}": t for name, t in head.items()} | {"mask": y > 0},
     }
     assert {op.__name__ for op in calls} == {name for name in gb.__all__ if name.islower()} - {
         "backend",
@@ -399,7 +402,7 @@ def plain_ops(mesh):
         op(**arguments)
         for name, placement in itertools.product(arguments, [Shard(0), Replicate()]):
             sharded = distribute_tensor(arguments[name].contiguous(), mesh, [placement])
-            with pytest.raises(TypeError, match=f"{name} is a DTensor"):
+            with pytest.raises(TypeError, match=f"{name} is a DTensor".replace("teacher_", r"\(teacher\): ")):
                 op(**arguments | {name: sharded})
 
 

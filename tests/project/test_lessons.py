@@ -178,7 +178,11 @@ def test_each_checker_rejects_the_stub_and_a_wrong_answer_and_accepts_the_soluti
         assert name in checker.source and f"{name}(" in stub.source
 
 
-@each_lesson
+@pytest.mark.parametrize(  # every lesson also runs with Triton, so a sample will do outside the full suite
+    "path",
+    [pytest.param(path, marks=[pytest.mark.slow] * (i % 4 != 2)) for i, path in enumerate(LESSONS)],
+    ids=lambda path: path.stem,
+)
 @pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["IPython", "matplotlib"])), reason="needs the `lessons` extra"
 )

@@ -9,11 +9,13 @@ import gradbook as gb
 from every_op import OPS, TINY, assert_same_bits, run
 
 with_labels = [op for op in OPS if "target" in op.inputs]
+# A divergence takes no labels: its entry turns them into a mask.
+with_classes = [op for op in with_labels if op.name not in ("divergence", "jsd")]
 # L2Warp is the one term in which ignored tokens take part.
 without_l2warp = [op for op in with_labels if not op.name.endswith("family")]
 
 
-@pytest.mark.parametrize("op", with_labels, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", with_classes, ids=lambda op: op.name)
 @pytest.mark.parametrize("label", [TINY.vocab, -1])
 def test_a_label_outside_the_vocabulary(op, label):
     inputs = op.make("cpu")
