@@ -402,7 +402,7 @@ def plain_ops(mesh):
         op(**arguments)
         for name, placement in itertools.product(arguments, [Shard(0), Replicate()]):
             sharded = distribute_tensor(arguments[name].contiguous(), mesh, [placement])
-            with pytest.raises(TypeError, match=f"{name} is a DTensor".replace("teacher_", r"\(teacher\): ")):
+            with pytest.raises(TypeError, match=f"{name} is a DTensor"):
                 op(**arguments | {name: sharded})
 
 

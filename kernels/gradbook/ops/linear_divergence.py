@@ -143,6 +143,9 @@ def divergence_and_entropy(
 def _check_teacher(op: str, head: Head, hidden: Tensor, teacher: Model) -> Head:
     """The teacher's operands, detached."""
     check_tensor(op, "teacher_hidden", teacher.hidden, hidden)
+    check_tensor(op, "teacher_weight", teacher.weight, hidden)
+    if teacher.bias is not None:
+        check_tensor(op, "teacher_bias", teacher.bias, hidden)
     theirs = check_head(f"{op} (teacher)", *teacher[:3])
     if len(theirs.weight) != len(head.weight):
         raise ValueError(
