@@ -129,8 +129,7 @@ def fuse(
     """Patch `model`, and add its layers to `record`."""
     strip(model)
     vars(model)["_replicate_for_data_parallel"] = _refuse_data_parallel
-    record._models.append(model)
-    record._prefixes.append(prefix)
+    record._models[prefix] = model
     options = dict(settings.head_options or {})
     fuse_head = functools.partial(FusedHead, options=options, fuse_evaluation=settings.fuse_evaluation)
     probed: dict[type, list[tuple[Override, nn.Module]]] = defaultdict(list)
@@ -179,11 +178,9 @@ def _attempt(
     make: Callable[[nn.Module], Override],
     probed: list[tuple[Override, nn.Module]],
 ) -> Override | str:
-    if (
-        "_apply_gate" in vars(module)
-        if kind == "experts"
-        else kind != "head" and hub.has_foreign_forward(module)
-    ):
+    if kind == "experts" and "_apply_gate" in vars(module):
+        return REPLACED
+    if kind not in ("experts", "head") and hub.has_foreign_forward(module):
         return REPLACED
     try:
         for earlier, its_module in probed if kind != "head" else ():

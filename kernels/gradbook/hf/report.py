@@ -34,8 +34,7 @@ class Patch:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self._models: list[nn.Module] = []  # with a trainer's reference model
-        self._prefixes: list[str] = []  # of each model's names
+        self._models: dict[str, nn.Module] = {}  # by the prefix of their layers' names, such as "ref_model."
         self._layers: list[tuple[str, str, Override | str]] = []
         self._switches: dict[str, bool] = {}
         self._tally = Tally()
@@ -51,7 +50,7 @@ class Patch:
         """Each layer that was considered, as things stand now: an adapter added after patching shows here."""
         modules = self._modules()
         found = [Finding(kind, name, *_state(outcome, modules)) for kind, name, outcome in self._layers]
-        for model, prefix in zip(self._models, self._prefixes, strict=True) if self._tally.adapters else ():
+        for prefix, model in self._models.items() if self._tally.adapters else ():
             layers = [
                 (name, module) for name, module in model.named_modules() if adapter.is_candidate(module)
             ]
@@ -61,15 +60,16 @@ class Patch:
     def undo(self) -> None:
         """Give the model its own code back. Undoing twice is harmless."""
         tallies = {override.tally for override in self._modules()}
-        for model in self._models if not tallies or self._tally in tallies else ():  # else a later patch's
-            strip(model)
+        if not tallies or self._tally in tallies:  # else they are a later patch's
+            for model in self._models.values():
+                strip(model)
         while self._undo_trainer:
             self._undo_trainer.pop()()
-        self._models, self._prefixes, self._layers, self._switches = [], [], [], {}
+        self._models, self._layers, self._switches = {}, [], {}
 
     def _modules(self) -> dict[Override, nn.Module]:
-        found = ((override_of(module), module) for model in self._models for module in model.modules())
-        return {override: module for override, module in found if override is not None}
+        modules = (module for model in self._models.values() for module in model.modules())
+        return {override: module for module in modules if (override := override_of(module)) is not None}
 
     def __repr__(self) -> str:
         title = f"gradbook patch of {type(self.model).__name__}"
@@ -96,7 +96,7 @@ class Patch:
         Patch.__init__(self, state["model"])
         vars(self).update(state)
         if "_tally" not in state:  # a pickle of the first form
-            self._models = [self.model]
+            self._models = {"": self.model}
             for *_, outcome in self._layers:
                 if isinstance(outcome, Override):
                     outcome.tally = self._tally
