@@ -14,7 +14,7 @@ import pytest
 
 from site_tools import ROOT, need_modules, need_program, run
 
-LESSON = ROOT / "lessons/03_swiglu.ipynb"
+LESSON = ROOT / "lessons/04_swiglu.ipynb"
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation")
 FROM_THE_ENVIRONMENT = """

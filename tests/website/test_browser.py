@@ -124,7 +124,7 @@ def check_copy(kind, shown, copied):
 
 
 def test_panes_stand_side_by_side_and_stack_on_a_phone(page):
-    page.goto("lessons/03_swiglu/")
+    page.goto("lessons/04_swiglu/")
     panes = page.locator(".gb-panes:has(.gb-pane + .gb-pane)").first.locator(".gb-pane")
     left, right = (panes.nth(i).bounding_box() for i in range(2))
     assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
@@ -134,7 +134,7 @@ def test_panes_stand_side_by_side_and_stack_on_a_phone(page):
 
 
 def test_pointing_at_an_equation_lights_its_lines_in_both_panes(page):
-    page.goto("lessons/03_swiglu/")
+    page.goto("lessons/04_swiglu/")
     lit = page.locator(".gb-source .gb-line.gb-lit")
     page.locator('.gb-equation[id][data-eq="dgate"]').first.hover()
     for package in ("gradbook_reference.", "gradbook.fused."):
@@ -152,7 +152,7 @@ def test_pointing_at_an_equation_lights_its_lines_in_both_panes(page):
 
 def test_on_a_phone_live_equations_are_listed_their_pop_up_scrolls_and_pictures_enlarge(page):
     page.set_viewport_size(PHONE | {"height": 600})
-    page.goto("lessons/08_cross_entropy/")
+    page.goto("lessons/11_cross_entropy/")
     live = page.locator(".gb-equation[id][data-eq] .gb-number").all_inner_texts()
     assert live and page.locator(".gb-live a").all_inner_texts() == live
     equation, peek = page.locator("#eq-6"), page.locator(".gb-peek")

@@ -14,9 +14,9 @@ from book import ROOT, cells
 
 # The page of docs/explore/ that is embedded in a lesson, and the heading that it is placed before.
 EXPLORABLES = {
-    "06_rope": ("rope", "Save or recompute"),
-    "07_online_logsumexp": ("logsumexp", "Derive: the backward pass"),
-    "09_precomputed_gradients": ("memory", "Exercises"),
+    "09_rope": ("rope", "Save or recompute"),
+    "10_online_logsumexp": ("logsumexp", "Derive: the backward pass"),
+    "12_precomputed_gradients": ("memory", "Exercises"),
 }
 
 
