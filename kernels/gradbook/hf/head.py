@@ -4,7 +4,6 @@ Given labels, the model's own forward runs on a view of the model whose head is 
 """
 
 import inspect
-from types import MethodType
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from torch import Tensor, nn
 from gradbook.hf import adapter, smoothing, trl_head
 from gradbook.hf.head_call import HeadCall, head_obstacle
 from gradbook.hf.head_probe import find_head, path_of, probe_head
-from gradbook.hf.override import REPLACED, Arguments, Keywords, Override, Path, Stock, Unfusable, follow
-from gradbook.hf.subclass import is_ours, override_of, stock_class
-from gradbook.hf.tally import Tally
+from gradbook.hf.override import REPLACED, Arguments, Keywords, Path, Stock, Unfusable, follow
+from gradbook.hf.root import RootOverride
+from gradbook.hf.subclass import stock_class
 from gradbook.hf.view import view
 from gradbook.plain import has_hooks
 
@@ -26,15 +25,8 @@ _NO_LABELS = (
 _UNDER_TRL = "TRL brings a head of its own; use gradbook.hf.patch_trainer"
 
 
-class FusedHead(Override):
-    """It overrides the model's forward. A hook would not do: PEFT calls `forward` directly.
-
-    Attributes:
-        seam: What serves TRL's head, if `patch_trainer` has set it.
-    """
-
+class FusedHead(RootOverride):
     kind = "head"
-    seam: trl_head.Seam | None = None
     _adapters: tuple[str, ...] = ()  # the names of the model's adapters at its latest call
 
     def __init__(self, module: nn.Module, options: dict[str, Any], fuse_evaluation: bool) -> None:
@@ -42,32 +34,14 @@ class FusedHead(Override):
         self.path = path_of(find_head(module), module)
         self.options, self.fuse_evaluation = options, fuse_evaluation
         self.loss_function = module.__dict__.get("_loss_function")
-        names = list(inspect.signature(stock_class(module).forward).parameters)[1:]
-        if "labels" not in names:
+        if "labels" not in inspect.signature(stock_class(module).forward).parameters:
             raise Unfusable("the model's forward takes no labels")
-        self.labels_at = names.index("labels")
         self.transform = probe_head(module, self.path).transform
 
-    def install(self, module: nn.Module, tally: Tally, fuse_compiled: bool) -> None:
-        """A `forward` that the instance has already would never reach the subclass, so it is wrapped."""
-        super().install(module, tally, fuse_compiled=True)
-        forward = vars(module).get("forward")
-        if forward is not None and (self.seam is not None or not _leads_here(forward)):
-            vars(module)["forward"] = _wrap(module, forward)
-
-    def remove(self, module: nn.Module) -> None:
-        outer: Any = vars(module).get("forward")
-        if hasattr(outer, "unpatched") and outer.__globals__ is globals():
-            vars(module)["forward"] = (
-                MethodType(outer.unpatched, module) if outer.is_method else outer.unpatched
-            )
-        super().remove(module)
-
     def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords, opaque: bool = False) -> Any:
-        """`opaque` says that `stock` is bound to the model, whatever it is given as `self`."""
         self._notice_adapters(module)
         request = kwargs.pop(smoothing.KEYWORD, None)
-        labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
+        labels = self.labels(args, kwargs)
         trains = module.training and torch.is_grad_enabled()
         if not (trains or self.fuse_evaluation) or isinstance(follow(module, self.path), HeadCall):
             return stock(module, *args, **kwargs)
@@ -146,30 +120,3 @@ def _with_swap(
         return stock(module, *args, **kwargs)
     finally:
         children[path[-1]] = call.head
-
-
-def _leads_here(forward: Any) -> bool:
-    """Whether `forward` wraps the subclass's method, or is TRL's, which takes no loss from the logits."""
-    inner = inspect.unwrap(forward, stop=trl_head.is_trl_forward)
-    return trl_head.is_trl_forward(inner) or is_ours(inner)
-
-
-def _wrap(module: nn.Module, forward: Any) -> MethodType:
-    """A method that runs the head's override around `forward`, a wrapper such as accelerate's autocast."""
-    is_method = isinstance(forward, MethodType) and forward.__self__ is module
-    inner = forward.__func__ if is_method else lambda _, *args, **kwargs: forward(*args, **kwargs)
-
-    def outer(self: Any, *args: Any, **kwargs: Any) -> Any:
-        override = override_of(self)
-        if override is None:
-            return inner(self, *args, **kwargs)
-        if not torch.compiler.is_compiling():
-            override.visits += 1
-        if override.seam is not None:
-            return override.seam.call(override, self, inner, args, kwargs)
-        return override.call(self, inner, args, kwargs, opaque=not is_method)
-
-    # accelerate unwraps a model by following `__wrapped__` to its end. That must keep the head fused.
-    vars(outer).update(__wrapped__=type(module).forward, unpatched=inner if is_method else forward)
-    vars(outer).update(is_method=is_method, is_trl=trl_head.has_trl_forward(module))
-    return MethodType(outer, module)

@@ -202,6 +202,10 @@ class Override:
             return False, "it has not run, though other layers have"
         return True, self.describe(module)
 
+    def finding(self, kind: str, module: Any) -> tuple[bool, str]:
+        """`state`, for one line of the report. Only a decoder has two."""
+        return self.state(module)
+
     def _is_compiled(self) -> bool:
         """Whether its kind has been traced since it last ran. Layers share a graph, so most never are."""
         return self._latest <= self.tally.compiled.get(self.kind, -1)

@@ -17,7 +17,8 @@ from gradbook.hf import rope as ropes
 from gradbook.hf.head import FusedHead
 from gradbook.hf.head_probe import find_head
 from gradbook.hf.override import REPLACED, Override, Unfusable
-from gradbook.hf.report import Finding, Patch, _refuse_data_parallel, strip
+from gradbook.hf.report import STEP, Finding, Patch, _refuse_data_parallel, strip
+from gradbook.hf.step.install import fuse_decoders
 from gradbook.hf.tally import Tally
 from gradbook.hf.trl_head import Seam
 from gradbook.ops.checks import check_choice, check_flag
@@ -41,6 +42,8 @@ class Settings(NamedTuple):
     head_options: Mapping[str, Any] | None = None
     strict: bool = False
     adapter: bool = True
+    pack: bool = False
+    replay: bool = False
 
     def check(self, op: str) -> None:
         for name, default in self._field_defaults.items():
@@ -52,7 +55,8 @@ class Settings(NamedTuple):
     @property
     def switches(self) -> dict[str, bool]:
         layers = {"norm": self.norm, "rope": self.rope, "mlp": self.mlp, "experts": self.mlp}
-        return layers | {"adapter": self.adapter, "head": self.head}
+        step = {kind: True for kind in ("pack", "replay") if getattr(self, kind)}
+        return layers | {"adapter": self.adapter, "head": self.head} | step
 
 
 def patch(
@@ -67,6 +71,8 @@ def patch(
     fuse_compiled: bool = False,
     head_options: Mapping[str, Any] | None = None,
     strict: bool = False,
+    pack: bool = False,
+    replay: bool = False,
 ) -> Patch:
     """Make one model run gradbook's kernels, wherever a probe shows that they compute the same thing.
 
@@ -87,6 +93,10 @@ def patch(
         head_options: `workspace_bytes`, `accumulate_fp32` or `skip_ignored`, for `linear_cross_entropy`.
         strict: Raise `FusionLostError` whenever a fused layer has to run the model's own code. By default
             each cause gives one `FusionLostWarning`.
+        pack: Leave padding out of a training step's layers. Hidden states at padded positions are then 0. A
+            batch or a model for which that could change the loss runs padded, and the report says why.
+        replay: Run a training step's layers from CUDA graphs. Where that cannot be done, the step runs as
+            before, and the report says why.
 
     Returns:
         The record of what was fused, what was not, and why.
@@ -105,7 +115,19 @@ def patch(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch: model is of type {type(model).__name__}, but must be a torch.nn.Module")
-    settings = Settings(norm, rope, mlp, head, fuse_evaluation, fuse_compiled, head_options, strict, adapter)
+    settings = Settings(
+        norm,
+        rope,
+        mlp,
+        head,
+        fuse_evaluation,
+        fuse_compiled,
+        head_options,
+        strict,
+        adapter,
+        pack=pack,
+        replay=replay,
+    )
     settings.check("patch")
     record = new_record(model, settings)
     fuse(record, model, settings)
@@ -141,12 +163,14 @@ def fuse(
         ]
     for kind, name, module, outcome, expected in outcomes:
         if isinstance(outcome, FusedHead):
-            outcome.seam = seam
+            outcome.seam, outcome.shows_labels = seam, settings.pack or settings.replay
         if isinstance(outcome, Override):
             outcome.install(module, record._tally, settings.fuse_compiled)
         if isinstance(outcome, Override) or expected:
             record._layers.append((kind, prefix + name, outcome))
     adapters.adopt(model.modules(), record._tally, late=False)
+    for name, decoder in fuse_decoders(model, record._tally, settings.pack, settings.replay):
+        record._layers += [(kind, prefix + name, decoder) for kind in settings.switches if kind in STEP]
 
 
 def _candidates(model: nn.Module, fuse_head: Any) -> list[tuple[str, str, nn.Module, Any, bool]]:

@@ -12,12 +12,15 @@ from gradbook.hf.override import Override
 from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import Tally
 
+STEP = {"pack", "replay"}  # the lines of the report that are about a whole step, and count no calls
+
 
 class Finding(NamedTuple):
     """The state of one layer.
 
     Attributes:
-        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`.
+        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`; or `"pack"` or
+            `"replay"`, for a decoder that was patched with that option.
         name: The layer's name in the model when it was patched.
         fused: Whether it runs a gradbook op. Once the model has run, that is what its latest call did.
         detail: The op, or the reason why not.
@@ -49,7 +52,7 @@ class Patch:
     def findings(self) -> list[Finding]:
         """Each layer that was considered, as things stand now: an adapter added after patching shows here."""
         modules = self._modules()
-        found = [Finding(kind, name, *_state(outcome, modules)) for kind, name, outcome in self._layers]
+        found = [Finding(kind, name, *_state(kind, outcome, modules)) for kind, name, outcome in self._layers]
         for prefix, model in self._models.items() if self._tally.adapters else ():
             layers = [
                 (name, module) for name, module in model.named_modules() if adapter.is_candidate(module)
@@ -87,8 +90,8 @@ class Patch:
             if not found and kind not in ("experts", "adapter"):
                 lines.append(f"  {kind:<8}{'not fused':<11}{'none found' if on else 'switched off'}")
         if self.calls:
-            kinds = dict.fromkeys([*(kind for kind, *_ in groups), *self.calls])
-            counts = [f"{kind} {self.calls[kind]:,}" for kind in self._switches if kind in kinds]
+            kinds = {*(kind for kind, *_ in groups), *self.calls}
+            counts = [f"{kind} {self.calls[kind]:,}" for kind in self._switches if kind in kinds - STEP]
             lines.append(f"  {'fused calls':<19}{', '.join(counts)}")
         return "\n".join(lines)
 
@@ -119,12 +122,12 @@ def _refuse_data_parallel() -> None:
     )
 
 
-def _state(outcome: Override | str, modules: dict[Override, nn.Module]) -> tuple[bool, str]:
+def _state(kind: str, outcome: Override | str, modules: dict[Override, nn.Module]) -> tuple[bool, str]:
     if isinstance(outcome, str):
         return False, outcome
     if outcome not in modules:
         return False, "it has left the model, or has been patched again"
-    return outcome.state(modules[outcome])
+    return outcome.finding(kind, modules[outcome])
 
 
 def _abbreviate(names: list[str]) -> str:

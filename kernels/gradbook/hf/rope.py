@@ -14,6 +14,7 @@ from gradbook.hf.attention_probe import probe_attention
 from gradbook.hf.deferred import real
 from gradbook.hf.override import Arguments, Keywords, Override, Stock, Unfusable
 from gradbook.hf.rotation import Rotation
+from gradbook.hf.step.attention import steered
 from gradbook.hf.subclass import stock_class
 
 _ROTARY = re.compile(r"rotary|(^|_)rope|rotate_?q", re.IGNORECASE)
@@ -107,6 +108,7 @@ class FusedRope(Override):
         return sibling
 
     def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        module = steered(module, kwargs)
         if (reason := self.obstacle(module)) is not None:
             return self.decline(reason, module, stock, args, kwargs)
         if torch.compiler.is_compiling():

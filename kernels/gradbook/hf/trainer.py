@@ -27,7 +27,7 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
 
     Args:
         trainer: A trainer that has been built.
-        **keywords: As for [`patch`][gradbook.hf.patch].
+        **keywords: As for [`patch`][gradbook.hf.patch], but `pack` and `replay` default to True.
 
     Returns:
         One record for the policy and any reference or teacher model. Its `undo` restores the trainer too.
@@ -48,7 +48,7 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
         raise TypeError(f"patch_trainer: trainer is of type {type(trainer).__name__}, but must be a Trainer")
     if unknown := keywords.keys() - set(Settings._fields):
         raise TypeError(f"patch_trainer: {min(unknown)} is no keyword of patch; those are {Settings._fields}")
-    settings = Settings(**keywords)
+    settings = Settings(**{"pack": True, "replay": True, **keywords})
     settings.check("patch_trainer")
     if (earlier := vars(trainer).get("_gradbook_patch")) is not None:
         earlier.undo()

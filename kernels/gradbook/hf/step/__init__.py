@@ -1,0 +1,1 @@
+"""A decoder's training step without its padding (`pack`), and from CUDA graphs (`replay`)."""

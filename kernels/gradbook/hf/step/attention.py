@@ -1,0 +1,133 @@
+"""Causal attention within each sequence of a packed batch, by PyTorch's kernels.
+
+transformers picks a layer's attention function by a name in its config. In a packed call the layer runs on a
+view whose config names ours, so no other call, copy or thread sees a change.
+"""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gradbook.hf.override import Arguments, Keywords, Override, Stock, Unfusable
+from gradbook.hf.step.packing import Rows
+from gradbook.hf.view import view
+from gradbook.ops.autocast import product_dtype
+
+NAME = "gradbook_packed"  # in transformers' `AttentionInterface`
+KEYWORD = "gradbook_rows"  # the decoder hands its keywords down to the attention function
+# What a model may also pass to that function, which transformers' own ignore
+_UNUSED = ("position_ids", "use_cache", "cache_position", "position_embeddings")
+
+
+def no_mask(device: torch.device) -> Tensor:
+    """Given this, transformers builds no mask, and any attention but ours raises."""
+    return torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
+
+
+def packed_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, dropout: float = 0.0,
+    scaling: float | None = None, sliding_window: int | None = None, is_causal: bool | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """From [1, heads, tokens, width] to [1, tokens, heads, width], as transformers' functions do."""
+    if (rows := kwargs.pop(KEYWORD, None)) is None:
+        raise Unfusable("its layers do not pass keywords on to attention")
+    if unknown := [k for k, x in kwargs.items() if x is not None and x is not False and k not in _UNUSED]:
+        raise Unfusable(f"its attention takes {unknown[0]}, which PyTorch's kernels for packed rows do not")
+    if attention_mask is not None and attention_mask.numel():
+        raise Unfusable("its attention makes a mask of its own")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise Unfusable("its attention is not causal")
+    q, k, v = (x.squeeze(0).transpose(0, 1).to(product_dtype(x)) for x in (query, key, value))
+    return attend(q, k, v, rows, dropout, scaling, sliding_window)[None], None
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, rows: Rows, dropout: float, scale: float | None, window: int | None
+) -> Tensor:
+    """All tensors are [tokens, heads, width]. A token sees the last `window` tokens, itself included."""
+    starts, longest = rows.starts, rows.longest
+    window = None if window is None or window >= longest else window
+    if starts is None and (window is None or not q.is_cuda):
+        return _equal_lengths(q, k, v, longest, dropout, scale, window)
+    if starts is None:
+        starts = torch.arange(0, len(q) + 1, longest, dtype=torch.int32, device=q.device)
+    cuda, sizes = torch.backends.cuda, (starts, starts, longest, longest)
+    if _runs(cuda.can_use_flash_attention, q, k, v, dropout):
+        sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(q, k, v, *sizes, dropout, True, False, scale=scale, **sides)[0]
+    k, v = _for_each_head(q, k, v)
+    if dropout == 0 and window is None and _runs(cuda.can_use_efficient_attention, q, k, v, dropout):
+        efficient = torch.ops.aten._efficient_attention_forward  # its mask 1 is the causal one
+        return efficient(q[None], k[None], v[None], None, *sizes, 0.0, 1, True, scale=scale)[0].squeeze(0)
+    return one_by_one(q, k, v, starts, dropout, scale, window)
+
+
+def _runs(can_use: Any, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
+    """Whether this card has that kernel for those tensors. SDPA would pad a narrow head, and we do not."""
+    if not q.is_cuda or q.shape[2] % 8 or v.shape[2] % 8:
+        return False
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    return can_use(torch.backends.cuda.SDPAParams(q, k, v, None, dropout, True, q.shape[1] != k.shape[1]))
+
+
+def _for_each_head(q: Tensor, *shared: Tensor) -> list[Tensor]:
+    """k and v with as many heads as q. Only FlashAttention and cuDNN share them."""
+    return [
+        x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in shared
+    ]
+
+
+def one_by_one(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, dropout: float, scale: float | None, window: int | None
+) -> Tensor:
+    """A call for each sequence. It reads `starts` on the host, so no graph can hold it."""
+    lengths = [b - a for a, b in itertools.pairwise(starts.tolist()) if b > a]
+    sequences = zip(q.split(lengths), k.split(lengths), v.split(lengths), lengths, strict=True)
+    return torch.cat([_equal_lengths(*sequence, dropout, scale, window) for sequence in sequences])
+
+
+def _equal_lengths(
+    q: Tensor, k: Tensor, v: Tensor, length: int, dropout: float, scale: float | None, window: int | None
+) -> Tensor:
+    mask = None
+    if window is not None and window < length:
+        mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+    if q.is_cuda and not _runs(torch.backends.cuda.can_use_flash_attention, q, k, v, dropout):
+        k, v = _for_each_head(q, k, v)
+    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+class _Config:
+    """A layer's config, but for the name of its attention function."""
+
+    _attn_implementation = NAME
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+def steered(module: Any, kwargs: Keywords) -> Any:
+    """The attention layer that a call with these keywords must run on."""
+    return view(module, {"config": _Config(module.config)}) if KEYWORD in kwargs else module
+
+
+class SteeredAttention(Override):
+    """For an attention layer whose rotation is not fused. `FusedRope` steers its own."""
+
+    kind = "pack"
+
+    def enter(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        return stock(steered(module, kwargs), *args, **kwargs)
+
+    def bypassed(self, module: Any) -> None:
+        """The decoder notices that, before it packs."""

@@ -1,0 +1,172 @@
+"""A decoder's forward and backward as two graphs, and the autograd node that replays them."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from gradbook.ops.autocast import is_autocasting
+from gradbook.runtime.graphs import Pool
+
+Function = Callable[..., Tensor]
+
+
+class Shared:
+    """What the graphs of one pool have in common.
+
+    Attributes:
+        holder: The step whose activations are in the pool now, if any are.
+        tensors: The model's weights and buffers, and `addresses` where the graphs read them.
+    """
+
+    def __init__(self, pool: Pool, modules: Sequence[nn.Module], calls: Counter[str]) -> None:
+        self.pool, self.calls = pool, calls
+        self.holder: object = None
+        self.slots = [
+            (module._parameters, name, x)
+            for module in modules
+            for name, x in module._parameters.items()
+            if x is not None and x.requires_grad
+        ]
+        every = [x for m in modules for x in (*m._parameters.values(), *m._buffers.values()) if x is not None]
+        self.tensors, self.addresses = every, [x.data_ptr() for x in every]
+
+
+class Captured:
+    """One function of some tensors, for one set of their shapes. Making one captures it, and runs nothing.
+
+    It owns no tensor. Its inputs, output and gradients lie in the pool, where other graphs write too, so each
+    is copied in just before a replay or out just after it.
+    """
+
+    def __init__(self, shared: Shared, function: Function, inputs: Sequence[Tensor]) -> None:
+        self.shared, before, generators = shared, shared.calls.copy(), _host_generators()
+        try:
+            with _fresh_leaves(shared.slots) as weights:
+                leaves, output, upstream = self._capture_forward(function, inputs)
+                self.forward_calls = shared.calls - before
+                grads = self._capture_backward([*leaves, *weights.values()], output, upstream)
+                self.backward_calls = shared.calls - before - self.forward_calls
+        finally:
+            shared.calls.clear()  # nothing has run
+            shared.calls.update(before)
+        if _host_generators() != generators:
+            raise RuntimeError("it draws random numbers on the host")
+        borrow, own = shared.pool.borrow, len(leaves)
+        self.inputs, self.output, self.upstream = list(map(borrow, leaves)), borrow(output), borrow(upstream)
+        self.weights = [x for x, grad in zip(weights, grads[own:], strict=True) if grad is not None]
+        self.has_grad = [grad is not None for grad in grads[:own]] + [True] * len(self.weights)
+        self.grads = [borrow(grad) for grad in grads if grad is not None]
+
+    def _capture_forward(
+        self, function: Function, inputs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        leaves: list[Tensor] = []
+        ends: list[Tensor] = []
+        place_for = self.shared.pool.place_for
+
+        def work() -> None:
+            leaves.extend(place_for(x).requires_grad_(x.requires_grad) for x in inputs)
+            output = function(*leaves).contiguous()
+            ends.extend((output, place_for(output)))
+
+        # Autocast's cache would hand later eager calls a cast that only a replay makes.
+        with torch.autocast(inputs[0].device.type, None, is_autocasting(inputs[0]), cache_enabled=False):
+            self._forward = self.shared.pool.capture(work)
+        return leaves, ends[0], ends[1]
+
+    def _capture_backward(
+        self, leaves: list[Tensor], output: Tensor, upstream: Tensor
+    ) -> list[Tensor | None]:
+        if not _leaves_of(output) <= set(leaves):
+            raise RuntimeError("it trains a tensor that is not among its parameters")
+        grads: list[Tensor | None] = []
+
+        def work() -> None:
+            output.backward(upstream)  # not `autograd.grad`, which a reentrant checkpoint refuses
+            grads.extend(x.grad if x.grad is None else x.grad.contiguous() for x in leaves)
+            torch.rand((), device=output.device)  # or the graph, ending where it began, would read no seed
+
+        with torch.autocast(output.device.type, enabled=False):
+            self._backward = self.shared.pool.capture(work)
+        return grads
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        """The function's result, by a replay."""
+        return _Replayed.apply(self, *inputs, *self.weights)
+
+    def forward(self, step: object, inputs: Sequence[Tensor]) -> None:
+        for place, x in zip(self.inputs, inputs, strict=False):
+            place.copy_(x)
+        self._forward()
+        self.shared.holder = step
+        self.shared.calls.update(self.forward_calls)
+
+    def backward(self, upstream: Tensor) -> list[Tensor | None]:
+        self.upstream.copy_(upstream)
+        self._backward()
+        self.shared.holder = None  # backward reuses the activations' memory
+        self.shared.calls.update(self.backward_calls)
+        copies = iter(torch._foreach_mul(self.grads, 1))  # autograd may keep what it is given, as `.grad`
+        return [next(copies) if has else None for has in self.has_grad]
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, captured: Captured, *inputs: Tensor) -> Tensor:
+        ctx.step, random_state = object(), captured.shared.pool.generator.get_state()
+        random_state.captured = captured  # type: ignore[attr-defined]  # so backward frees both together
+        ctx.save_for_backward(random_state, *inputs)
+        captured.forward(ctx.step, inputs)
+        return captured.output.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        random_state, *inputs = ctx.saved_tensors
+        captured, shared = random_state.captured, random_state.captured.shared
+        if [x.data_ptr() for x in shared.tensors] != shared.addresses:
+            raise RuntimeError(
+                "gradbook.hf.patch: a weight was moved between a replayed forward and its backward"
+            )
+        generator = shared.pool.generator
+        now = generator.get_state()
+        if shared.holder is not ctx.step:  # another forward has run since, or this is a second backward
+            generator.set_state(random_state)
+            captured.forward(ctx.step, inputs)
+        generator.set_state(random_state)  # a checkpoint counts its dropout's offsets from forward's start
+        grads = captured.backward(upstream)
+        generator.set_state(now)
+        return None, *grads
+
+
+@contextmanager
+def _fresh_leaves(slots: list[tuple[Any, str, nn.Parameter]]) -> Iterator[dict[Tensor, Tensor]]:
+    """New leaves on the weights' memory. The weights' own hooks and gradients stay out of the capture."""
+    leaves: dict[Tensor, Tensor] = {x: nn.Parameter(x.detach()) for *_, x in slots}
+    try:
+        for parameters, name, x in slots:
+            parameters[name] = leaves[x]
+        yield leaves
+    finally:
+        for parameters, name, x in slots:
+            parameters[name] = x
+
+
+def _leaves_of(output: Tensor) -> set[Tensor]:
+    seen: set[Any] = set()
+    waiting: list[Any] = [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+def _host_generators() -> tuple[Any, ...]:
+    return random.getstate(), torch.get_rng_state().tolist()

@@ -1,0 +1,140 @@
+"""Where a batch's real tokens are, and how they are moved into one row and back."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The buckets from 32 to 64, which are scaled by powers of two. Each is within about 6% of the one before.
+_RUNGS = (34, 36, 38, 40, 42, 44, 46, 48, 51, 54, 57, 60, 64)
+MOST_TOKENS = 8192  # in a graph: beyond this the host waits for the GPU, and a pool would only take memory
+_LONGEST = 2048  # FlashAttention sizes its grid by a bound on a row's length; a graph bakes that bound in
+
+
+def bucket(tokens: int) -> int:
+    """The least size that holds that many tokens and has a graph of its own. It is a multiple of 16."""
+    if tokens > MOST_TOKENS:
+        return tokens
+    if tokens <= 512:
+        return -(-tokens // 32) * 32
+    unit = 1 << (tokens - 1).bit_length() - 6
+    return next(rung * unit for rung in _RUNGS if rung * unit >= tokens)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The boundaries between the sequences of a packed batch, for attention.
+
+    Attributes:
+        starts: Where each sequence starts, and then the total, in int32. None if all have one length.
+        longest: That length; otherwise a bound on their lengths.
+    """
+
+    starts: Tensor | None
+    longest: int
+
+
+class Unpackable(Exception):
+    """This batch must run as it is. The message is the reason."""
+
+
+class Packing(NamedTuple):
+    """One batch, packed. Filler follows the real tokens: copies of the first, whose outputs are dropped."""
+
+    shape: torch.Size  # of the batch: [rows, length]
+    real: int  # how many tokens are not padding
+    index: Tensor | None  # where each packed token was in the flattened batch; None if nothing moves
+    positions: Tensor  # [1, tokens]
+    rows: Rows
+
+    def pack(self, x: Tensor) -> Tensor:
+        """From [rows, length, width] to [1, tokens, width]."""
+        x = x.flatten(0, 1)
+        return (x if self.index is None else x.index_select(0, self.index))[None]
+
+    def unpack(self, x: Tensor) -> Tensor:
+        """Back again, with zeros for padding."""
+        if self.real == self.shape.numel():
+            return x[0, : self.real].unflatten(0, self.shape)
+        assert self.index is not None
+        return _Unpack.apply(x[0], self.index[: self.real], self.shape)
+
+
+def whole_rows(shape: torch.Size, positions: Tensor, bucketed: bool) -> Packing:
+    """The packing of a batch in which each row is one sequence, without padding. It reads no tensor."""
+    rows, length = shape
+    positions = positions.expand(shape).reshape(1, -1)
+    if not bucketed or rows > 1 or length % 256 == 0 or length == bucket(length):
+        return Packing(shape, rows * length, None, positions, Rows(None, length))
+    index = F.pad(torch.arange(length, device=positions.device), (0, bucket(length) - length))
+    return Packing(
+        shape, length, index, positions[:, index], Rows(None, len(index))
+    )  # causal: filler is unseen
+
+
+def packing_of(
+    real: Tensor, first: Tensor, positions: Tensor, bucketed: bool, device: torch.device
+) -> Packing:
+    """The packing of a batch, from three CPU tensors of its shape.
+
+    Args:
+        real: True where a token is not padding.
+        first: True where a sequence starts.
+        positions: Each token's position, which it keeps.
+    """
+    index = real.flatten().nonzero()[:, 0]
+    count, kept, furthest = len(index), positions.flatten()[index], int(positions.max())
+    if count == 0:
+        raise Unpackable("the batch is all padding")
+    size = count + (int(kept.max()) < furthest)  # some rotary tables depend on the furthest position
+    size = bucket(size) if bucketed else size
+    starts = F.pad(first.flatten()[index].nonzero()[:, 0], (0, 1), value=count)
+    longest = max(int(starts.diff().max()), size - count)
+    slots = len(starts) if size > count else len(starts) - 1  # the filler is one more sequence
+    if bucketed:  # empty sequences and a loose bound let more batches share a graph
+        slots = 1 + _power_of_two(max(len(starts) - 1, len(real)))
+        longest = min(size, max(_LONGEST, _power_of_two(longest)))
+    parts = (
+        F.pad(index, (0, size - count), value=int(index[0])),
+        F.pad(kept, (0, size - count), value=furthest),
+        F.pad(starts, (0, slots + 1 - len(starts)), value=size),
+    )
+    index, kept, starts = torch.cat(parts).to(device, non_blocking=True).split([len(x) for x in parts])
+    return Packing(real.shape, count, index, kept[None], Rows(starts.int(), longest))
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+class _Unpack(torch.autograd.Function):
+    """Scatters the real tokens, and refuses a gradient for any other: their values are not the model's."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, shape: torch.Size) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.filler, out = len(x) - len(index), x.new_zeros(*shape, x.shape[1])
+        out.flatten(0, 1).index_copy_(0, index, x[: len(index)])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        (index,), grad = ctx.saved_tensors, grad.flatten(0, 1)
+        size = torch.linalg.vector_norm(grad.detach(), torch.inf, dim=1).index_fill_(0, index, 0)
+        stray = ((size > 0) & size.isfinite()).any()  # an overflow in loss scaling gives NaN everywhere
+        answer = stray.to("cpu", non_blocking=grad.is_cuda)
+        answered = torch.cuda.current_stream(grad.device).record_event() if grad.is_cuda else None
+
+        def check() -> None:
+            if answered is not None:
+                answered.synchronize()
+            if answer:
+                raise RuntimeError(
+                    "gradbook.hf.patch: the loss depends on padded positions, which packing left out, so "
+                    "these gradients are wrong; mask those positions, give the model labels, or use pack=False"
+                )
+
+        torch.autograd.Variable._execution_engine.queue_callback(check)  # once the rest has been launched
+        return F.pad(grad.index_select(0, index), (0, 0, 0, ctx.filler)), None, None

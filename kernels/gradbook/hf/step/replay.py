@@ -1,0 +1,131 @@
+"""Decides, for each step, between a replay, a capture and an eager run. It knows nothing of CUDA."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from gradbook.hf import probe
+from gradbook.hf.step.captured import Captured, Function, Shared
+from gradbook.hf.step.packing import MOST_TOKENS
+from gradbook.runtime import graphs
+
+MOST_GRAPHS = 64
+_PAID_OFF = 8  # replays for each capture
+_NO_ROOM = "graphs of this size would take too much of the free memory"
+
+
+class Eager(Exception):
+    """This step must run eagerly. The message is the reason."""
+
+
+class Replay:
+    """The graphs of one decoder.
+
+    A size runs eagerly when it is first seen, which builds its kernels, and is captured if it comes again.
+
+    Attributes:
+        captures: How many there have been.
+    """
+
+    def __init__(self) -> None:
+        self.captures, self._patience, self._most_tokens = 0, 1, MOST_TOKENS
+        self._graphs: dict[Hashable, Captured] = {}
+        self._replays = self._largest = 0
+        self.forget()
+
+    def forget(self, changed: str | None = None) -> None:
+        """Drop every graph: the model has changed. If they had not paid off, wait longer for the next ones."""
+        if self._graphs:
+            self._patience = 1 if self._replays >= _PAID_OFF * len(self._graphs) else 2 * self._patience
+        self._change = changed and f"{changed} had changed"
+        self._seen: Counter[Hashable] = Counter()
+        self._failure: str | None = None
+        self._release()
+
+    def _release(self) -> None:
+        held, self._graphs = bool(self._graphs), {}
+        self._shared: Shared | None = None
+        self._replays = self._largest = 0
+        if held:
+            torch.cuda.empty_cache()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of the model has other addresses."""
+        return Replay, ()
+
+    def run(
+        self, function: Function, inputs: Sequence[Tensor], settings: Hashable,
+        modules: Sequence[nn.Module], calls: Counter[str],
+    ) -> Tensor:  # fmt: skip
+        """`function(*inputs)` by a replay, or else `Eager`.
+
+        Args:
+            settings: All that the function depends on, apart from its inputs and the state of `modules`.
+            calls: The patch's counts, to which a replay adds the calls that it stands for.
+        """
+        key = settings, *((x.shape, x.dtype, x.device, x.requires_grad) for x in inputs)
+        if key not in self._graphs:
+            tokens = inputs[0].shape[:2].numel()
+            try:
+                self._admit(key, tokens, inputs[0].device, modules, calls)
+            except Eager:
+                self._make_room(tokens)
+                raise
+            self._capture(key, tokens, function, inputs)
+        self._replays += 1
+        return self._graphs[key](*inputs)
+
+    def _admit(
+        self,
+        key: Hashable,
+        tokens: int,
+        device: torch.device,
+        modules: Sequence[nn.Module],
+        calls: Counter[str],
+    ) -> None:
+        if self._failure is not None:
+            raise Eager(self._failure)
+        if tokens > MOST_TOKENS:
+            raise Eager(f"a batch of more than {MOST_TOKENS:,} tokens keeps the GPU busy without graphs")
+        if tokens > self._most_tokens:
+            raise Eager(_NO_ROOM)
+        if len(self._graphs) == MOST_GRAPHS:
+            raise Eager(f"{MOST_GRAPHS} other shapes have graphs already")
+        if self._shared is None:
+            self._shared = Shared(graphs.pool_for(device), modules, calls)
+        self._seen[key] += 1
+        if self._seen[key] <= self._patience:
+            change, self._change = self._change, None
+            raise Eager(change or "its shape was new")
+
+    def _make_room(self, tokens: int) -> None:
+        """An eager step cannot use the pool's memory."""
+        if self._graphs and self._shared is not None:
+            pool = self._shared.pool
+            if 2 * pool.nbytes * tokens / self._largest > pool.free_bytes():
+                self._release()
+
+    def _capture(self, key: Hashable, tokens: int, function: Function, inputs: Sequence[Tensor]) -> None:
+        assert self._shared is not None
+        self.captures += 1
+        try:
+            self._graphs[key] = Captured(self._shared, function, inputs)
+            # The gradients' copies, the head, the optimizer and evaluation all work outside the pool.
+            if 2 * self._shared.pool.nbytes <= self._shared.pool.free_bytes():
+                self._largest = max(self._largest, tokens)
+                return
+            self._most_tokens = tokens - 1
+        except torch.OutOfMemoryError:
+            self._most_tokens = tokens - 1
+        except Exception as error:  # code that we have never seen may fail in any way
+            reads = "synchronizing" in str(error)
+            self._failure = (
+                "its code reads values from the GPU"
+                if reads
+                else f"it could not be captured ({probe.summary(error)})"
+            )
+        self._release()  # outside the handlers, where the traceback no longer holds the capture's tensors
+        torch.cuda.empty_cache()
+        raise Eager(self._failure or _NO_ROOM)

@@ -1,0 +1,103 @@
+"""A CUDA graph's semantics on a CPU: operators are recorded once, and run again on the same memory.
+
+No Python of the captured code runs in a replay, so what a real graph bakes in is baked in here too.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gradbook.runtime import graphs
+
+_READS = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero")
+
+
+class Tape(TorchDispatchMode):
+    """Records the operators that run in its `with` block.
+
+    Attributes:
+        steps: Each operator, with its arguments and its results.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[tuple[Any, ...]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__
+        if name in _READS:
+            raise RuntimeError(f"{name} is a synchronizing operation, which a graph cannot hold")
+        result = op(*args, **(kwargs or {}))
+        if not op.is_view and "empty" not in name:  # those launch no kernel
+            self.steps.append((op, *tree_map_only(Tensor, _address, (args, kwargs or {}, result))))
+        return result
+
+    @torch.no_grad()
+    def replay(self) -> None:
+        """Run the operators again. Each reads and writes the memory that it did when it was recorded."""
+        with torch.autocast("cpu", enabled=False):
+            for op, args, kwargs, results in self.steps:
+                for old, new in zip(tree_leaves(results), tree_leaves(op(*args, **kwargs)), strict=True):
+                    if isinstance(old, Tensor) and old is not new:
+                        old.copy_(new)
+
+
+def _address(x: Tensor) -> Tensor:
+    """The memory of `x`, which no later change to the object `x` affects."""
+    return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
+class TapePool:
+    """A `graphs.Pool` of tapes."""
+
+    nbytes = 0
+    generator = torch.default_generator
+
+    def __init__(self, device: torch.device) -> None:
+        self.tapes: list[Tape] = []
+
+    def capture(self, work: graphs.Work) -> graphs.Work:
+        state = self.generator.get_state()
+        with Tape() as tape:
+            work()
+        self.generator.set_state(state)
+        self.tapes.append(tape)
+        return tape.replay
+
+    def place_for(self, x: Tensor) -> Tensor:
+        with _disable_current_modes():  # a tape runs as it records, so it needs real values
+            return x.detach().clone(memory_format=torch.contiguous_format)
+
+    def borrow(self, x: Tensor) -> Tensor:
+        return _address(x.detach())
+
+    def free_bytes(self) -> int:
+        return 2**62
+
+
+def _masked(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, dropout: float, scale: float | None, window: int | None
+) -> Tensor:
+    """Attention that reads the boundaries from memory, as a GPU's kernel does."""
+    token = torch.ones(len(q), dtype=torch.int64).cumsum(0) - 1  # the probe tampers with arange
+    sequence, back = torch.searchsorted(starts, token, right=True), token[:, None] - token
+    mask = (sequence[:, None] == sequence) & (back >= 0) & (back < (window or len(q)))
+    q, k, v = (x.transpose(0, 1) for x in (q, k.nan_to_num(), v.nan_to_num()))  # masks let a NaN through
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale).transpose(0, 1)
+
+
+@contextmanager
+def tapes_for_graphs() -> Iterator[None]:
+    """In the block, `hf.patch(model, replay=True)` captures tapes on a CPU."""
+    with (
+        mock.patch.multiple(graphs, has_graphs=lambda device: device.type == "cpu", pool_for=TapePool),
+        mock.patch("gradbook.hf.step.attention.one_by_one", _masked),
+    ):
+        yield
