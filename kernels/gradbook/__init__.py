@@ -18,6 +18,7 @@ from gradbook.ops.lora_linear import lora_linear
 from gradbook.ops.rms_norm import add_rms_norm, rms_norm
 from gradbook.ops.rms_norm_rope import rms_norm_rope
 from gradbook.ops.rope import rope
+from gradbook.ops.tiled_mlp import tiled_mlp
 from gradbook_reference.loss import LossStats
 from gradbook_reference.token_stats import TokenStats
 
@@ -45,4 +46,5 @@ __all__ = [
     "rope",
     "situ_glu",
     "swiglu",
+    "tiled_mlp",
 ]

@@ -8,7 +8,6 @@ import bitsandbytes as bnb
 import peft
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import gradbook as gb
@@ -16,42 +15,12 @@ import gradbook.hf
 from gradbook.backends import implementation, use_triton
 from gradbook.hf import FusionLostError, FusionLostWarning
 from gradbook.hf.quantised import describe_four_bit
+from tiny_adapters import SEVEN, Watch, adapt, config, quantise, shake
 from tiny_models import VOCAB, assert_same, batch, error, step, tiny
 
 pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
 
-SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 BF16 = torch.bfloat16
-
-
-def config(target_modules=SEVEN, **settings):
-    return peft.LoraConfig(task_type="CAUSAL_LM", target_modules=target_modules, **settings)
-
-
-def adapt(model, *targets, **settings):
-    """With adapters that are not 0, as they are after some training."""
-    torch.manual_seed(0)
-    model = peft.get_peft_model(model, config(*targets, **settings))
-    return shake(model).train()
-
-
-def shake(model):
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:
-                parameter.copy_(0.05 * torch.randn(parameter.shape))
-    return model
-
-
-def quantise(model, device="cpu", dtype=torch.float32, **settings):
-    """As `from_pretrained(quantization_config=...)` does."""
-    for name, layer in list(model.named_modules()):
-        if type(layer) is torch.nn.Linear and name != "lm_head":
-            new = bnb.nn.Linear4bit(*layer.weight.shape[::-1], layer.bias is not None, dtype, **settings)
-            new.load_state_dict(layer.state_dict())
-            model.set_submodule(name, new)
-    model.is_loaded_in_4bit = True
-    return model.to(device)
 
 
 def pair(model):
@@ -62,21 +31,6 @@ def pair(model):
 
 def details(patch):
     return {(f.fused, f.detail) for f in patch.findings if f.kind == "adapter"}
-
-
-class Watch(TorchDispatchMode):
-    """The shapes of every result, and of each matmul's second operand."""
-
-    def __init__(self):
-        super().__init__()
-        self.results, self.matmuls = [], []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        self.results.append(tuple(getattr(result, "shape", ())))
-        if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
-            self.matmuls.append(args[-1].data_ptr())
-        return result
 
 
 @pytest.mark.parametrize(

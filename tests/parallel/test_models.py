@@ -111,6 +111,33 @@ def test_lora_trains_like_pefts_own(pair, layout):
     pair(adapters_train_alike, layout)
 
 
+def trains_alike_on_a_budget(mesh, layout, order):
+    model = tiny("llama", num_hidden_layers=3, tie_word_embeddings=False)
+    model.gradient_checkpointing_enable()
+    wanted, patch = train(copy.deepcopy(model)), gradbook.hf.patch(model, activation_bytes=27_000)
+    if order == "after":
+        patch.undo()
+    model = shard(model, mesh, layout)
+    if order != "before":
+        patch = gradbook.hf.patch(model, activation_bytes=27_000)
+    assert_same(train(model, mesh), wanted)
+    assert len(set(patch.memory.recomputed)) > 1 and patch.memory.kept <= 27_000, patch
+
+
+@pytest.mark.parametrize(
+    ("layout", "order"),
+    [
+        ("ddp", "after"),
+        ("layers", "before"),
+        ("layers", "after"),
+        ("layers", "both"),
+        ("every module", "before"),
+    ],
+)
+def test_a_budget_changes_no_gradient(pair, layout, order):
+    pair(trains_alike_on_a_budget, layout, order)
+
+
 def mixed_precision(mesh):
     model = tiny("llama", tie_word_embeddings=False)
     exact = train(copy.deepcopy(model))

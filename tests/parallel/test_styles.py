@@ -384,6 +384,7 @@ def plain_ops(mesh):
         gb.geglu: {"gate": x, "up": x},
         gb.situ_glu: {"gate": x, "up": x},
         gb.glu_linear: {"gate": x, "up": x, "weight": square, "bias": row},
+        gb.tiled_mlp: {"x": x, "gate_weight": square, "up_weight": square, "down_weight": square},
         gb.logsumexp: {"x": x},
         gb.cross_entropy: {"logits": x, "target": y} | weights,
         gb.linear_cross_entropy: head | {"target": y} | weights,

@@ -1,5 +1,6 @@
 """One line that makes a Hugging Face model, or its trainer, use gradbook's kernels."""
 
+from gradbook.hf.budget import MemoryPlan
 from gradbook.hf.logits import LogitsUnavailableError
 from gradbook.hf.own_loop import ModelHead, model_head
 from gradbook.hf.patching import patch
@@ -12,6 +13,7 @@ __all__ = [
     "FusionLostError",
     "FusionLostWarning",
     "LogitsUnavailableError",
+    "MemoryPlan",
     "ModelHead",
     "Patch",
     "model_head",

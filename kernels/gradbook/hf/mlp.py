@@ -1,6 +1,7 @@
 """Finds gated MLPs, and the gating step of mixture-of-experts layers."""
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,22 @@ class Wiring(NamedTuple):
     unit: Unit
 
 
+class _InTiles(threading.local):
+    mlp: nn.Module | None = None
+
+
+_in_tiles = _InTiles()
+
+
+def tiled(mlp: nn.Module, x: Tensor) -> Any:
+    """`mlp(x)`, a tile of tokens at a time. Backward then computes gate and up again."""
+    _in_tiles.mlp = mlp
+    try:
+        return mlp(x)
+    finally:
+        _in_tiles.mlp = None
+
+
 class FusedMLP(Override):
     """Fuses what follows the projections of x. A projection that cannot be described is called as it is."""
 
@@ -42,7 +59,8 @@ class FusedMLP(Override):
         children = module._modules
         adapter.adopt(children.values(), self.tally)
         layers = [children[name] for name in inputs]
-        if (y := projections.gated_mlp([*layers, children[down]], x, up_first, unit)) is not None:
+        in_tiles = not torch.compiler.is_compiling() and _in_tiles.mlp is module
+        if (y := projections.gated_mlp([*layers, children[down]], x, up_first, unit, in_tiles)) is not None:
             self.count(module)
             return y
         gate, up = project(layers, x) if len(layers) == 2 else (layers[0](x), None)
@@ -53,6 +71,13 @@ class FusedMLP(Override):
             return glu_then(children[down], gate, up, unit)
         self.lose("its projections give sharded tensors, or two dtypes")
         return children[down](definition(gate, up, *unit))  # the projections must not run twice
+
+    def tiled_width(self, module: Any) -> int:
+        """The features of gate and up together, if `tiled` would work. Otherwise 0."""
+        adapter.adopt(module._modules.values(), self.tally)
+        layers = [module._modules[name] for name in (*self.wiring.inputs, self.wiring.down)]
+        works = self.obstacle(module) is None and all(map(projections.is_described, layers))
+        return 2 * layers[-1].in_features if works else 0
 
     def describe(self, module: Any) -> str:
         inputs, _, down, unit = self.wiring

@@ -7,11 +7,15 @@ import torch
 from torch import nn
 
 import gradbook as gb
+from gradbook.backends import use_triton
 from gradbook.hf import probe
 from gradbook.hf.override import Arguments, Facts, Keywords, Override, Stock, Unfusable, sole_input
 from gradbook.hf.subclass import stock_class
 from gradbook.ops.autocast import is_autocasting
-from gradbook.plain import is_plain
+from gradbook.ops.binding import is_tracing
+from gradbook.ops.rebuilt import Source, remember
+from gradbook.ops.rms_norm import Settings
+from gradbook.plain import has_hooks, is_plain
 
 
 class Variant(NamedTuple):
@@ -49,8 +53,11 @@ class FusedNorm(Override):
 
     def run(self, module: nn.Module, x: torch.Tensor) -> torch.Tensor:
         self.count(module)
-        eps, offset, rounds, _ = self.variant
-        return gb.rms_norm(x, weight_of(module), eps, weight_offset=offset, round_before_weight=rounds)
+        (eps, offset, rounds, _), weight = self.variant, weight_of(module)
+        y = gb.rms_norm(x, weight, eps, weight_offset=offset, round_before_weight=rounds)
+        if not is_tracing() and not has_hooks(module):  # FSDP's hooks would free the weight
+            remember(y, Source(x, weight, Settings(use_triton(x), eps, offset, rounds)))
+        return y
 
     def describe(self, module: Any) -> str:
         eps, offset, rounds, _ = self.variant

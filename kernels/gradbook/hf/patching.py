@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from gradbook.hf import hub, probe
 from gradbook.hf import mlp as mlps
 from gradbook.hf import norm as norms
 from gradbook.hf import rope as ropes
+from gradbook.hf.decoder import Decoder
 from gradbook.hf.head import FusedHead
 from gradbook.hf.head_probe import find_head
 from gradbook.hf.override import REPLACED, Override, Unfusable
@@ -41,6 +43,8 @@ class Settings(NamedTuple):
     head_options: Mapping[str, Any] | None = None
     strict: bool = False
     adapter: bool = True
+    activation_bytes: float | str | None = None
+    offload: bool = False
 
     def check(self, op: str) -> None:
         for name, default in self._field_defaults.items():
@@ -48,11 +52,25 @@ class Settings(NamedTuple):
                 check_flag(op, name, getattr(self, name))
         for name in self.head_options or {}:
             check_choice(op, "a key of head_options", name, _HEAD_OPTIONS)
+        limit = self.activation_bytes
+        problem = f'{op}: activation_bytes is {limit!r}, but must be a number of bytes, "auto" or None'
+        if isinstance(limit, bool) or not isinstance(limit, numbers.Real | str | None):
+            raise TypeError(problem)
+        if limit not in (None, "auto") and (isinstance(limit, str) or not limit >= 0):  # type: ignore[operator]
+            raise ValueError(problem)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.activation_bytes is not None or self.offload
 
     @property
     def switches(self) -> dict[str, bool]:
         layers = {"norm": self.norm, "rope": self.rope, "mlp": self.mlp, "experts": self.mlp}
-        return layers | {"adapter": self.adapter, "head": self.head}
+        return (
+            layers
+            | {"adapter": self.adapter, "head": self.head}
+            | ({"memory": True} if self.has_budget else {})
+        )
 
 
 def patch(
@@ -67,6 +85,8 @@ def patch(
     fuse_compiled: bool = False,
     head_options: Mapping[str, Any] | None = None,
     strict: bool = False,
+    activation_bytes: float | str | None = None,
+    offload: bool = False,
 ) -> Patch:
     """Make one model run gradbook's kernels, wherever a probe shows that they compute the same thing.
 
@@ -87,13 +107,18 @@ def patch(
         head_options: `workspace_bytes`, `accumulate_fp32` or `skip_ignored`, for `linear_cross_entropy`.
         strict: Raise `FusionLostError` whenever a fused layer has to run the model's own code. By default
             each cause gives one `FusionLostWarning`.
+        activation_bytes: The most that the decoder may keep between forward and backward, or `"auto"` for
+            what the card has room for. It takes the place of the model's own checkpointing setting, and
+            recomputes only what it must. A training step raises `ValueError` if the number is too small.
+        offload: Keep the layers' inputs in pinned host memory, where they do not count against the budget.
 
     Returns:
         The record of what was fused, what was not, and why.
 
     Raises:
         TypeError: if `model` is not a module, or a switch is not True or False.
-        ValueError: for an unknown key in `head_options`.
+        ValueError: for an unknown key in `head_options`, a bad `activation_bytes`, or a budget for a model
+            that has no decoder layers.
 
     Examples:
         >>> import gradbook.hf
@@ -106,6 +131,7 @@ def patch(
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch: model is of type {type(model).__name__}, but must be a torch.nn.Module")
     settings = Settings(norm, rope, mlp, head, fuse_evaluation, fuse_compiled, head_options, strict, adapter)
+    settings = settings._replace(activation_bytes=activation_bytes, offload=offload)
     settings.check("patch")
     record = new_record(model, settings)
     fuse(record, model, settings)
@@ -127,6 +153,7 @@ def fuse(
     record: Patch, model: nn.Module, settings: Settings, prefix: str = "", seam: Seam | None = None
 ) -> None:
     """Patch `model`, and add its layers to `record`."""
+    decoder = Decoder(model) if settings.has_budget and not prefix else None  # a teacher has no backward
     strip(model)
     vars(model)["_replicate_for_data_parallel"] = _refuse_data_parallel
     record._models[prefix] = model
@@ -137,8 +164,12 @@ def fuse(
         outcomes = [
             (kind, name, module, _attempt(kind, module, make, probed[type(module)]), expected)
             for kind, name, module, make, expected in _candidates(model, fuse_head)
-            if settings.switches[kind]
+            if settings.switches[kind] and not (decoder and module in decoder.layers)
         ]
+    if decoder is not None:
+        fused = {module for _, _, module, outcome, _ in outcomes if isinstance(outcome, Override)}
+        layers = decoder.overrides(settings.activation_bytes, settings.offload, fused)
+        outcomes += [("memory", name, m, layers[m], True) for name, m in model.named_modules() if m in layers]
     for kind, name, module, outcome, expected in outcomes:
         if isinstance(outcome, FusedHead):
             outcome.seam = seam

@@ -11,13 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import gradbook as gb
 from gradbook.hf.hub import has_foreign_forward
 from gradbook.hf.override import REPLACED
 from gradbook.hf.quantised import describe_four_bit, is_four_bit
 from gradbook.hf.subclass import override_of
 from gradbook.ops.adapted import Adapter, Projection, adapted, joined
+from gradbook.ops.adapted_tiles import adapted_tiles
 from gradbook.ops.autocast import is_autocasting, product_dtype
 from gradbook.ops.binding import _is_checkpointing_selectively, is_tracing
+from gradbook.ops.tiled_mlp import default_tile
 from gradbook.plain import _LINEAR_FORWARD, Unit, has_hooks, is_plain
 from gradbook_reference.four_bit import FourBit
 
@@ -176,9 +179,10 @@ def shared(modules: Sequence[Any], x: Any) -> list[Tensor] | None:
     return run(modules, layers, dtype, x)
 
 
-def gated_mlp(modules: Sequence[Any], x: Any, up_first: bool, unit: Unit) -> Tensor | None:
+def gated_mlp(modules: Sequence[Any], x: Any, up_first: bool, unit: Unit, in_tiles: bool) -> Tensor | None:
     """A whole MLP, from the projections of x and then the last. None as for `shared`."""
-    if (layers := _together(modules, x)) is None:
+    layers: Any = list(map(describe, modules)) if in_tiles else _together(modules, x)
+    if layers is None or any(isinstance(layer, str) for layer in layers):
         return None
     *inputs, down = layers
     dtype, width = matmul_dtype(inputs, x), down.weight.shape[1]
@@ -186,8 +190,14 @@ def gated_mlp(modules: Sequence[Any], x: Any, up_first: bool, unit: Unit) -> Ten
     if dtype is None or not fits or dtype != matmul_dtype([down], x, width):
         return None
     _count(modules, layers)
-    gate, up = (*adapted(inputs, dtype, x), None)[:2]
-    (y,) = adapted([down], dtype, *((up, gate) if up_first else (gate, up)), unit)  # type: ignore[arg-type]
+    if not in_tiles:
+        gate, up = (*adapted(inputs, dtype, x), None)[:2]
+        (y,) = adapted([down], dtype, *((up, gate) if up_first else (gate, up)), unit)  # type: ignore[arg-type]
+    elif any(p.adapters or p.bias is not None or isinstance(p.weight, FourBit) for p in layers):
+        y = adapted_tiles(layers, dtype, x, up_first, unit, default_tile(x))
+    else:
+        weights: list[Any] = [layer.weight for layer in inputs[:: -1 if up_first else 1]] + [None]
+        y = gb.tiled_mlp(x, weights[0], weights[1], down.weight, **unit._asdict())
     widens = isinstance(down.weight, FourBit) and any(isinstance(layer.weight, FourBit) for layer in inputs)
     return y.to(x.dtype) if widens else y
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from gradbook.hf import adapter
+from gradbook.hf.budget import MemoryPlan
 from gradbook.hf.override import Override
 from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import Tally
@@ -17,7 +18,7 @@ class Finding(NamedTuple):
     """The state of one layer.
 
     Attributes:
-        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`.
+        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"`, `"head"` or `"memory"`.
         name: The layer's name in the model when it was patched.
         fused: Whether it runs a gradbook op. Once the model has run, that is what its latest call did.
         detail: The op, or the reason why not.
@@ -44,6 +45,12 @@ class Patch:
     def calls(self) -> Counter[str]:
         """The fused calls since patching, by kind. A layer that a checkpoint runs again counts again."""
         return self._tally.calls
+
+    @property
+    def memory(self) -> MemoryPlan | None:
+        """What the latest training step kept and recomputed, under `activation_bytes` or `offload`."""
+        layers: list[Any] = [outcome for kind, _, outcome in self._layers if kind == "memory"]
+        return layers[0].budget.latest if layers else None
 
     @property
     def findings(self) -> list[Finding]:
@@ -88,8 +95,13 @@ class Patch:
                 lines.append(f"  {kind:<8}{'not fused':<11}{'none found' if on else 'switched off'}")
         if self.calls:
             kinds = dict.fromkeys([*(kind for kind, *_ in groups), *self.calls])
+            kinds.pop("memory", None)
             counts = [f"{kind} {self.calls[kind]:,}" for kind in self._switches if kind in kinds]
             lines.append(f"  {'fused calls':<19}{', '.join(counts)}")
+        if (memory := self.memory) is not None:
+            sizes = {"kept": memory.kept, "budget": memory.budget, "offloaded": memory.offloaded or None}
+            sizes_shown = [f"{name} {size:,}" for name, size in sizes.items() if size is not None]
+            lines.append(f"  {'activation bytes':<19}{', '.join(sizes_shown)}")
         return "\n".join(lines)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

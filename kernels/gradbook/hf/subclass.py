@@ -27,7 +27,7 @@ def override_of(module: Any) -> Any:
 def attach(module: nn.Module, override: "Override") -> None:
     """Make `module` hand its method to `override`."""
     kind: type = type(module)
-    if not is_ours(getattr(kind, override.method)):
+    if not is_ours(inspect.unwrap(getattr(kind, override.method))):
         module.__class__ = _subclass(kind, override.method)
     module.__dict__[_KEY] = override
 
@@ -89,10 +89,28 @@ def _subclass(base: Any, name: str) -> Any:
         if (override := self.__dict__.get(_KEY)) is not None:
             override.loaded(self)
 
-    members = {"__call__": call, "train": train, "__reduce_ex__": reduce, "__setstate__": setstate}
-    members[name] = _described_as(getattr(base, name), method)
+    members: dict[str, Any] = {
+        "__call__": call,
+        "train": train,
+        "__reduce_ex__": reduce,
+        "__setstate__": setstate,
+    }
+    if any(kind.__name__ == "GradientCheckpointingLayer" for kind in base.__mro__):
+        members["gradient_checkpointing"] = property(_checkpoints_itself, _set_checkpointing)
     subclass = subclass_named_like(base, {**members, "_gradbook_base": base, "_gradbook_method": method})
+    setattr(subclass, name, _described_as(getattr(base, name), method))  # `__init_subclass__` would wrap it
     return subclass
+
+
+def _checkpoints_itself(layer: Any) -> bool:
+    """A budget takes the place of a layer's own setting, which stays in its `__dict__` for `undo`."""
+    own = layer.__dict__
+    has_budget = getattr(own.get(_KEY), "kind", None) == "memory" and "forward" not in own
+    return own.get("gradient_checkpointing", False) and not has_budget
+
+
+def _set_checkpointing(layer: Any, value: bool) -> None:
+    layer.__dict__["gradient_checkpointing"] = value
 
 
 def _empty(base: type, name: str) -> Any:

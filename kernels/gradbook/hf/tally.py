@@ -67,6 +67,13 @@ def note_compiled(key: str, kind: str) -> bool:
     return True
 
 
+@torch.compiler.assume_constant_result
+def report_compiled(key: str, kind: str, reason: str) -> bool:
+    """`note_compiled`, for a kind of layer that loses something by it."""
+    _tallies[key].report_loss(kind, reason)
+    return note_compiled(key, kind)
+
+
 @torch.library.custom_op("gradbook::count_head", mutates_args=())
 def count_head(loss: Tensor, key: str) -> Tensor:
     """`loss`, after one more call is counted. Counting in traced Python would compile again at every step."""

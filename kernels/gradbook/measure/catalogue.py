@@ -26,6 +26,7 @@ from gradbook_reference import (
     rope,
     soft_targets,
     sparse,
+    tiled_mlp,
     token_stats,
 )
 
@@ -191,6 +192,15 @@ def _layers() -> list[Op]:
             gb.glu_linear,
             _projected(unit("swiglu")),
             _projected(eager.swiglu),
+            has_matmuls=True,
+        ),
+        Op(
+            "tiled_mlp",
+            ("x", "widening", "widening", "down"),
+            gb.tiled_mlp,
+            tiled_mlp.definition,
+            eager.mlp,
+            Benchmark(None, ("x",), [(32768, 4096, 14336)]),
             has_matmuls=True,
         ),
         Op(

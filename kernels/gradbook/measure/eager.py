@@ -45,6 +45,10 @@ def situ_glu(packed: Tensor) -> Tensor:
     return (4 * torch.tanh(gate / 4) * torch.sigmoid(gate) * (25 * torch.tanh(up / 25))).to(packed.dtype)
 
 
+def mlp(x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    return F.linear(swiglu(F.linear(x, w_gate), F.linear(x, w_up)), w_down)
+
+
 def lora_linear(x: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float = 2.0) -> Tensor:
     return F.linear(x, weight) + F.linear(F.linear(x, a), b) * scale
 

@@ -40,6 +40,7 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         "gain": (s.hidden,),
         "head_gain": (s.head_dim,),
         "down": (s.hidden, s.intermediate),
+        "widening": (s.intermediate, s.hidden),
         "square": (s.hidden, s.hidden),
         "lora_a": (RANK, s.hidden),
         "lora_b": (s.hidden, RANK),
@@ -56,6 +57,6 @@ def draw(kind: str, size: Size, dtype: torch.dtype = torch.float32, scale: float
         return torch.rand(shape, dtype=dtype)
     if kind == "soft_target":
         return torch.rand(shape, dtype=dtype).mul_(2 / size.vocab)
-    if kind in ("weight", "down", "teacher_weight", "square", "lora_a", "lora_b"):
+    if kind in ("weight", "down", "widening", "teacher_weight", "square", "lora_a", "lora_b"):
         scale *= shape[1] ** -0.5
     return torch.randn(shape, dtype=dtype).mul_(scale).requires_grad_(not kind.startswith("teacher"))

@@ -16,6 +16,7 @@ from gradbook.backends import implementation, use_triton
 from gradbook.ops.autocast import no_autocast
 from gradbook.ops.binding import _as_stored, _FirstDerivative, _has_saved_tensor_hooks
 from gradbook.ops.lora_linear import as_adapter
+from gradbook.ops.rebuilt import Source, rebuild, source_of
 from gradbook_reference.dropout import draw_seeds
 from gradbook_reference.four_bit import FourBit
 from gradbook_reference.lora import Masks, Unit, operand_dtype
@@ -140,12 +141,14 @@ class _Adapted(torch.autograd.Function):
     """The last inputs are each layer's weight, bias and b."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, x: Tensor, up: Any, a: Any, *tensors: Any) -> Any:
+    def forward(ctx: Any, how: tuple[_Call, Source], x: Tensor, up: Any, a: Any, *tensors: Any) -> Any:
+        call, source = how
         ctx.set_materialize_grads(False)
-        ctx.call, ctx.shape, needs = call, x.shape, ctx.needs_input_grad
+        ctx.call, ctx.norm, ctx.shape, needs = call, source.settings, x.shape, ctx.needs_input_grad
         rows, operand, s = call.shrink(as_rows(x), up if up is None else as_rows(up), a)
         keeps_x = call.unit is not None or needs[3] or any(needs[4::3])
-        ctx.save_for_backward(x if keeps_x else None, up, operand, s, *tensors[::3], *tensors[2::3])
+        kept = source[:2] if keeps_x else (None, None)
+        ctx.save_for_backward(*kept, up, operand, s, *tensors[::3], *tensors[2::3])
         outputs = tuple([x.new_empty((*ctx.shape[:-1], width)) for width in call.widths])
         # A checkpoint's recomputation stops once its last tensor is saved, which is after this returns.
         if _has_saved_tensor_hooks():
@@ -156,14 +159,11 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        call, shape, saved, given = (
-            ctx.call,
-            ctx.shape,
-            ctx.saved_tensors,
-            [dy for dy in grads if dy is not None],
-        )
+        call, shape, given = ctx.call, ctx.shape, [dy for dy in grads if dy is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
+        x, gain, *saved = ctx.saved_tensors
+        saved.insert(0, rebuild(x, gain, ctx.norm, call.dtype))
         dys = [
             given[0].new_zeros(shape[:-1].numel(), width) if dy is None else as_rows(dy)
             for dy, width in zip(_as_stored(grads), call.widths, strict=True)
@@ -191,15 +191,15 @@ def joined(adapters: Sequence[Adapter]) -> tuple[Tensor, float]:
     return torch.cat([adapter.b * adapter.scale for adapter in adapters], 1), 1.0
 
 
-def adapted(
-    layers: Sequence[Projection], dtype: torch.dtype, x: Tensor, up: Tensor | None = None, unit: Any = None
-) -> Sequence[Tensor]:
-    """Each layer's output for `x`; or, given a `unit`, for its output with `x` as the gate.
-
-    The matmuls and the results have that `dtype`. Nothing is checked: the layers fit the input.
-    """
-    fused, is_half, tensors = use_triton(x), dtype == torch.float16, []
-    call, stack = _Call(fused, dtype, unit), [adapter for layer in layers for adapter in layer.adapters]
+def prepare(
+    layers: Sequence[Projection], dtype: torch.dtype, x: Tensor, unit: Any = None
+) -> tuple[_Call, list[Any]]:
+    """A call of those layers, and its tensors: the stacked a, then each layer's weight, bias and b."""
+    is_half, tensors = dtype == torch.float16, []
+    call, stack = (
+        _Call(use_triton(x), dtype, unit),
+        [adapter for layer in layers for adapter in layer.adapters],
+    )
     for i, (weight, bias, adapters, _) in enumerate(layers):
         b, quantised = None, weight if isinstance(weight, FourBit) else None
         if adapters:
@@ -213,9 +213,20 @@ def adapted(
     a = None if not stack else stack[0].a if len(stack) == 1 else torch.cat([adapter.a for adapter in stack])
     if any(ps := tuple(adapter.dropout for adapter in stack)):
         call.masks = Masks(tuple(adapter.a.shape[0] for adapter in stack), ps, draw_seeds(len(stack), x))
-    inputs = _cast(x, dtype), _cast(up, dtype), as_adapter(a) if is_half and a is not None else a, *tensors
-    with nullcontext() if fused else no_autocast(x):  # the twins' operands have autocast's dtype already
-        outputs = _Adapted.apply(call, *inputs)
+    return call, [as_adapter(a) if is_half and a is not None else a, *tensors]
+
+
+def adapted(
+    layers: Sequence[Projection], dtype: torch.dtype, x: Tensor, up: Tensor | None = None, unit: Any = None
+) -> Sequence[Tensor]:
+    """Each layer's output for `x`; or, given a `unit`, for its output with `x` as the gate.
+
+    The matmuls and the results have that `dtype`. Nothing is checked: the layers fit the input.
+    """
+    (call, (a, *tensors)), operand = prepare(layers, dtype, x, unit), _cast(x, dtype)
+    source = source_of(x, operand) if unit is None else Source(operand)
+    with nullcontext() if use_triton(x) else no_autocast(x):  # the twins' operands have autocast's dtype
+        outputs = _Adapted.apply((call, source), operand, _cast(up, dtype), a, *tensors)
         if call.unfinished is not None:
             with torch.no_grad():
                 call.fill(outputs, call.unfinished[0], call.unfinished[1], tensors)

@@ -217,8 +217,19 @@ def _is_checkpointing_selectively() -> bool:
     )
 
 
+def top_hooks() -> Any:
+    """The pack and unpack hooks that a tensor saved now would get, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def _has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return top_hooks() is not None
+
+
+def is_checkpointing() -> bool:
+    """Whether this is the forward pass or the recomputation of a non-reentrant `torch.utils.checkpoint`."""
+    hooks = top_hooks()
+    return hooks is not None and getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint"
 
 
 def graph_is_retained() -> bool:

@@ -1,0 +1,184 @@
+"""The suite `memory`: a whole step's time against its peak memory, with budgets and with offloading."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from gradbook.bench import peers, train
+from gradbook.bench.adapters import Tuning
+from gradbook.bench.job import Settings, release_memory
+from gradbook.bench.recipes import LARGE, SMALL, Recipe
+from gradbook.measure import timing
+from gradbook.measure.results import Row
+
+METHOD = (
+    "Forward, backward and fused AdamW on a randomly initialised model, as in the suite `adapters`. full is "
+    "Llama 3.2 1B in bf16; mixed has float32 weights under autocast, with checkpointing. full-Ngib has that "
+    "activation_bytes, and `kept` is the growth of the allocated memory over the decoder's forward, less its "
+    "output. full-0.N has that activation_memory_budget of torch.compile's. In lora-8b the peers checkpoint, "
+    'and gradbook has activation_bytes="auto". long-8b is LoRA with checkpointing. longest-8b is QLoRA with '
+    "checkpointing and offload, and the allocator capped at 15 GiB. The first loss and gradient are checked "
+    "against the stock model's, except in longest-8b, where the stock model does not fit."
+)
+GIB = 2**30
+
+
+class Case(NamedTuple):
+    """`weights` is their dtype if they are all trained, and `stock` the case whose `eager` checks this one."""
+
+    recipe: Recipe
+    candidates: tuple[str, ...] = ("gradbook",)
+    stock: str | None = "full"
+    weights: torch.dtype | None = torch.bfloat16
+    activation_bytes: Any = None
+    offload: bool = False
+    compiler_budget: float = 1.0
+    keeps_norms: bool = False
+    cap: int | None = None
+    steps: int = 6
+
+
+_ALL = ("eager", "liger", "compile", "gradbook")
+_FULL, _LONG = Recipe(SMALL, 8, rank=0), Recipe(LARGE, 1, 16384, checkpointing=True)
+_CHECKPOINTED = _FULL._replace(checkpointing=True)
+BUDGETS = {f"full-{gib:g}gib": Case(_FULL, activation_bytes=int(gib * GIB)) for gib in (10, 7, 4, 1.5)}
+COMPILED = {
+    "full": Case(_FULL, _ALL, steps=10),
+    **{f"full-{share}": Case(_FULL, ("compile",), compiler_budget=share) for share in (0.7, 0.3)},
+    "full-checkpointed": Case(_CHECKPOINTED, ("compile", "gradbook")),
+}
+CASES = {
+    "full": COMPILED["full"],
+    "full-norms-kept": Case(_FULL, keeps_norms=True, steps=10),
+    **BUDGETS,
+    **COMPILED,
+    "mixed": Case(_CHECKPOINTED, _ALL, "mixed", torch.float32),
+    "lora-8b": Case(Recipe(LARGE, 2, checkpointing=True), _ALL, "lora-8b", None, "auto", steps=5),
+    "long-8b": Case(_LONG, ("eager", "gradbook"), "long-8b", None, steps=2),
+    "long-8b-offloaded": Case(_LONG, stock="long-8b", weights=None, offload=True, steps=2),
+    "longest-8b": Case(
+        _LONG._replace(length=65536, four_bit=True),
+        stock=None,
+        weights=None,
+        offload=True,
+        cap=15 * GIB,
+        steps=1,
+    ),
+}
+
+
+@dataclass
+class Budgeted(Tuning):
+    """A `Tuning` with the settings of its case."""
+
+    suite = "memory"
+
+    @property
+    def case(self) -> Case:
+        return CASES[self.name]
+
+    @property
+    def needs_own_process(self) -> bool:
+        """torch.compile would reuse a graph that it built under another budget."""
+        return super().needs_own_process or (self.candidate == "compile" and not self.settings.tiny)
+
+    def _autocast(self) -> Any:
+        return nullcontext() if self.case.weights == torch.bfloat16 else super()._autocast()
+
+    def _strictly(self) -> Any:
+        (stack := ExitStack()).enter_context(super()._strictly())
+        if self.candidate == "compile":
+            config = peers.load("torch._functorch.config")
+            stack.enter_context(config.patch(activation_memory_budget=self.case.compiler_budget))
+        return stack
+
+    def _build(self, recipe: Recipe) -> tuple[Any, Any]:
+        (model, patch), case = super()._build(recipe), self.case
+        if case.weights is not None:
+            for parameter in model.parameters():
+                parameter.requires_grad_().data = parameter.data.to(case.weights)
+        if patch is not None and (case.activation_bytes or case.offload):
+            keywords = {"activation_bytes": case.activation_bytes, "offload": case.offload}
+            patch = peers.load("gradbook.hf").patch(model, strict=True, **keywords)
+        for name, module in model.named_modules() if case.keeps_norms else ():
+            if name.endswith("layernorm"):
+                module.register_forward_pre_hook(lambda *_: None)  # a hooked norm's output is not rebuilt
+        return model, patch
+
+    def _steps(self, row: Row) -> Row:
+        (model, patch), device = self._build(self.recipe), self.settings.device
+        with ExitStack() as stack:
+            if self.case.cap is not None and device == "cuda":
+                release_memory(device)
+                stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+                torch.cuda.set_per_process_memory_fraction(self.case.cap / torch.cuda.mem_get_info()[1])
+            return self._time(row, model, patch)
+
+    def _time(self, row: Row, model: Any, patch: Any) -> Row:
+        device, ids, layer = (
+            self.settings.device,
+            self._ids.to(self.settings.device),
+            model.get_decoder().layers[0],
+        )
+        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
+
+        def update() -> None:
+            optimizer.step()
+            optimizer.zero_grad()
+
+        def step() -> None:
+            self._loss(model, ids).backward()
+            update()
+
+        (loss := self._loss(model, ids)).backward()
+        metrics = {"loss": loss.item()}
+        if self.case.stock is not None:
+            probed = next(p for p in (layer.input_layernorm.weight, *layer.parameters()) if p.requires_grad)
+            metrics |= zip(train._PROBES, probed.grad.flatten()[: len(train._PROBES)].tolist(), strict=True)
+        del loss
+        if patch is not None:
+            train._require_fused(patch.findings)
+        update()
+        if self.case.steps > 2:  # beside a step of seconds, the allocator's growth takes no time
+            step()
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        summary = timing.summarise(timing.back_to_back_ms(step, device, self.case.steps))
+        metrics["tokens_per_s"] = ids.numel() / summary.ms * 1e3
+        if device == "cuda":
+            metrics["peak_gib"] = torch.cuda.max_memory_allocated() / GIB
+        if device == "cuda" and self.name in BUDGETS:
+            before, hidden = (
+                torch.cuda.memory_allocated(),
+                model.get_decoder()(input_ids=ids).last_hidden_state,
+            )
+            kept = torch.cuda.memory_allocated() - before - hidden.nbytes
+            metrics |= {"kept_gib": kept / GIB, "share_of_budget": kept / self.case.activation_bytes}
+        return replace(row, **summary._asdict(), metrics=metrics)
+
+
+def memory(settings: Settings) -> Iterator[Budgeted]:
+    """The stock model runs whenever a case that is checked against it does."""
+    jobs = [
+        Budgeted(name, case.recipe.shrunk() if settings.tiny else case.recipe, candidate, settings)
+        for name, case in CASES.items()
+        for candidate in case.candidates
+    ]
+    wanted = [job for job in jobs if settings.wants(job.name, job.shape, job.candidate)]
+    stock = {(job.case.stock, "eager") for job in wanted}
+    yield from (job for job in jobs if job in wanted or job.names[0] in stock)
+
+
+def checked(rows: list[Row]) -> list[Row]:
+    """`train.checked`, with each row beside the stock model of its case."""
+
+    def check(row: Row) -> Row:
+        if (name := CASES[row.case].stock) is None:
+            return row
+        stock = [replace(r, case=row.case) for r in rows if (r.case, r.candidate) == (name, "eager")]
+        return train.checked([row, *stock])[0]
+
+    return [check(row) for row in rows]

@@ -1,0 +1,159 @@
+"""Holds a forward pass to its budget: counts what each layer saved, and drops what the planner says."""
+
+import math
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradbook.hf import free_memory
+from gradbook.hf.held import Held, Offloaded
+from gradbook.hf.recompute import Recording
+from gradbook_reference.budget import KEEP, LAYER, LEVELS, MLP, Cost, ends_bytes, plan
+
+
+class MemoryPlan(NamedTuple):
+    """What the latest training step did.
+
+    Attributes:
+        recomputed: For each layer, `"nothing"`, `"mlp"` or `"layer"`.
+        kept: The bytes that the decoder kept on its device between forward and backward.
+        budget: The bound on them, which `"auto"` works out at each step. None if there was none.
+        least: The smallest budget that this batch could have had.
+        offloaded: The bytes that waited in host memory.
+    """
+
+    recomputed: tuple[str, ...]
+    kept: int
+    budget: int | None
+    least: int
+    offloaded: int
+
+
+class Budget:
+    """What the layers of one decoder share. It refers to the model weakly, so that `del` frees that.
+
+    Attributes:
+        uncounted: How many modules outside the layers save hidden states, such as an unfused final norm.
+            Each is allowed three float32 copies.
+    """
+
+    def __init__(self, model: nn.Module, layers: int, limit: Any, offload: bool, uncounted: int) -> None:
+        self.model, self.layers = weakref.ref(model), layers
+        self.limit, self.offload, self.uncounted = limit, offload, uncounted
+        self.latest: MemoryPlan | None = None
+        self.on_gpu = True
+        self._rooms: dict[Any, int] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"model": self.model(), "_rooms": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, model=weakref.ref(state["model"] or nn.Module()))
+
+    def room(self, x: Tensor) -> float:
+        """The budget of a step on `x`. A CUDA graph captures the plan of the last eager step of its shape."""
+        if self.limit != "auto":
+            return math.inf if self.limit is None else self.limit
+        if not x.is_cuda:
+            return math.inf
+        if (key := (x.shape, x.dtype)) not in self._rooms or not torch.cuda.is_current_stream_capturing():
+            self._rooms[key] = free_memory.room(self.model() or nn.Module(), x)
+        return self._rooms[key]
+
+
+class Pass:
+    """One forward pass through the decoder. It keeps no tensor alive, so a failed step leaves nothing behind.
+
+    Tensors are dropped only while the layers so far exceed the budget. Which to drop is planned for the
+    whole decoder, with the layers to come taken to be like the latest.
+    """
+
+    def __init__(self, budget: Budget, x: Tensor) -> None:
+        self.budget, self.index, self.shape = budget, -1, tuple(x.shape[:-1])
+        self._room, self._workspace, self._offloaded = budget.room(x), 0, 0
+        self._fixed = ends_bytes(x.shape[:-1].numel(), x.nbytes) + budget.uncounted * 12 * x.numel()
+        self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._recordings: list[weakref.ref[Recording]] = []
+        self._costs: list[Cost] = []  # of the choices that are left
+        self._levels: list[int] = []
+        self._latest: Cost | None = None
+        self._last_offloaded: Any = lambda: None
+        budget.on_gpu = x.is_cuda
+
+    @property
+    def _spare(self) -> float:
+        """The budget for the layers' own tensors."""
+        return self._room - self._workspace - self._fixed
+
+    def _plan(self, like: Cost) -> list[int]:
+        return plan(self._costs + [like] * (self.budget.layers - len(self._costs)), self._spare)
+
+    def drops_next_mlp(self, x: Tensor, mlp_bytes: int) -> bool:
+        """Whether the layer that is about to run will have to recompute its MLP."""
+        like = self._latest or Cost((x.nbytes + mlp_bytes, x.nbytes, x.nbytes), (0, 1, 1))
+        return self._plan(like)[len(self._costs)] >= MLP
+
+    def hold(self, x: Tensor) -> Held:
+        """A layer's input. The last is needed again at once, and autograd keeps a leaf on the device."""
+        stays = self.index == self.budget.layers - 1 or x.is_leaf
+        if not (self.budget.offload and x.is_cuda and type(x) is Tensor) or stays:
+            return Held(x)
+        self._last_offloaded = weakref.ref(held := Offloaded(x, self._last_offloaded()))
+        self._offloaded += x.nbytes
+        return held
+
+    def share(self, tensors: list[Tensor]) -> None:
+        """Count a layer's other arguments, such as the mask and the rotary tables, once for all layers."""
+        for storage in {x.untyped_storage() for x in tensors if x.layout == torch.strided}:
+            if storage not in self._shared:
+                self._shared.add(storage)
+                self._fixed += storage.nbytes()
+
+    def count(self, recording: Recording) -> list[int]:
+        """The bytes that the layer keeps at each level."""
+        found = [{held.storage() for held in recording.held_at(level)} - {None} for level in LEVELS]
+        sizes = {storage: storage.nbytes() for storage in found[KEEP] if storage not in self._shared}
+        return [sum(sizes.get(storage, 0) for storage in storages) for storages in found]
+
+    def add(self, recording: Recording, cost: Cost, level: int, workspace: int) -> None:
+        """A layer has run, and is at `level` at best. Its backward will take `workspace` more bytes."""
+        self._recordings.append(weakref.ref(recording))
+        self._costs.append(cost)
+        self._levels.append(KEEP)
+        self._latest = cost
+        self._drop(-1, level)
+        if self.budget.limit == "auto":
+            self._workspace = max(self._workspace, workspace)
+        if (excess := self._total(KEEP) - self._spare) > 0:
+            for i, wanted in enumerate(self._plan(cost)[: len(self._costs)]):
+                if excess > 0:
+                    excess -= self._drop(i, wanted)
+
+    def _total(self, level: int) -> int:
+        return sum(cost.kept[level] for cost in self._costs)
+
+    def _drop(self, i: int, level: int) -> int:
+        """Returns the bytes freed."""
+        if level <= self._levels[i]:
+            return 0
+        if (recording := self._recordings[i]()) is not None:
+            recording.drop(level)
+        before, self._costs[i], self._levels[i] = self._costs[i], self._costs[i].from_level(level), level
+        return before.kept[KEEP] - before.kept[level]
+
+    def finish(self) -> None:
+        """The last layer has run. Only now is the least budget known exactly."""
+        least, limit = self._fixed + self._total(LAYER), self._room - self._workspace
+        if least > limit and self.budget.limit != "auto":
+            raise ValueError(
+                f"gradbook.hf.patch: activation_bytes is too small for a batch of shape {self.shape}: with "
+                f"every layer recomputed, it must be at least {least}"
+            )
+        for reference in self._recordings:
+            if (recording := reference()) is not None:
+                recording.settle()
+        names = tuple(("nothing", "mlp", "layer")[level] for level in self._levels)
+        bound = None if limit == math.inf else max(int(limit), 0)
+        self.budget.latest = MemoryPlan(names, self._fixed + self._total(KEEP), bound, least, self._offloaded)

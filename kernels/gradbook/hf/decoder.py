@@ -1,0 +1,51 @@
+"""Finds a model's decoder layers, and gives them one budget."""
+
+from collections.abc import Container
+from typing import Any
+
+from torch import nn
+
+from gradbook.hf import free_memory
+from gradbook.hf.budget import Budget
+from gradbook.hf.layer import BudgetedLayer
+
+
+def _is_a(module: nn.Module, name: str) -> bool:
+    return any(kind.__name__ == name for kind in type(module).__mro__)
+
+
+class Decoder:
+    """The transformers model inside any wrappers, its decoder, and that decoder's layers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = next(
+            (module for module in model.modules() if _is_a(module, "PreTrainedModel")), model
+        )
+        for self.body in (self.model.get_decoder() if hasattr(self.model, "get_decoder") else model, model):
+            found = [module for module in self.body.modules() if _is_a(module, "GradientCheckpointingLayer")]
+            inner = {module for layer in found for module in layer.modules() if module is not layer}
+            self.layers = [layer for layer in found if layer not in inner]
+            if self.layers:
+                return
+        raise ValueError(
+            "patch: activation_bytes and offload need the layers that transformers can checkpoint, and "
+            f"{type(model).__name__} has none"
+        )
+
+    def overrides(
+        self, limit: Any, offload: bool, fused: Container[nn.Module]
+    ) -> dict[nn.Module, BudgetedLayer]:
+        """An override for each layer. `fused` holds the model's fused modules."""
+        if limit == "auto":
+            free_memory.stepped_optimizers()
+        uncounted = sum(child not in fused and self._saves(child) for child in self.body.children())
+        budget = Budget(self.model, len(self.layers), limit, offload, uncounted)
+        return {layer: BudgetedLayer(layer, budget, i) for i, layer in enumerate(self.layers)}
+
+    def _saves(self, child: nn.Module) -> bool:
+        """Whether that child of the decoder may save hidden states, outside any layer."""
+        if isinstance(child, nn.Dropout):
+            return child.p > 0
+        if any(isinstance(module, nn.Embedding) or module in self.layers for module in child.modules()):
+            return False
+        return next(child.parameters(), None) is not None or "norm" in type(child).__name__.lower()
