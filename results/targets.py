@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gradbook.bench import distil, head, layers
+from gradbook.bench import distil, head, layers, memory
 from gradbook.bench.targets import Verdict
 from gradbook.measure.accuracy import PATHS
 from gradbook.measure.catalogue import ops
@@ -175,6 +175,41 @@ def _adapters(judge: _Judge) -> Iterator[Verdict]:
     yield from judge("bf16 gradients: error / PEFT's", ["1x1024"], error, "≤ 1.1")
 
 
+def _memory(judge: _Judge) -> Iterator[Verdict]:
+    full = ["8x2048"]
+
+    def speed(case: str, shape: str) -> float:
+        return 1 / judge.over_fastest_peer(case, shape)
+
+    def over_compile(case: str, shape: str) -> float:
+        """Against any mix of two of the compiler's settings with that peak, or else against its leanest."""
+        ours, rows = judge.row(case, shape), [judge.row(name, shape, "compile") for name in memory.COMPILED]
+        peak = max(ours["peak_gib"], min(row["peak_gib"] for row in rows))
+        lean = [(row["peak_gib"], row["ms"]) for row in rows if row["peak_gib"] <= peak]
+        rich = [(row["peak_gib"], row["ms"]) for row in rows if row["peak_gib"] > peak]
+        mixes = [t + (u - t) * (peak - m) / (n - m) for m, t in lean for n, u in rich]
+        return min(mixes + [t for _, t in lean]) / ours["ms"]
+
+    yield from judge("mixed: speed / best peer's", full, partial(speed, "mixed"), "≥ 1.05")
+    yield from judge(
+        "lora-8b, auto: speed / best checkpointed peer's", ["2x2048"], partial(speed, "lora-8b"), "≥ 1.45"
+    )
+    yield from judge("full: memory / Liger's", full, judge.over("full", "liger", "peak_gib"), "≤ 0.82")
+    over_kept = judge.over("full", "gradbook", "tokens_per_s", peer_case="full-norms-kept")
+    yield from judge("full: speed / that with norms' outputs kept", full, over_kept, "≥ 0.99")
+    for case in memory.BUDGETS:
+        yield from judge(
+            f"{case}: speed / compile's at that memory", full, partial(over_compile, case), "> 1"
+        )
+        for goal in ("≤ 1", "≥ 0.8"):
+            yield from judge(f"{case}: kept / budget", full, judge.figure(case, "share_of_budget"), goal)
+    yield from judge(
+        "qlora-8b, offloaded: peak GiB", ["1x65536"], judge.figure("longest-8b", "peak_gib"), "≤ 15"
+    )
+    over_resident = judge.over("long-8b-offloaded", "gradbook", peer_case="long-8b")
+    yield from judge("long-8b: time offloaded / not", ["1x16384"], over_resident, "≤ 1.05")
+
+
 def _accuracy(judge: _Judge) -> Iterator[Verdict]:
     for case in ("gaussian", "confident", "real"):
         shapes = judge.results.select(case=case).values("shape") or ["any"]
@@ -213,6 +248,7 @@ _BY_SUITE = {
     "distil": _distil,
     "train": _train,
     "adapters": _adapters,
+    "memory": _memory,
 }
 
 

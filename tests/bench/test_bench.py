@@ -108,6 +108,7 @@ def invented(figure):
         for case, who in planned.names:
             x = figure(case, who)
             metrics = dict.fromkeys(("tokens_per_s", "peak_gib", "share_of_limit", "gpu_ms", "error"), x)
+            metrics["share_of_budget"] = x
             rows.append(
                 Row(planned.suite, case, planned.shape, who, x, memory_mib=x, floor_ms=1, metrics=metrics)
             )
@@ -159,6 +160,12 @@ def test_the_adapters_suite_checks_qlora_against_pefts_own():
     pytest.importorskip("bitsandbytes")
     results = run(suites=("adapters",), cases=("qlora-8b", "lora-gradients"), candidates=("gradbook",))
     assert [row.candidate for row in results.measured()] == ["eager", "gradbook"] * 2
+    assert all(0 < row["error"] < 0.05 for row in results.select(candidate="gradbook"))
+
+
+def test_the_memory_suite_checks_each_case_against_its_stock_model():
+    results = run(suites=("memory",), cases=("full-4gib", "long-8b-offloaded"))
+    assert results.measured().values("case") == ["full", "full-4gib", "long-8b", "long-8b-offloaded"]
     assert all(0 < row["error"] < 0.05 for row in results.select(candidate="gradbook"))
 
 

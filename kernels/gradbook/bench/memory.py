@@ -27,7 +27,7 @@ GIB = 2**30
 
 
 class Case(NamedTuple):
-    """`weights` is their dtype if they are all trained, and `stock` the case whose `eager` checks this one."""
+    """`weights` is their dtype if all are trained. `stock` is the case whose `eager` checks this one."""
 
     recipe: Recipe
     candidates: tuple[str, ...] = ("gradbook",)

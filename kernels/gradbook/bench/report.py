@@ -38,6 +38,13 @@ _COLUMNS = {
         _column("GiB", "peak_gib", ".1f"),
         _ERROR,
     ],
+    "memory": [
+        *_TIME,
+        _column("tokens/s", "tokens_per_s", ",.0f"),
+        _column("GiB", "peak_gib", ".1f"),
+        _column("kept", "kept_gib", ".2f"),
+        _ERROR,
+    ],
     "train": [*_TIME, _column("tokens/s", "tokens_per_s", ",.0f"), _column("GiB", "peak_gib", ".1f"), _ERROR],
     "distil": [*_MATMULS, *(_column(f"{name} error", f"{name}.norm", ".1e") for name in ("dX", "dW"))],
     "accuracy": [

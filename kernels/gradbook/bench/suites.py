@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, adapters, distil, head, layers, train, trl
+from gradbook.bench import accuracy, adapters, distil, head, layers, memory, train, trl
 from gradbook.bench.job import Job, Settings
 from gradbook.measure.results import Row
 
@@ -57,6 +57,7 @@ BY_NAME = {
         train.checked,
     ),
     "adapters": Suite(adapters.adapters, adapters.METHOD, adapters.checked),
+    "memory": Suite(memory.memory, memory.METHOD, memory.checked),
 }
 
 

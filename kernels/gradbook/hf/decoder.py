@@ -18,13 +18,12 @@ class Decoder:
     """The transformers model inside any wrappers, its decoder, and that decoder's layers."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model: Any = next(
-            (module for module in model.modules() if _is_a(module, "PreTrainedModel")), model
-        )
-        for self.body in (self.model.get_decoder() if hasattr(self.model, "get_decoder") else model, model):
-            found = [module for module in self.body.modules() if _is_a(module, "GradientCheckpointingLayer")]
+        self.model: Any = next((m for m in model.modules() if _is_a(m, "PreTrainedModel")), model)
+        decoder: Any = self.model.get_decoder() if hasattr(self.model, "get_decoder") else model
+        for body in (decoder, model):
+            found = [module for module in body.modules() if _is_a(module, "GradientCheckpointingLayer")]
             inner = {module for layer in found for module in layer.modules() if module is not layer}
-            self.layers = [layer for layer in found if layer not in inner]
+            self.body, self.layers = body, [layer for layer in found if layer not in inner]
             if self.layers:
                 return
         raise ValueError(
