@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -14,10 +15,11 @@ from gradbook.hf import hub, probe
 from gradbook.hf import mlp as mlps
 from gradbook.hf import norm as norms
 from gradbook.hf import rope as ropes
+from gradbook.hf.decoder import Decoder
 from gradbook.hf.head import FusedHead
 from gradbook.hf.head_probe import find_head
 from gradbook.hf.override import REPLACED, Override, Unfusable
-from gradbook.hf.report import STEP, Finding, Patch, _refuse_data_parallel, strip
+from gradbook.hf.report import Finding, Patch, _refuse_data_parallel, strip
 from gradbook.hf.step.install import fuse_decoders
 from gradbook.hf.tally import Tally
 from gradbook.hf.trl_head import Seam
@@ -44,6 +46,8 @@ class Settings(NamedTuple):
     adapter: bool = True
     pack: bool = False
     replay: bool = False
+    activation_bytes: float | str | None = None
+    offload: bool = False
 
     def check(self, op: str) -> None:
         for name, default in self._field_defaults.items():
@@ -51,12 +55,26 @@ class Settings(NamedTuple):
                 check_flag(op, name, getattr(self, name))
         for name in self.head_options or {}:
             check_choice(op, "a key of head_options", name, _HEAD_OPTIONS)
+        limit = self.activation_bytes
+        problem = f'{op}: activation_bytes is {limit!r}, but must be a number of bytes, "auto" or None'
+        if isinstance(limit, bool) or not isinstance(limit, numbers.Real | str | None):
+            raise TypeError(problem)
+        if limit not in (None, "auto") and (isinstance(limit, str) or not limit >= 0):  # type: ignore[operator]
+            raise ValueError(problem)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.activation_bytes is not None or self.offload
 
     @property
     def switches(self) -> dict[str, bool]:
         layers = {"norm": self.norm, "rope": self.rope, "mlp": self.mlp, "experts": self.mlp}
-        step = {kind: True for kind in ("pack", "replay") if getattr(self, kind)}
-        return layers | {"adapter": self.adapter, "head": self.head} | step
+        step = {"pack": self.pack, "replay": self.replay, "memory": self.has_budget}
+        return (
+            layers
+            | {"adapter": self.adapter, "head": self.head}
+            | {kind: True for kind in step if step[kind]}
+        )
 
 
 def patch(
@@ -73,6 +91,8 @@ def patch(
     strict: bool = False,
     pack: bool = False,
     replay: bool = False,
+    activation_bytes: float | str | None = None,
+    offload: bool = False,
 ) -> Patch:
     """Make one model run gradbook's kernels, wherever a probe shows that they compute the same thing.
 
@@ -97,13 +117,18 @@ def patch(
             batch or a model for which that could change the loss runs padded, and the report says why.
         replay: Run a training step's layers from CUDA graphs. Where that cannot be done, the step runs as
             before, and the report says why.
+        activation_bytes: The most that the decoder may keep between forward and backward, or `"auto"` for
+            what the card has room for. It takes the place of the model's own checkpointing setting, and
+            recomputes only what it must. A training step raises `ValueError` if the number is too small.
+        offload: Keep the layers' inputs in pinned host memory, where they do not count against the budget.
 
     Returns:
         The record of what was fused, what was not, and why.
 
     Raises:
         TypeError: if `model` is not a module, or a switch is not True or False.
-        ValueError: for an unknown key in `head_options`.
+        ValueError: for an unknown key in `head_options`, a bad `activation_bytes`, or a budget for a model
+            that has no decoder layers.
 
     Examples:
         >>> import gradbook.hf
@@ -115,19 +140,8 @@ def patch(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch: model is of type {type(model).__name__}, but must be a torch.nn.Module")
-    settings = Settings(
-        norm,
-        rope,
-        mlp,
-        head,
-        fuse_evaluation,
-        fuse_compiled,
-        head_options,
-        strict,
-        adapter,
-        pack=pack,
-        replay=replay,
-    )
+    settings = Settings(norm, rope, mlp, head, fuse_evaluation, fuse_compiled, head_options, strict, adapter)
+    settings = settings._replace(pack=pack, replay=replay, activation_bytes=activation_bytes, offload=offload)
     settings.check("patch")
     record = new_record(model, settings)
     fuse(record, model, settings)
@@ -149,6 +163,7 @@ def fuse(
     record: Patch, model: nn.Module, settings: Settings, prefix: str = "", seam: Seam | None = None
 ) -> None:
     """Patch `model`, and add its layers to `record`."""
+    decoder = Decoder(model) if settings.has_budget and not prefix else None  # a teacher has no backward
     strip(model)
     vars(model)["_replicate_for_data_parallel"] = _refuse_data_parallel
     record._models[prefix] = model
@@ -159,8 +174,12 @@ def fuse(
         outcomes = [
             (kind, name, module, _attempt(kind, module, make, probed[type(module)]), expected)
             for kind, name, module, make, expected in _candidates(model, fuse_head)
-            if settings.switches[kind]
+            if settings.switches[kind] and not (decoder and module in decoder.layers)
         ]
+    if decoder is not None:
+        fused = {module for _, _, module, outcome, _ in outcomes if isinstance(outcome, Override)}
+        layers = decoder.overrides(settings.activation_bytes, settings.offload, fused)
+        outcomes += [("memory", name, m, layers[m], True) for name, m in model.named_modules() if m in layers]
     for kind, name, module, outcome, expected in outcomes:
         if isinstance(outcome, FusedHead):
             outcome.seam, outcome.shows_labels = seam, settings.pack or settings.replay
@@ -169,8 +188,10 @@ def fuse(
         if isinstance(outcome, Override) or expected:
             record._layers.append((kind, prefix + name, outcome))
     adapters.adopt(model.modules(), record._tally, late=False)
-    for name, decoder in fuse_decoders(model, record._tally, settings.pack, settings.replay):
-        record._layers += [(kind, prefix + name, decoder) for kind in settings.switches if kind in STEP]
+    for name, step in fuse_decoders(model, record._tally, settings.pack, settings.replay):
+        record._layers += [
+            (kind, prefix + name, step) for kind in ("pack", "replay") if kind in settings.switches
+        ]
 
 
 def _candidates(model: nn.Module, fuse_head: Any) -> list[tuple[str, str, nn.Module, Any, bool]]:

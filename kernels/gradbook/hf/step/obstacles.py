@@ -92,6 +92,8 @@ def to_capture(modules: Mapping[str, nn.Module]) -> str | None:
             return "FSDP gathers the weights anew at each step"
         if any(getattr(hook, "__name__", None) not in _HARMLESS_HOOKS for hook in hooks):
             return f"{name} has a hook, which a graph would skip"
+        if getattr(override := override_of(module), "kind", None) == "memory" and override.budget.offload:
+            return "offload copies to the host on a stream of its own"
         if has_foreign_forward(module):
             return f"another library has replaced the forward of {name}"
         if any(

@@ -133,7 +133,7 @@ class _Unpack(torch.autograd.Function):
             if answer:
                 raise RuntimeError(
                     "gradbook.hf.patch: the loss depends on padded positions, which packing left out, so "
-                    "these gradients are wrong; mask those positions, give the model labels, or use pack=False"
+                    "these gradients are wrong; mask them, give the model labels, or use pack=False"
                 )
 
         torch.autograd.Variable._execution_engine.queue_callback(check)  # once the rest has been launched

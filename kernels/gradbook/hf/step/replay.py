@@ -36,7 +36,7 @@ class Replay:
         self.forget()
 
     def forget(self, changed: str | None = None) -> None:
-        """Drop every graph: the model has changed. If they had not paid off, wait longer for the next ones."""
+        """Drop every graph. If they had not paid off, wait longer for the next ones."""
         if self._graphs:
             self._patience = 1 if self._replays >= _PAID_OFF * len(self._graphs) else 2 * self._patience
         self._change = changed and f"{changed} had changed"
