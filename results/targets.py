@@ -11,6 +11,7 @@ from gradbook.measure.catalogue import ops
 from gradbook.measure.results import Results, Row
 
 _MAIN = [str(shape) for shape in head.MAIN_SHAPES]
+_REPLAY = "gradbook_replay"
 _MEAN = "geometric mean"
 
 
@@ -45,6 +46,20 @@ class _Judge:
         rows = self.results.select(case=case, shape=shape).measured()
         times = [row["ms"] for row in rows if not row.candidate.startswith("gradbook")]
         return self.row(case, shape)["ms"] / sorted(times)[0]
+
+    def speed_over_peers(self, case: str, ours: str, *also: str) -> Callable[[str], float]:
+        """Against the fastest peer in that case, or in those others."""
+
+        def ratio(shape: str) -> float:
+            rows = [
+                row
+                for name in (case, *also)
+                for row in self.results.select(case=name, shape=shape).measured()
+            ]
+            speeds = sorted(row["tokens_per_s"] for row in rows if not row.candidate.startswith("gradbook"))
+            return self.row(case, shape, ours)["tokens_per_s"] / speeds[-1]
+
+        return ratio
 
     def __call__(
         self, what: str, shapes: list[str], measure: Callable[[str], float], goal: str, stretch: bool = False
@@ -155,22 +170,23 @@ def _train(judge: _Judge) -> Iterator[Verdict]:
 
 def _adapters(judge: _Judge) -> Iterator[Verdict]:
     small, large = ["4x2048"], ["2x2048"]
-
-    def speed(case: str, shape: str) -> float:
-        return 1 / judge.over_fastest_peer(case, shape)
-
     over_frozen = judge.over("lora", "gradbook", "gpu_ms", peer_case="lora-frozen")
     yield from judge("lora: GPU time / the frozen model's", small, over_frozen, "≤ 1.15")
     yield from judge("lora: peak GiB", small, judge.figure("lora", "peak_gib"), "≤ 10.9")
-    for case, shapes in ("lora", small), ("lora-8b", large), ("qlora-8b", large):
-        yield from judge(f"{case}: speed / best peer's", shapes, partial(speed, case), "≥ 1.15")
-        if case != "qlora-8b":
+    for ours, how in ("gradbook", ""), (_REPLAY, ", replayed"):
+        for case, shapes in ("lora", small), ("lora-8b", large), ("qlora-8b", large):
             yield from judge(
-                f"{case}: memory / compile's", shapes, judge.over(case, "compile", "peak_gib"), "≤ 1"
+                f"{case}{how}: speed / best peer's", shapes, judge.speed_over_peers(case, ours), "≥ 1.15"
             )
-    yield from judge("qlora-8b: peak GiB", large, judge.figure("qlora-8b", "peak_gib"), "≤ 7.6")
-    with_dropout = judge.over("lora-dropout", "gradbook", peer_case="lora")
-    yield from judge("lora, dropout 0.05: time / without", small, with_dropout, "≤ 1.08")
+            if case == "qlora-8b":
+                yield from judge(
+                    f"{case}{how}: peak GiB", large, judge.figure(case, "peak_gib", ours), "≤ 7.6"
+                )
+            else:
+                memory = judge.over(case, "compile", "peak_gib", ours=ours)
+                yield from judge(f"{case}{how}: memory / compile's", shapes, memory, "≤ 1")
+        with_dropout = judge.over("lora-dropout", ours, peer_case="lora", ours=ours)
+        yield from judge(f"lora, dropout 0.05{how}: time / without", small, with_dropout, "≤ 1.08")
     error = judge.over("lora-gradients", "eager", "error")
     yield from judge("bf16 gradients: error / PEFT's", ["1x1024"], error, "≤ 1.1")
 
@@ -208,6 +224,39 @@ def _memory(judge: _Judge) -> Iterator[Verdict]:
     )
     over_resident = judge.over("long-8b-offloaded", "gradbook", peer_case="long-8b")
     yield from judge("long-8b: time offloaded / not", ["1x16384"], over_resident, "≤ 1.05")
+
+
+def _host(judge: _Judge) -> Iterator[Verdict]:
+    chat, small, short, full = ["8xany"], ["1x1024"], ["1x2048"], ["8x2048"]
+    cold = partial(judge.figure, "chat-300", candidate=_REPLAY)
+
+    def busy(case: str) -> Callable[[str], float]:
+        return lambda shape: judge.row(case, shape, _REPLAY)["gpu_ms"] / judge.row(case, shape, _REPLAY)["ms"]
+
+    def reserved(shape: str) -> float:
+        return max(cold(f"reserved_gib.{third}")(shape) for third in (1, 2, 3))
+
+    def growth(shape: str) -> float:
+        return cold("reserved_gib.3")(shape) / max(cold(f"reserved_gib.{third}")(shape) for third in (1, 2))
+
+    yield from judge(
+        "chat: speed / best peer's", chat, judge.speed_over_peers("chat", _REPLAY, "chat-flat"), "≥ 2.7"
+    )
+    yield from judge("small: speed / best peer's", small, judge.speed_over_peers("small", _REPLAY), "≥ 2.5")
+    yield from judge("short: speed / best peer's", short, judge.speed_over_peers("short", _REPLAY), "≥ 1.1")
+    yield from judge("chat: share of the step that the GPU works", chat, busy("chat"), "≥ 0.85")
+    yield from judge("small: share of the step that the GPU works", small, busy("small"), "≥ 0.75")
+    over_plain = judge.over("full", "gradbook", "tokens_per_s", ours=_REPLAY)
+    yield from judge("full: speed / that without pack and replay", full, over_plain, "≥ 1")
+    yield from judge("300 chat batches: seconds in captures", chat, cold("capture_s"), "≤ 20")
+    yield from judge("300 chat batches: most GiB reserved", chat, reserved, "≤ 6")
+    yield from judge("300 chat batches: reserved in the last 100 / before", chat, growth, "≤ 1")
+
+
+def _sft(judge: _Judge) -> Iterator[Verdict]:
+    yield from judge(
+        "chat: speed / the stock trainer's", ["8xany"], judge.speed_over_peers("chat", _REPLAY), "≥ 2"
+    )
 
 
 def _accuracy(judge: _Judge) -> Iterator[Verdict]:
@@ -248,6 +297,8 @@ _BY_SUITE = {
     "distil": _distil,
     "train": _train,
     "adapters": _adapters,
+    "host": _host,
+    "sft": _sft,
     "memory": _memory,
 }
 

@@ -108,7 +108,9 @@ def invented(figure):
         for case, who in planned.names:
             x = figure(case, who)
             metrics = dict.fromkeys(("tokens_per_s", "peak_gib", "share_of_limit", "gpu_ms", "error"), x)
-            metrics["share_of_budget"] = x
+            metrics |= dict.fromkeys(
+                ("share_of_budget", "capture_s", *(f"reserved_gib.{i}" for i in "123")), x
+            )
             rows.append(
                 Row(planned.suite, case, planned.shape, who, x, memory_mib=x, floor_ms=1, metrics=metrics)
             )
@@ -167,6 +169,16 @@ def test_the_memory_suite_checks_each_case_against_its_stock_model():
     results = run(suites=("memory",), cases=("full-4gib", "long-8b-offloaded"))
     assert results.measured().values("case") == ["full", "full-4gib", "long-8b", "long-8b-offloaded"]
     assert all(0 < row["error"] < 0.05 for row in results.select(candidate="gradbook"))
+
+
+def test_the_host_and_sft_suites_check_packed_steps_against_the_stock_model():
+    pytest.importorskip("trl")
+    results = run(
+        suites=("host", "sft"), cases=("chat", "chat-flat", "chat-300"), candidates=("gradbook_replay",)
+    )
+    ours = results.select(candidate="gradbook_replay").measured()
+    assert [row.case for row in ours] == ["chat", "chat-flat", "chat-300", "chat"]
+    assert all(row["error"] < 0.05 and row["tokens_per_s"] > 0 for row in ours)
 
 
 def test_every_kernel_suite_runs():

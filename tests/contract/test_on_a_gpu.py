@@ -27,6 +27,32 @@ def python(script, *before):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
+CAPTURE_AFTER_ONE_CALL = """
+import torch, triton
+from every_op import OPS, Size, run, upstream_for
+
+def refuse(**compiling):
+    raise AssertionError(f"the capture compiles {compiling['repr']}")
+
+for op in [op for op in OPS if "target" in op.inputs and op.has_products]:
+    inputs = op.make("cuda", torch.bfloat16, 333, Size(264, 4099, 4))
+    upstream, side = upstream_for(op(*[x.detach() for x in inputs])), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        run(op, inputs, upstream)
+    triton.knobs.runtime.jit_cache_hook = refuse
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side):
+        run(op, inputs, upstream)
+    triton.knobs.runtime.jit_cache_hook = None
+"""
+
+
+def test_capturing_a_head_needs_no_kernel_that_its_warm_up_did_not_build():
+    """In a fresh process, since any other test may have built one."""
+    result = python(CAPTURE_AFTER_ONE_CALL)
+    assert result.returncode == 0, result.stderr
+
+
 @every_op
 def test_a_graph_replays_on_new_data(op):
     inputs = op.make("cuda", **RAGGED)

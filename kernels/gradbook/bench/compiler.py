@@ -31,15 +31,15 @@ OPTIONS: dict[str, Any] = {"backend": _backend, "dynamic": False}
 
 
 class Compiled:
-    """`torch.compile(function)` in its default mode, as one graph with static shapes."""
+    """`torch.compile(function)` in its default mode, as one graph, with static shapes unless `dynamic`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], dynamic: bool = False) -> None:
+        self._function, self._options = function, OPTIONS | {"dynamic": dynamic}
         self._compiled: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any) -> Any:
         if self._compiled is None:
-            self._compiled = torch.compile(self._function, fullgraph=True, **OPTIONS)
+            self._compiled = torch.compile(self._function, fullgraph=True, **self._options)
         return self._compiled(*args)
 
 

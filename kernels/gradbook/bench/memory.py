@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from gradbook.bench import peers, train
-from gradbook.bench.adapters import Tuning
 from gradbook.bench.job import Settings, release_memory
 from gradbook.bench.recipes import LARGE, SMALL, Recipe
-from gradbook.measure import timing
+from gradbook.bench.tuning import GIB, Loop, Tuning
 from gradbook.measure.results import Row
 
 METHOD = (
@@ -23,7 +22,6 @@ METHOD = (
     "checkpointing and offload, and the allocator capped at 15 GiB. The first loss and gradient are checked "
     "against the stock model's, except in longest-8b, where the stock model does not fit."
 )
-GIB = 2**30
 
 
 class Case(NamedTuple):
@@ -74,8 +72,6 @@ CASES = {
 class Budgeted(Tuning):
     """A `Tuning` with the settings of its case."""
 
-    suite = "memory"
-
     @property
     def case(self) -> Case:
         return CASES[self.name]
@@ -95,75 +91,44 @@ class Budgeted(Tuning):
             stack.enter_context(config.patch(activation_memory_budget=self.case.compiler_budget))
         return stack
 
-    def _build(self, recipe: Recipe) -> tuple[Any, Any]:
-        (model, patch), case = super()._build(recipe), self.case
+    def patch_options(self) -> dict[str, Any]:
+        return {"activation_bytes": self.case.activation_bytes, "offload": self.case.offload}
+
+    def build(self, recipe: Recipe) -> tuple[Any, Any]:
+        (model, patch), case = super().build(recipe), self.case
         if case.weights is not None:
             for parameter in model.parameters():
                 parameter.requires_grad_().data = parameter.data.to(case.weights)
-        if patch is not None and (case.activation_bytes or case.offload):
-            keywords = {"activation_bytes": case.activation_bytes, "offload": case.offload}
-            patch = peers.load("gradbook.hf").patch(model, strict=True, **keywords)
         for name, module in model.named_modules() if case.keeps_norms else ():
             if name.endswith("layernorm"):
                 module.register_forward_pre_hook(lambda *_: None)  # a hooked norm's output is not rebuilt
         return model, patch
 
-    def _steps(self, row: Row) -> Row:
-        (model, patch), device = self._build(self.recipe), self.settings.device
+    def run(self, row: Row) -> Row:
+        loop, (batch,), device = Loop(self), self.batches(1), self.settings.device
         with ExitStack() as stack:
             if self.case.cap is not None and device == "cuda":
                 release_memory(device)
                 stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
                 torch.cuda.set_per_process_memory_fraction(self.case.cap / torch.cuda.mem_get_info()[1])
-            return self._time(row, model, patch)
-
-    def _time(self, row: Row, model: Any, patch: Any) -> Row:
-        device, ids, layer = (
-            self.settings.device,
-            self._ids.to(self.settings.device),
-            model.get_decoder().layers[0],
-        )
-        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
-
-        def update() -> None:
-            optimizer.step()
-            optimizer.zero_grad()
-
-        def step() -> None:
-            self._loss(model, ids).backward()
-            update()
-
-        (loss := self._loss(model, ids)).backward()
-        metrics = {"loss": loss.item()}
-        if self.case.stock is not None:
-            probed = next(p for p in (layer.input_layernorm.weight, *layer.parameters()) if p.requires_grad)
-            metrics |= zip(train._PROBES, probed.grad.flatten()[: len(train._PROBES)].tolist(), strict=True)
-        del loss
-        if patch is not None:
-            train._require_fused(patch.findings)
-        update()
-        if self.case.steps > 2:  # beside a step of seconds, the allocator's growth takes no time
-            step()
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        summary = timing.summarise(timing.back_to_back_ms(step, device, self.case.steps))
-        metrics["tokens_per_s"] = ids.numel() / summary.ms * 1e3
-        if device == "cuda":
-            metrics["peak_gib"] = torch.cuda.max_memory_allocated() / GIB
-        if device == "cuda" and self.name in BUDGETS:
-            before, hidden = (
-                torch.cuda.memory_allocated(),
-                model.get_decoder()(input_ids=ids).last_hidden_state,
-            )
-            kept = torch.cuda.memory_allocated() - before - hidden.nbytes
-            metrics |= {"kept_gib": kept / GIB, "share_of_budget": kept / self.case.activation_bytes}
-        return replace(row, **summary._asdict(), metrics=metrics)
+            metrics = loop.probed_step(batch)
+            loop.update()
+            if self.case.steps > 2:  # beside a step of seconds, the allocator's growth takes no time
+                loop.step(batch)
+            row = self.timed(row, loop, [batch] * self.case.steps, metrics)
+        if device != "cuda" or self.name not in BUDGETS:
+            return row
+        before = torch.cuda.memory_allocated()
+        hidden = loop.model.get_decoder()(input_ids=batch["input_ids"]).last_hidden_state
+        kept = torch.cuda.memory_allocated() - before - hidden.nbytes
+        shares = {"kept_gib": kept / GIB, "share_of_budget": kept / self.case.activation_bytes}
+        return replace(row, metrics=row.metrics | shares)
 
 
 def memory(settings: Settings) -> Iterator[Budgeted]:
     """The stock model runs whenever a case that is checked against it does."""
     jobs = [
-        Budgeted(name, case.recipe.shrunk() if settings.tiny else case.recipe, candidate, settings)
+        Budgeted("memory", name, case.recipe.shrunk() if settings.tiny else case.recipe, candidate, settings)
         for name, case in CASES.items()
         for candidate in case.candidates
     ]
@@ -174,11 +139,4 @@ def memory(settings: Settings) -> Iterator[Budgeted]:
 
 def checked(rows: list[Row]) -> list[Row]:
     """`train.checked`, with each row beside the stock model of its case."""
-
-    def check(row: Row) -> Row:
-        if (name := CASES[row.case].stock) is None:
-            return row
-        stock = [replace(r, case=row.case) for r in rows if (r.case, r.candidate) == (name, "eager")]
-        return train.checked([row, *stock])[0]
-
-    return [check(row) for row in rows]
+    return train.checked_against(rows, {name: case.stock for name, case in CASES.items()})

@@ -1,13 +1,16 @@
-"""The models of the suite `adapters`: randomly initialised, and with the same weights for every candidate."""
+"""The recipes' models and batches: random, and the same for every candidate."""
 
 import json
 import os
+import random
 import tempfile
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from gradbook.bench import peers
 from gradbook.bench.train import _TINY_MODEL, MODELS
@@ -19,7 +22,12 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 
 
 class Recipe(NamedTuple):
-    """LoRA on all seven projections, with float32 adapters under bf16 autocast. Rank 0 means no adapters."""
+    """LoRA on all seven projections, with float32 adapters under bf16 autocast. Rank 0 means no adapters.
+
+    Attributes:
+        full: Train every weight in bf16 instead, without autocast.
+        lengths: "equal"; or conversations of many lengths, "padded", or "flat" in one row.
+    """
 
     options: dict[str, Any]
     batch: int
@@ -28,6 +36,8 @@ class Recipe(NamedTuple):
     four_bit: bool = False
     rank: int = 16
     dropout: float = 0.0
+    full: bool = False
+    lengths: str = "equal"
 
     def shrunk(self) -> "Recipe":
         return self._replace(options=self.options | _TINY_MODEL, batch=2, length=16)
@@ -43,18 +53,52 @@ def build(recipe: Recipe, candidate: str, device: str) -> Any:
         return _initialise(_from_unsloth(recipe, lora)).train()
     transformers = peers.load("transformers")
     if candidate == "liger":
-        peers.load("liger_kernel.transformers").apply_liger_kernel_to_llama()
+        getattr(
+            peers.load("liger_kernel.transformers"), f"apply_liger_kernel_to_{recipe.options['model_type']}"
+        )()
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(_config(recipe), dtype=torch.bfloat16)
         if recipe.four_bit:
             _quantise(model, device)
-        model.requires_grad_(False).enable_input_require_grads()
+        model.requires_grad_(recipe.full).enable_input_require_grads()
         if recipe.checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if recipe.rank:
             peft = peers.load("peft")
             model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
     return _initialise(model).train()
+
+
+def conversations(recipe: Recipe, count: int) -> list[tuple[Tensor, Tensor]]:
+    """Token ids and labels. The lengths are exp(N(5.7, 0.7²)), and the first half of each has no labels."""
+    draw, generator = random.Random(0).lognormvariate, torch.Generator().manual_seed(0)
+    lengths = [min(max(int(draw(5.7, 0.7) * recipe.length / 2048), 4), recipe.length) for _ in range(count)]
+    rows = [torch.randint(3, recipe.options["vocab_size"], (n,), generator=generator) for n in lengths]
+    return [(ids, ids.masked_fill(torch.arange(len(ids)) < len(ids) // 2, -100)) for ids in rows]
+
+
+def batches(recipe: Recipe, count: int) -> list[dict[str, Tensor]]:
+    """The model's arguments for that many steps, on the CPU."""
+    if recipe.lengths == "equal":
+        shape, generator = (recipe.batch, recipe.length), torch.Generator().manual_seed(0)
+        ids = torch.randint(recipe.options["vocab_size"], shape, generator=generator)
+        return [{"input_ids": ids, "labels": ids}] * count
+    rows = conversations(recipe, count * recipe.batch)
+    return [_collate(rows[i : i + recipe.batch], recipe.lengths) for i in range(0, len(rows), recipe.batch)]
+
+
+def _collate(rows: list[tuple[Tensor, Tensor]], lengths: str) -> dict[str, Tensor]:
+    """The length is a multiple of 8, which attention's kernels prefer. Padding has the id 0."""
+    ids, labels = ([row[i] for row in rows] for i in range(2))
+    if lengths == "flat":
+        spare = -sum(map(len, ids)) % 8
+        positions = torch.cat([torch.arange(n) for n in (*map(len, ids), spare)])
+        ids, labels, more = [torch.cat(ids)], [torch.cat(labels)], {"position_ids": positions[None]}
+    width = -(-max(map(len, ids)) // 8) * 8
+    input_ids = torch.stack([F.pad(x, (0, width - len(x))) for x in ids])
+    padded_labels = torch.stack([F.pad(x, (0, width - len(x)), value=-100) for x in labels])
+    more = more if lengths == "flat" else {"attention_mask": (input_ids != 0).long()}
+    return {"input_ids": input_ids, "labels": padded_labels, **more}
 
 
 def _config(recipe: Recipe) -> Any:
@@ -106,7 +150,7 @@ def _from_unsloth(recipe: Recipe, lora: dict[str, Any]) -> Any:
 
 def _save_zeros(recipe: Recipe, folder: Path) -> None:
     """The weights' file is sparse: it has a safetensors header, and then takes no disk."""
-    transformers, tokenizers, config = peers.load("transformers"), peers.load("tokenizers"), _config(recipe)
+    transformers, config = peers.load("transformers"), _config(recipe)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     config.architectures = [type(model).__name__]
@@ -119,7 +163,12 @@ def _save_zeros(recipe: Recipe, folder: Path) -> None:
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + end)
+    tokenizer().save_pretrained(folder)
+
+
+def tokenizer() -> Any:
+    """It has only special tokens, since the recipes' text is ids already."""
+    transformers, tokenizers = peers.load("transformers"), peers.load("tokenizers")
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     words = tokenizers.models.WordLevel({word: i for i, word in enumerate(special.values())}, "<unk>")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), **special)
-    tokenizer.save_pretrained(folder)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), **special)

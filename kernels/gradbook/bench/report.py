@@ -28,16 +28,19 @@ _TIME = [_column("ms", "ms", "#.4g"), _column("spread", "spread", ".1%")]
 _MEMORY, _ERROR = _column("MiB", "memory_mib", ",.0f"), _column("vs eager", "error", ".0e")
 _MATMULS = [*_TIME, _column("× floor", "times_floor", ".3f"), _MEMORY, _ERROR]
 _COPIES = [*_TIME, _column("of copy", "share_of_floor", ".1%"), _MEMORY, _ERROR]
+_STEPS = [
+    *_TIME,
+    _column("GPU ms", "gpu_ms", ".1f"),
+    _column("tokens/s", "tokens_per_s", ",.0f"),
+    _column("GiB", "peak_gib", ".1f"),
+    _ERROR,
+]
 _COLUMNS = {
     "rows": _COPIES,
     "layers": _COPIES,
-    "adapters": [
-        *_TIME,
-        _column("GPU ms", "gpu_ms", ".1f"),
-        _column("tokens/s", "tokens_per_s", ",.0f"),
-        _column("GiB", "peak_gib", ".1f"),
-        _ERROR,
-    ],
+    "adapters": _STEPS,
+    "host": _STEPS,
+    "sft": [_column("ms", "ms", "#.4g"), _column("tokens/s", "tokens_per_s", ",.0f"), _ERROR],
     "memory": [
         *_TIME,
         _column("tokens/s", "tokens_per_s", ",.0f"),

@@ -22,7 +22,7 @@ from gradbook.measure.results import CHECKOUT, Results, Row, Run
 from gradbook.terminal import Report
 
 AnyWorker = Worker | RemoteWorker
-_WHOLE_MODELS = ("train", "adapters", "memory")
+_WHOLE_MODELS = ("train", "adapters", "memory", "host", "sft")
 
 
 def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:
@@ -100,6 +100,8 @@ def _describe_run(suite: str, settings: Settings, commit: str) -> Run:
     method = suites.BY_NAME[suite].method
     if suite in ("accuracy", "distil") and settings.rows is not None:
         method += f" The real rows are the head and hidden states of {real_rows.load(settings.rows).model}."
+    if suite in _WHOLE_MODELS and hasattr(torch.cpu, "get_capabilities"):  # PyTorch 2.11 and later
+        method += f" The host's CPU is {torch.cpu.get_capabilities()['cpu_name']}."
     if settings.tiny:
         method = "A trial of the harness on tiny shapes: the figures mean nothing."
     date = datetime.datetime.now(datetime.UTC).date().isoformat()

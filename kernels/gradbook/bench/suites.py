@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, adapters, distil, head, layers, memory, train, trl
+from gradbook.bench import accuracy, adapters, distil, head, host, layers, memory, sft, train, trl
 from gradbook.bench.job import Job, Settings
 from gradbook.measure.results import Row
 
@@ -58,6 +58,8 @@ BY_NAME = {
     ),
     "adapters": Suite(adapters.adapters, adapters.METHOD, adapters.checked),
     "memory": Suite(memory.memory, memory.METHOD, memory.checked),
+    "host": Suite(host.host, host.METHOD, host.checked),
+    "sft": Suite(sft.sft, sft.METHOD, sft.checked),
 }
 
 

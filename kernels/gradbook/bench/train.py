@@ -1,7 +1,7 @@
 """The suite `train`: a whole AdamW step of a Hugging Face model, randomly initialised."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -207,7 +207,7 @@ class Training:
 def _require_fused(findings: list[Any]) -> None:
     """A partly patched model gives correct results, but its time is not gradbook's."""
     for finding in findings:
-        if not finding.fused:
+        if not finding.fused and finding.kind != "replay":  # that is checked in the steps that are timed
             raise RuntimeError(f"the patch did not fuse {finding.name}: {finding.detail}")
     if missing := {"norm", "rope", "mlp", "head"} - {finding.kind for finding in findings}:
         raise RuntimeError(f"the patch found no {' or '.join(sorted(missing))}")
@@ -239,6 +239,18 @@ def train(settings: Settings) -> Iterator[Training]:
             jobs = [Training(name, batch, length, candidate, settings) for candidate in CANDIDATES]
             if wanted := [job for job in jobs if settings.wants(name, job.shape, job.candidate)]:
                 yield from (job for job in jobs if job.candidate == "eager" or job in wanted)
+
+
+def checked_against(rows: list[Row], stock: Mapping[str, str | None]) -> list[Row]:
+    """`checked`, with each case beside the `eager` of the case that `stock` names. Others go unchecked."""
+
+    def check(row: Row) -> Row:
+        if (name := stock.get(row.case)) is None:
+            return replace(row, metrics={key: x for key, x in row.metrics.items() if key not in _PROBES})
+        eager = [r for r in rows if (r.case, r.candidate) == (name, "eager")]
+        return checked([row, *(replace(r, case=row.case, shape=row.shape) for r in eager)])[0]
+
+    return [check(row) for row in rows]
 
 
 def checked(rows: list[Row]) -> list[Row]:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradbook.runtime import graphs
 
+Step = tuple[Any, ...]
 _READS = ("_local_scalar_dense", "nonzero", "equal", "is_nonzero")
 
 
@@ -26,27 +27,44 @@ class Tape(TorchDispatchMode):
         steps: Each operator, with its arguments and its results.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, draws: dict[bytes, list[Step]] | None = None) -> None:
         super().__init__()
-        self.steps: list[tuple[Any, ...]] = []
+        self.steps: list[Step] = []
+        self._draws = {} if draws is None else draws  # those that lead from the start to each generator state
+        self._draws.setdefault(_generator_state(), [])
+        self._earlier: dict[int, list[Step]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__
         if name in _READS:
             raise RuntimeError(f"{name} is a synchronizing operation, which a graph cannot hold")
-        result = op(*args, **(kwargs or {}))
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        before, result = _generator_state() if is_random else b"", op(*args, **(kwargs or {}))
         if not op.is_view and "empty" not in name:  # those launch no kernel
             self.steps.append((op, *tree_map_only(Tensor, _address, (args, kwargs or {}, result))))
+        if is_random and _generator_state() != before:
+            earlier = self._earlier[len(self.steps) - 1] = self._draws[before]
+            self._draws.setdefault(_generator_state(), [*earlier, self.steps[-1]])
         return result
 
     @torch.no_grad()
     def replay(self) -> None:
         """Run the operators again. Each reads and writes the memory that it did when it was recorded."""
+        start = torch.get_rng_state()
         with torch.autocast("cpu", enabled=False):
-            for op, args, kwargs, results in self.steps:
+            for i, (op, args, kwargs, results) in enumerate(self.steps):
+                if i in self._earlier:  # a graph holds each draw's offset from where the replay starts
+                    torch.set_rng_state(start)
+                    for draw, *arguments, _ in self._earlier[i]:
+                        given, named = tree_map_only(Tensor, torch.clone, arguments)
+                        draw(*given, **named)
                 for old, new in zip(tree_leaves(results), tree_leaves(op(*args, **kwargs)), strict=True):
                     if isinstance(old, Tensor) and old is not new:
                         old.copy_(new)
+
+
+def _generator_state() -> bytes:
+    return torch.get_rng_state().numpy().tobytes()
 
 
 def _address(x: Tensor) -> Tensor:
@@ -61,14 +79,13 @@ class TapePool:
     generator = torch.default_generator
 
     def __init__(self, device: torch.device) -> None:
-        self.tapes: list[Tape] = []
+        self._draws: dict[bytes, list[Step]] = {}
 
     def capture(self, work: graphs.Work) -> graphs.Work:
         state = self.generator.get_state()
-        with Tape() as tape:
+        with Tape(self._draws) as tape:
             work()
         self.generator.set_state(state)
-        self.tapes.append(tape)
         return tape.replay
 
     def place_for(self, x: Tensor) -> Tensor:

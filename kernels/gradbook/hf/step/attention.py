@@ -19,12 +19,22 @@ from gradbook.ops.autocast import product_dtype
 NAME = "gradbook_packed"  # in transformers' `AttentionInterface`
 KEYWORD = "gradbook_rows"  # the decoder hands its keywords down to the attention function
 # What a model may also pass to that function, which transformers' own ignore
-_UNUSED = ("position_ids", "use_cache", "cache_position", "position_embeddings")
+_UNUSED = ("position_ids", "use_cache", "cache_position", "position_embeddings", "output_hidden_states")
 
 
-def no_mask(device: torch.device) -> Tensor:
-    """Given this, transformers builds no mask, and any attention but ours raises."""
-    return torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
+def arguments(x: Tensor, positions: Tensor, rows: Rows) -> Keywords:
+    """A decoder's, for packed embeddings.
+
+    Given the empty mask, transformers builds none, and any attention but ours raises.
+    """
+    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=x.device)
+    return {
+        "inputs_embeds": x,
+        "position_ids": positions,
+        "attention_mask": mask,
+        "use_cache": False,
+        KEYWORD: rows,
+    }
 
 
 def packed_attention(

@@ -67,83 +67,91 @@ class FusedDecoder(Override):
             self._reprove(module)
         else:
             return stock(module, *args, **kwargs)
-        log = self.log if trains else Log()
-        given = {
-            k: x for k, x in (dict(zip(self.names, args, strict=False)) | kwargs).items() if x is not None
-        }
+        log, named = self.log if trains else Log(), dict(zip(self.names, args, strict=False)) | kwargs
+        given = {name: x for name, x in named.items() if x is not None}
         given.setdefault("output_hidden_states", module.config.output_hidden_states)
         if (reason := (trains and self._snapshot.compiled) or obstacles.of_call(module, given)) is not None:
             log.note(pack=reason, replay=reason)
             return stock(module, *args, **kwargs)
-        x = given.get("input_ids", given.get("inputs_embeds"))
-        bucketed = self.replay is not None and graphs.has_graphs(x.device)
-        try:
-            if (
-                reason := self._proof.failure or obstacles.to_packing(module, self._proof.attentions)
-            ) is not None:
-                raise Unpackable(reason)
-            packing = batch.read(
-                x, given.get("attention_mask"), given.get("position_ids"), self.pack, bucketed
-            )
-        except Unpackable as reason:
-            log.note(pack=str(reason))
-            output = self._unpacked(module, stock, given)
+        packing = self._read(module, given, log)
+        if packing is not None and (packing.index is not None or self._has_graphs(packing.positions)):
+            output = self._packed(module, stock, packing, given)
+        elif self._may_replay(module, given):
+            output = self._as_it_is(module, stock, given)
         else:
-            log.note_packed(packing)
-            is_needed = packing.index is not None or bucketed
-            output = (
-                self._packed(module, stock, packing, given)
-                if is_needed
-                else self._unpacked(module, stock, given)
-            )
-        if output is None:
             return stock(module, *args, **kwargs)
         return output if given.get("return_dict", module.config.return_dict) else output.to_tuple()
 
+    def _has_graphs(self, x: Tensor) -> bool:
+        return self.replay is not None and graphs.has_graphs(x.device)
+
+    def _read(self, module: Any, given: Keywords, log: Log) -> Packing | None:
+        x, mask, positions = _batch(given), given.get("attention_mask"), given.get("position_ids")
+        try:
+            if (reason := self._obstacle_to_packing(module)) is not None:
+                raise Unpackable(reason)
+            packing = batch.read(x, mask, positions, self.pack, self._has_graphs(x))
+        except Unpackable as reason:
+            log.note(pack=str(reason))
+            return None
+        log.note_packed(packing)
+        return packing
+
     def _packed(self, module: Any, stock: Stock, packing: Packing, given: Keywords) -> Any:
-        starts, longest = packing.rows.starts, packing.rows.longest
+        starts, longest, states = packing.rows.starts, packing.rows.longest, given["output_hidden_states"]
 
         def layers(x: Tensor, positions: Tensor, starts: Tensor | None = None) -> Any:
-            return stock(
-                module, inputs_embeds=x, position_ids=positions, attention_mask=attention.no_mask(x.device),
-                use_cache=False, return_dict=True, output_hidden_states=given["output_hidden_states"],
-                **{attention.KEYWORD: Rows(starts, longest)},
-            )  # fmt: skip
+            arguments = attention.arguments(x, positions, Rows(starts, longest))
+            return stock(module, **arguments, return_dict=True, output_hidden_states=states)
 
-        x = (
-            given["inputs_embeds"]
-            if "inputs_embeds" in given
-            else module.get_input_embeddings()(given["input_ids"])
-        )
-        inputs = [packing.pack(x), packing.positions, *([] if starts is None else [starts])]
-        output = self._replayed(module, layers, inputs, longest, given) or layers(*inputs)
+        inputs = [
+            packing.pack(_embeddings(module, given)),
+            packing.positions,
+            *([] if starts is None else [starts]),
+        ]
+        if self._may_replay(module, given):
+            output = self._replayed(module, layers, inputs, longest)
+        else:
+            output = layers(*inputs)
         output.last_hidden_state = packing.unpack(output.last_hidden_state)
-        if given["output_hidden_states"]:
+        if states:
             output.hidden_states = tuple(x if x is None else packing.unpack(x) for x in output.hidden_states)
         return output
 
-    def _unpacked(self, module: Any, stock: Stock, given: Keywords) -> Any:
-        """The call as it is, from a graph of exactly its shape; or None."""
-        names = tuple(name for name in obstacles.INPUTS if name in given)
+    def _as_it_is(self, module: Any, stock: Stock, given: Keywords) -> Any:
+        """With its padding, so that a graph serves this one shape."""
+        names = tuple(name for name in ("attention_mask", "position_ids") if name in given)
 
-        def layers(*inputs: Tensor) -> Any:
-            return stock(module, **dict(zip(names, inputs, strict=True)), use_cache=False, return_dict=True)
+        def layers(x: Tensor, *rest: Tensor) -> Any:
+            return stock(
+                module,
+                inputs_embeds=x,
+                **dict(zip(names, rest, strict=True)),
+                use_cache=False,
+                return_dict=True,
+            )
 
-        return self._replayed(module, layers, [given[name] for name in names], names, given)
+        return self._replayed(
+            module, layers, [_embeddings(module, given), *map(given.__getitem__, names)], names
+        )
+
+    def _may_replay(self, module: Any, given: Keywords) -> bool:
+        """If a training step may not, the log is told why."""
+        if self.replay is None or not (module.training and torch.is_grad_enabled()):
+            return False
+        reason = (
+            "the call has output_hidden_states"
+            if given["output_hidden_states"]
+            else self._obstacle_to_replay(_batch(given))
+        )
+        if reason is not None:
+            self.log.note(replay=reason)
+        return reason is None
 
     def _replayed(
-        self,
-        module: Any,
-        layers: Callable[..., Any],
-        inputs: list[Tensor],
-        settings: Hashable,
-        given: Keywords,
+        self, module: Any, layers: Callable[..., Any], inputs: list[Tensor], settings: Hashable
     ) -> Any:
-        """The output of `layers(*inputs)` from a graph, or None if the caller must run it."""
-        if self.replay is None or not (module.training and torch.is_grad_enabled()):
-            return None
-        x = inputs[0]
-        below, obstacle = self._snapshot.layers if x.is_floating_point() else self._snapshot.whole
+        """`layers(*inputs)`, from a graph if there is one."""
 
         def hidden(*inputs: Tensor) -> Tensor:
             output = layers(*inputs)
@@ -152,18 +160,26 @@ class FusedDecoder(Override):
             self._output_class = type(output)
             return output.last_hidden_state
 
+        assert self.replay is not None
+        settings, modules = (
+            (settings, obstacles.global_settings(inputs[0])),
+            [module, *self._snapshot.modules],
+        )
         try:
-            if given["output_hidden_states"]:
-                raise Eager("the call has output_hidden_states")
-            if (reason := obstacle or obstacles.of_surroundings(x)) is not None:
-                raise Eager(reason)
-            settings = settings, obstacles.global_settings(x)
-            y = self.replay.run(hidden, inputs, settings, [module, *below], self.tally.calls)
+            y = self.replay.run(hidden, inputs, settings, modules, self.tally.calls)
         except Eager as reason:
             self.log.note(replay=str(reason))
-            return None
-        self.log.note(replay=None)
-        return self._output_class(last_hidden_state=y)
+        else:
+            self.log.note(replay=None)
+            return self._output_class(last_hidden_state=y)
+        return layers(*inputs)
+
+    def _obstacle_to_packing(self, module: Any) -> str | None:
+        return self._proof.failure or obstacles.to_packing(module, self._proof.attentions)
+
+    def _obstacle_to_replay(self, x: Tensor) -> str | None:
+        unproved = None if self._proof.takes_embeddings else self._proof.failure
+        return self._snapshot.uncapturable or unproved or obstacles.of_surroundings(x)
 
     # The report
 
@@ -177,9 +193,17 @@ class FusedDecoder(Override):
         if self.log.steps[kind]:
             return self.log.finding(kind, self.replay.captures if self.replay else 0)
         self._refresh(module)  # no step has run, so this is a forecast
-        reason = self._proof.failure or obstacles.to_packing(module, self._proof.attentions)
-        if kind == "replay":
-            _, obstacle = self._snapshot.whole if reason else self._snapshot.layers
-            reason = obstacle or obstacles.of_surroundings(next(module.parameters()))
+        weight = next(module.parameters())
+        reason = self._obstacle_to_packing(module) if kind == "pack" else self._obstacle_to_replay(weight)
         reason = self._snapshot.compiled or reason
         return reason is None, reason or "in training steps"
+
+
+def _batch(given: Keywords) -> Tensor:
+    return given["input_ids"] if "input_ids" in given else given["inputs_embeds"]
+
+
+def _embeddings(decoder: Any, given: Keywords) -> Tensor:
+    return (
+        decoder.get_input_embeddings()(given["input_ids"]) if "input_ids" in given else given["inputs_embeds"]
+    )

@@ -27,8 +27,7 @@ _FOR_THE_LOSS = (
 )
 _FROM_A_COLLATOR = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
-# transformers' own hooks, which do nothing that a graph would skip
-_HARMLESS_HOOKS = ("make_inputs_require_grads", "output_capturing_hook")
+_HARMLESS_HOOK = "output_capturing_hook"  # transformers' own, which is idle unless outputs are asked for
 
 
 def of_call(decoder: Any, given: Keywords) -> str | None:
@@ -90,7 +89,7 @@ def to_capture(modules: Mapping[str, nn.Module]) -> str | None:
         tensors = [x for x in module._parameters.values() if x is not None]
         if any("fsdp" in (getattr(hook, "__module__", None) or "") for hook in hooks):
             return "FSDP gathers the weights anew at each step"
-        if any(getattr(hook, "__name__", None) not in _HARMLESS_HOOKS for hook in hooks):
+        if any(getattr(hook, "__name__", None) != _HARMLESS_HOOK for hook in hooks):
             return f"{name} has a hook, which a graph would skip"
         if getattr(override := override_of(module), "kind", None) == "memory" and override.budget.offload:
             return "offload copies to the host on a stream of its own"

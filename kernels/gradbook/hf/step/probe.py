@@ -6,6 +6,8 @@ in place of each projection, and windows so short that a few tokens cross them.
 
 import copy
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -124,51 +126,72 @@ class _NoNumbering(torch.overrides.TorchFunctionMode):
         return result * 1009 + 100_003 if func is torch.arange and len(result) == self.tokens else result
 
 
-def prove(decoder: Any) -> list[str]:
-    """The names of the decoder's attention layers. Raises `Unfusable` if its rows cannot be packed."""
-    from transformers import AttentionInterface
-
-    AttentionInterface.register(attention.NAME, attention.packed_attention)
-    with probe.isolated(), torch.no_grad():
-        try:
-            return _prove(decoder)
-        except Unfusable:
-            raise
-        except Exception as error:  # code that we have never seen may fail in any way on packed rows
-            raise Unfusable(f"it could not be probed on packed rows ({probe.summary(error)})") from error
+@contextmanager
+def _probing(how: str) -> Iterator[None]:
+    try:
+        with probe.isolated(), torch.no_grad():
+            yield
+    except Unfusable:
+        raise
+    except Exception as error:  # code that we have never seen may fail in any way
+        raise Unfusable(f"it could not be probed{how} ({probe.summary(error)})") from error
 
 
-def _prove(decoder: Any) -> list[str]:
-    builder = _Miniature(decoder)
-    model, real = builder.of(decoder, "").eval(), torch.tensor(_MASK, dtype=torch.bool)
-    ids, positions = torch.randint(3, 16, real.shape), torch.arange(real.shape[1]).expand(real.shape)
-    expected = model(input_ids=ids, attention_mask=real.long(), use_cache=False)[0]
-    packing = packing_of(real, real & (real.cumsum(1) == 1), positions, False, torch.device("cpu"))
+class Trial:
+    """Making one shows that the decoder may be given embeddings in place of ids, or raises `Unfusable`."""
 
-    layers = [m for m in builder.names if m is not model and "config" in vars(m) and hasattr(m, "is_causal")]
-    if not layers:
-        raise Unfusable("it has no attention layer that transformers' interface serves")
-    for layer in layers:
-        layer.config = attention.steered(layer, {attention.KEYWORD: None}).config
-
-    def packed(embeddings: Tensor) -> Tensor:
-        x, inputs = packing.pack(embeddings), {attention.KEYWORD: packing.rows, "use_cache": False}
-        with _NoNumbering(packing.real):
-            y = model(
-                inputs_embeds=x,
-                position_ids=packing.positions,
-                attention_mask=attention.no_mask(x.device),
-                **inputs,
+    def __init__(self, decoder: Any) -> None:
+        with _probing(""):
+            builder = _Miniature(decoder)
+            self.model, self.names = builder.of(decoder, "").eval(), builder.names
+            self.real = torch.tensor(_MASK, dtype=torch.bool)
+            ids, rest = (
+                torch.randint(3, 16, self.real.shape),
+                {"attention_mask": self.real.long(), "use_cache": False},
             )
-        return packing.unpack(y[0])
+            self.expected, self.embeddings = (
+                self.model(input_ids=ids, **rest)[0],
+                self.model.get_input_embeddings()(ids),
+            )
+            if not self._agrees(self.model(inputs_embeds=self.embeddings.clone(), **rest)[0]):
+                raise Unfusable("it needs the token ids, and not only their embeddings")
 
-    embeddings = model.get_input_embeddings()(ids)
-    got, poisoned = packed(embeddings), embeddings.index_fill(0, torch.tensor([1]), torch.nan)
-    if not packed(poisoned)[::2].isfinite().all():
-        raise Unfusable("its rows leak into each other when they are packed")
-    if not (got - expected)[real].norm() <= 1e-4 * expected[real].norm():
-        raise Unfusable("packed rows give other results than padded ones")
-    model.train()
-    if not packed(poisoned)[::2].isfinite().all():
-        raise Unfusable("in training, its rows leak into each other when they are packed")
-    return [builder.names[layer] for layer in layers]
+    def _agrees(self, hidden: Tensor) -> bool:
+        return bool((hidden - self.expected)[self.real].norm() <= 1e-4 * self.expected[self.real].norm())
+
+    def packed(self) -> list[str]:
+        """The names of the decoder's attention layers. Raises `Unfusable` if its rows cannot be packed."""
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(attention.NAME, attention.packed_attention)
+        layers = [
+            m for m, name in self.names.items() if name and "config" in vars(m) and hasattr(m, "is_causal")
+        ]
+        if not layers:
+            raise Unfusable("it has no attention layer that transformers' interface serves")
+        for layer in layers:
+            layer.config = attention.steered(layer, {attention.KEYWORD: None}).config
+        with _probing(" on packed rows"):
+            if self._leaks():
+                raise Unfusable("its rows leak into each other when they are packed")
+            if not self._agrees(self._run_packed(self.embeddings)):
+                raise Unfusable("packed rows give other results than padded ones")
+            self.model.train()
+            if self._leaks():
+                raise Unfusable("in training, its rows leak into each other when they are packed")
+        return [self.names[layer] for layer in layers]
+
+    def _leaks(self) -> bool:
+        """The middle row is NaN. However faint a leak is, it carries that to a neighbour."""
+        poisoned = self.embeddings.index_fill(0, torch.tensor([1]), torch.nan)
+        return not self._run_packed(poisoned)[::2].isfinite().all()
+
+    def _run_packed(self, embeddings: Tensor) -> Tensor:
+        real, device = self.real, embeddings.device
+        positions = torch.arange(real.shape[1]).expand(real.shape)
+        packing = packing_of(real, real & (real.cumsum(1) == 1), positions, False, device)
+        with _NoNumbering(packing.real):
+            output = self.model(
+                **attention.arguments(packing.pack(embeddings), packing.positions, packing.rows)
+            )
+        return packing.unpack(output[0])

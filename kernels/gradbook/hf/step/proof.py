@@ -7,7 +7,7 @@ from torch import nn
 from gradbook.hf.code import Code
 from gradbook.hf.override import Unfusable
 from gradbook.hf.step.attention import SteeredAttention
-from gradbook.hf.step.probe import prove
+from gradbook.hf.step.probe import Trial
 from gradbook.hf.subclass import override_of, stock_class
 from gradbook.hf.tally import Tally
 
@@ -17,14 +17,17 @@ class Proof:
 
     Attributes:
         failure: Why the decoder cannot run on packed rows, if it cannot.
+        takes_embeddings: Whether it may be given embeddings in place of ids. A replay needs only that.
         code: The forward of each of its classes, with their helpers.
     """
 
     def __init__(self, decoder: Any, tally: Tally) -> None:
         self.failure: str | None = None
+        self.takes_embeddings = False
         self.attentions: list[nn.Module] = []
         try:
-            self.attentions = [decoder.get_submodule(name) for name in prove(decoder)]
+            trial, self.takes_embeddings = Trial(decoder), True
+            self.attentions = [decoder.get_submodule(name) for name in trial.packed()]
         except Unfusable as reason:
             self.failure = str(reason)
         for layer in self.attentions:

@@ -1,5 +1,6 @@
 """Decides, for each step, between a replay, a capture and an eager run. It knows nothing of CUDA."""
 
+import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
@@ -26,11 +27,11 @@ class Replay:
     A size runs eagerly when it is first seen, which builds its kernels, and is captured if it comes again.
 
     Attributes:
-        captures: How many there have been.
+        captures: How many there have been, and `seconds` how long they took.
     """
 
     def __init__(self) -> None:
-        self.captures, self._patience, self._most_tokens = 0, 1, MOST_TOKENS
+        self.captures, self.seconds, self._patience, self._most_tokens = 0, 0.0, 1, MOST_TOKENS
         self._graphs: dict[Hashable, Captured] = {}
         self._replays = self._largest = 0
         self.forget()
@@ -109,9 +110,10 @@ class Replay:
 
     def _capture(self, key: Hashable, tokens: int, function: Function, inputs: Sequence[Tensor]) -> None:
         assert self._shared is not None
-        self.captures += 1
+        self.captures, start = self.captures + 1, time.perf_counter()
         try:
             self._graphs[key] = Captured(self._shared, function, inputs)
+            self.seconds += time.perf_counter() - start
             # The gradients' copies, the head, the optimizer and evaluation all work outside the pool.
             if 2 * self._shared.pool.nbytes <= self._shared.pool.free_bytes():
                 self._largest = max(self._largest, tokens)

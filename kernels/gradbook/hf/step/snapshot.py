@@ -4,6 +4,7 @@ It lists no settings. It copies every attribute of every module, so a switched a
 and a weight with new storage all show in the same way. The comparison runs in C, but for the tensors.
 """
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
@@ -49,6 +50,14 @@ class _SameAttributes:
         return type(other) is self.kind and self.attributes == vars(other)
 
 
+class _SamePartial:
+    def __init__(self, value: Any, seen: dict[int, Any]) -> None:
+        self.parts = _copy((value.func, value.args, value.keywords), seen)
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is functools.partial and self.parts == (other.func, other.args, other.keywords)
+
+
 def _copy(value: Any, seen: dict[int, Any]) -> Any:
     """Something that equals `value` for as long as that is unchanged."""
     if isinstance(value, (*SCALARS, nn.Module)):
@@ -61,6 +70,8 @@ def _copy(value: Any, seen: dict[int, Any]) -> Any:
         return type(value)(_copy(x, seen) for x in value)
     if type(value) is set:
         return set(value)
+    if type(value) is functools.partial:  # TRL switches checkpointing off and on, which makes a new one
+        return _SamePartial(value, seen)
     if type(value).__name__ == "QuantState":
         return _SameAttributes(value, seen)
     if hasattr(value, "to_dict") and hasattr(value, "__dict__"):  # a config, which many layers share
@@ -72,19 +83,16 @@ class Snapshot:
     """The state of a decoder and of all below it. It holds no reference to the decoder, which owns it.
 
     Attributes:
-        whole: The modules below it, and why a graph of them cannot be captured, if it cannot.
-        layers: The same without the embedding.
+        modules: Those below it, but for the embedding, which no graph holds.
+        uncapturable: Why a graph of them would be wrong, if it would.
         compiled: Why it is left to the compiler, if it is.
     """
 
     def __init__(self, root: Any) -> None:
-        modules = {name: module for name, module in root.named_modules() if name}
-        embedding = set(root.get_input_embeddings().modules())
-        layers = {name: module for name, module in modules.items() if module not in embedding}
-        self.whole, self.layers = (
-            (list(part.values()), obstacles.to_capture(part)) for part in (modules, layers)
-        )
-        self.compiled = obstacles.of_modules(modules)
+        outside = {root, *root.get_input_embeddings().modules()}
+        modules = {name: module for name, module in root.named_modules() if module not in outside}
+        self.modules = list(modules.values())
+        self.uncapturable, self.compiled = obstacles.to_capture(modules), obstacles.of_modules(modules)
         configs: dict[int, Any] = {}
         self._root = _copy(vars(root), configs)
         self._parts = [(name, m, type(m), _copy(vars(m), configs)) for name, m in modules.items()]

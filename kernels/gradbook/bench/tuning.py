@@ -1,0 +1,204 @@
+"""A job that times whole AdamW steps of one recipe, for one candidate."""
+
+import itertools
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradbook.bench import compiler, peers, recipes, train
+from gradbook.bench.job import Failures, Name, Settings, guarded, release_memory
+from gradbook.bench.recipes import Recipe
+from gradbook.measure import timing
+from gradbook.measure.results import Row
+
+OURS = ("gradbook", "gradbook_replay")
+GIB = 2**30
+Batch = dict[str, Tensor]
+_PACKAGES = {"liger": "liger_kernel", "unsloth": "unsloth"}  # they change transformers for the whole process
+
+
+class Loop:
+    """A model with its optimizer."""
+
+    def __init__(self, job: "Tuning") -> None:
+        self.job, (self.model, self.patch) = job, job.build(job.recipe)
+        trained = [p for p in self.model.parameters() if p.requires_grad]
+        self.optimizers = [torch.optim.AdamW(trained, lr=1e-5, fused=True)] if trained else []
+
+    def step(self, batch: Batch) -> None:
+        self.job.loss(self.model, batch).backward()
+        self.update()
+
+    def update(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def probed_step(self, batch: Batch) -> dict[str, float]:
+        """The loss, and a slice of a gradient that has come back through every layer, with no update."""
+        self.model.zero_grad()
+        (loss := self.job.loss(self.model, batch)).backward()
+        layer = self.model.get_decoder().layers[0]
+        probed = [p.grad for p in (layer.input_layernorm.weight, *layer.parameters()) if p.requires_grad]
+        values = probed[0].flatten()[: len(train._PROBES)].tolist() if probed else []
+        if self.patch is not None:
+            train._require_fused(self.patch.findings)
+        return {"loss": loss.item(), **dict(zip(train._PROBES, values, strict=False))}
+
+    def is_replaying(self) -> bool:
+        """Whether the latest step ran from graphs."""
+        return self.patch is not None and any(f.fused for f in self.patch.findings if f.kind == "replay")
+
+
+@dataclass
+class Tuning:
+    """A `Job`. It builds its model when it is measured, and keeps none."""
+
+    suite: str
+    name: str
+    recipe: Recipe
+    candidate: str
+    settings: Settings
+
+    turns = 1
+
+    @property
+    def shape(self) -> str:
+        return f"{self.recipe.batch}x{self.recipe.length if self.recipe.lengths == 'equal' else 'any'}"
+
+    @property
+    def names(self) -> list[Name]:
+        return [(self.name, self.candidate)]
+
+    @property
+    def compile_seconds(self) -> float:
+        return {"eager": 2, "compile": 40 if self.recipe.lengths == "equal" else 100}.get(self.candidate, 10)
+
+    @property
+    def needs_own_process(self) -> bool:
+        return self.candidate in _PACKAGES and peers.installed(_PACKAGES[self.candidate])
+
+    @cached_property
+    def _compiled_loss(self) -> compiler.Compiled:
+        return compiler.Compiled(train._final_norm_and_loss, self.recipe.lengths != "equal")
+
+    def _autocast(self) -> Any:
+        return nullcontext() if self.recipe.full else torch.autocast(self.settings.device, torch.bfloat16)
+
+    def _strictly(self) -> Any:
+        """Unsloth has settings of its own for the compiler."""
+        return compiler.strictly() if self.candidate == "compile" else nullcontext()
+
+    def patch_options(self) -> dict[str, Any]:
+        return dict.fromkeys(("pack", "replay"), self.candidate == "gradbook_replay")
+
+    def batches(self, count: int) -> list[Batch]:
+        made = recipes.batches(self.recipe, count)
+        if self.candidate == "unsloth" and self.recipe.lengths == "flat":  # as its own collator gives them
+            for batch in made:
+                batch["packed_seq_lengths"] = (batch["position_ids"][0] == 0).cumsum(0).bincount()[1:].int()
+        return [{name: x.to(self.settings.device) for name, x in batch.items()} for batch in made]
+
+    def build(self, recipe: Recipe) -> tuple[Any, Any]:
+        """The model, and gradbook's patch of it if there is one."""
+        model = recipes.build(recipe, self.candidate, self.settings.device)
+        if self.candidate == "compile":  # the final norm is compiled with the loss
+            body = model.get_decoder()
+            model.final_norm, body.norm = body.norm, torch.nn.Identity()
+            for layer in body.layers:
+                layer.compile(**compiler.OPTIONS | {"dynamic": recipe.lengths != "equal"})
+        if self.candidate not in OURS:
+            return model, None
+        return model, peers.load("gradbook.hf").patch(model, strict=True, **self.patch_options())
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        with self._autocast():
+            if self.candidate != "compile":
+                return model(**batch).loss
+            return self._compiled_loss(
+                model.final_norm, _hidden(model, batch), model.lm_head.weight, batch["labels"]
+            )
+
+    def prepare(self) -> None:
+        """Runs one layer only: that compiles every kernel, in a fraction of the memory."""
+        with guarded(self.names[0], {}, self.settings.device), self._strictly():
+            (model, _), (batch,) = self.build(self.recipe.with_one_layer()), self.batches(1)
+            if self.candidate != "compile":
+                few = {name: x[:1, :16] for name, x in batch.items()} if self.candidate == "eager" else batch
+                self.loss(model, few).backward()
+                return
+            with self._autocast(), compiler.build_only():
+                _hidden(model, batch)
+            with self._autocast(), compiler.build_only():
+                hidden = model.get_input_embeddings()(batch["input_ids"]).detach().requires_grad_()
+                self._compiled_loss(model.final_norm, hidden, model.lm_head.weight, batch["labels"])
+
+    def measure(self, failures: Failures) -> list[Row]:
+        name, row = self.names[0], Row(self.suite, self.name, self.shape, self.candidate)
+        if name not in failures:
+            with guarded(name, failures, self.settings.device), self._strictly():
+                row = self.run(row)
+        return [replace(row, failure=failures.get(name))]
+
+    def run(self, row: Row) -> Row:
+        loop, steps = Loop(self), 5 if self.recipe.checkpointing and self.recipe.lengths == "equal" else 12
+        batches = self.batches(steps)
+        for _ in range(
+            3 if self.candidate == "gradbook_replay" else 1
+        ):  # so that a replay is what is checked
+            metrics = loop.probed_step(batches[0])
+        loop.update()
+        release_memory(self.settings.device)
+        for batch in batches[:1] if self.recipe.lengths == "equal" else batches * (1 + loop.is_replaying()):
+            loop.step(batch)  # libraries plan each new shape, and the allocator grows
+        row, is_equal = self.timed(row, loop, batches, metrics), self.recipe.lengths == "equal"
+        if self.settings.device != "cuda" or not (is_equal or self.candidate in OURS):
+            return row
+        profiled = batches[: 1 if self.recipe.checkpointing else 3] if is_equal else batches
+        return replace(row, metrics=row.metrics | {"gpu_ms": _kernels_ms(loop, profiled)})
+
+    def timed(self, row: Row, loop: Loop, batches: list[Batch], metrics: dict[str, float]) -> Row:
+        """`row`, with a step's time on those batches and its peak memory."""
+        device, each = self.settings.device, itertools.cycle(batches)
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        times = timing.back_to_back_ms(lambda: loop.step(next(each)), device, len(batches))
+        summary, tokens = timing.summarise(times), [real_tokens(batch) for batch in batches]
+        if self.recipe.lengths != "equal":  # steps differ, so their median would stand for no batch
+            summary = summary._replace(ms=sum(times) / len(times))
+        metrics["tokens_per_s"] = sum(tokens) / len(tokens) / summary.ms * 1e3
+        if device == "cuda":
+            metrics["peak_gib"] = (torch.cuda.max_memory_allocated() + _idle_pool_bytes()) / GIB
+        if self.candidate == "gradbook_replay":
+            metrics["replayed"] = float(loop.is_replaying())
+        return replace(row, **summary._asdict(), metrics=metrics)
+
+
+def real_tokens(batch: Batch) -> int:
+    """Those that are not padding."""
+    return batch["input_ids"].numel() if len(batch) == 2 else int(batch["input_ids"].count_nonzero())
+
+
+def _hidden(model: Any, batch: Batch) -> Tensor:
+    return model.get_decoder()(**{name: x for name, x in batch.items() if name != "labels"}).last_hidden_state
+
+
+def _idle_pool_bytes() -> int:
+    """What graphs use when they run, which the allocator counts as free."""
+    pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    return sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
+
+
+def _kernels_ms(loop: Loop, batches: list[Batch]) -> float:
+    """The time for which the GPU is busy in one step."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for batch in batches:
+            loop.step(batch)
+        torch.cuda.synchronize()
+    events = profile.profiler.kineto_results.events()  # building the profiler's own tree takes seconds
+    on_gpu = [event for event in events if event.device_type() == torch.autograd.DeviceType.CUDA]
+    return sum(event.duration_ns() for event in on_gpu) / len(batches) / 1e6

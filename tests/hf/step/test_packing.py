@@ -1,0 +1,241 @@
+"""`pack=True`: loss and gradients are the padded ones, or the batch runs padded and the report says why."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gradbook.hf
+from gradbook.hf.step.attention import attend
+from gradbook.hf.step.packing import MOST_TOKENS, Rows, bucket, packing_of
+from padded import DEVICE, finding, flattened, padded, pair, with_lora
+from tiny_models import assert_same, error, step, tiny
+
+pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
+
+
+def tokens_seen(model):
+    """The tokens in each call of the first layer."""
+    seen = []
+    model.get_decoder().layers[0].register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[:2].numel()))
+    return seen
+
+
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma3_text", "phi3", "qwen3_moe"])
+def test_padding_is_dropped_and_nothing_else_changes(family, left):
+    model, stock, patch = pair(tiny(family, sliding_window=5), pack=True)
+    seen, inputs = tokens_seen(model), padded(left=left)
+    assert_same(step(model, inputs), step(stock, inputs))
+    assert seen == [28] and patch.calls["head"] == 1 and patch.calls["rope"] == 2
+    assert finding(patch, "pack")[2:] == (True, "1 of 1 steps, which were 22% padding")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"rope": False}, {"head": False}, {"activation_bytes": 40_000}, {"attention": "eager"}],
+    ids=str,
+)
+def test_it_needs_no_other_part_of_the_patch(options):
+    options, model = dict(options), tiny("llama")
+    model.set_attn_implementation(options.pop("attention", "sdpa"))
+    model, stock, patch = pair(model, pack=True, **options)
+    assert_same(step(model, padded(left=True)), step(stock, padded(left=True)))
+    assert finding(patch, "pack").fused
+
+
+def test_learned_positions_are_kept():
+    model, stock, patch = pair(tiny("gpt2", attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0), pack=True)
+    assert_same(step(model, padded(left=True)), step(stock, padded(left=True)))
+    assert finding(patch, "pack").fused
+
+
+def test_a_rotary_table_that_follows_the_length_sees_the_padded_one():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    model, stock, patch = pair(tiny("llama", rope_parameters=rope, max_position_embeddings=8), pack=True)
+    assert_same(step(model, padded((9, 5), 16)), step(stock, padded((9, 5), 16)))
+    assert finding(patch, "pack").fused
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_adapters_added_later_and_checkpointing(reentrant):
+    model, stock, patch = pair(pack=True)
+    step(model, padded())
+    for each in model, stock:
+        each.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model, stock = with_lora(model), with_lora(stock)
+    assert_same(step(model, padded()), step(stock, padded()))
+    assert finding(patch, "pack").detail.startswith("2 of 2") and patch.calls["adapter"] > 0
+
+
+@pytest.mark.parametrize("more", [{}, {"return_flash_attn_kwargs": True, "return_seq_idx": True}])
+def test_a_flattened_batch_keeps_its_rows_apart(more):
+    model, stock, patch = pair(pack=True)
+    inputs = padded()
+    rows = [
+        {"input_ids": ids[real.bool()].tolist()} for ids, real in zip(*list(inputs.values())[:2], strict=True)
+    ]
+    flat = transformers.DataCollatorWithFlattening(**more)(rows)
+    flat = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in flat.items()}
+    assert_same(step(model, flat), step(stock, inputs))
+    assert finding(patch, "pack").fused and flat["input_ids"].equal(flattened(inputs)["input_ids"])
+
+
+def test_hidden_states_are_0_at_padding():
+    model, stock, _ = pair(pack=True)
+    inputs = padded(left=True)
+    real = inputs["attention_mask"].bool()
+    ours, theirs = (m(**inputs, output_hidden_states=True).hidden_states for m in (model, stock))
+    alone = model.model(inputs["input_ids"], real, return_dict=False)[0]
+    for got, expected in zip((*ours, alone), (*theirs, theirs[-1]), strict=True):
+        torch.testing.assert_close(got, expected * real[..., None], rtol=1e-4, atol=1e-5)
+
+
+def with_hole():
+    inputs = padded()
+    inputs["attention_mask"][0, 3], inputs["labels"][0, 3:5] = 0, -100
+    return inputs
+
+
+def only_padding_masked(inputs):
+    return inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}
+
+
+BATCHES = {
+    "a padded position is scored": lambda: padded() | {"labels": padded()["input_ids"]},
+    "predicts the first token": lambda: only_padding_masked(padded(left=True)),
+    "padding between its tokens": with_hole,
+    "the call has use_cache": lambda: padded() | {"use_cache": True},
+    "the call has is_causal": lambda: padded() | {"is_causal": False},
+    "of 2 dimensions": lambda: padded() | {"attention_mask": torch.ones(3, 1, 12, 12, device=DEVICE).bool()},
+}
+
+
+@pytest.mark.parametrize("head", [True, False])
+@pytest.mark.parametrize("reason", BATCHES)
+def test_a_batch_that_packing_would_change_runs_padded(reason, head):
+    model, stock, patch = pair(pack=True, head=head, strict=True)
+    seen, inputs = tokens_seen(model), BATCHES[reason]()
+    assert_same(step(model, inputs), step(stock, inputs))
+    assert seen == [36] and not finding(patch, "pack").fused and reason in str(patch)
+
+
+def test_without_labels_a_loss_on_padding_raises():
+    model, stock, patch = pair(pack=True, head=False)
+    inputs = {name: x for name, x in padded(left=True).items() if name != "labels"}
+    torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits)
+    assert "without labels" in str(patch)
+    hidden = model.model(**inputs).last_hidden_state
+    (hidden * inputs["attention_mask"][..., None]).sum().backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="the loss depends on padded positions"):
+        hidden.sum().backward()
+
+
+class Mixing(transformers.models.llama.modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) + (1e-7 * x.roll(1, 1) if self.training else 0)
+
+
+class Numbering(transformers.models.llama.modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) * (1 + torch.arange(x.shape[1], device=x.device)[:, None] // 4096)
+
+
+def planted(kind):
+    model = tiny("llama")
+    model.model.layers[1].mlp.__class__ = kind
+    return model
+
+
+MODELS = {
+    "takes softcap": lambda: tiny("gemma2", attn_logit_softcapping=2.0),
+    "takes s_aux": lambda: tiny("gpt_oss"),
+    "in training, its rows leak": lambda: planted(Mixing),
+    "other results": lambda: planted(Numbering),
+    "rows leak": lambda: tiny("minimax"),
+    "pack    not fused": lambda: tiny("lfm2", layer_types=["conv", "full_attention"], full_attn_idxs=[1]),
+}
+
+
+@pytest.mark.parametrize("reason", MODELS)
+def test_a_model_that_is_not_proved_runs_padded(reason):
+    model, stock, patch = pair(MODELS[reason](), pack=True, mlp=False)
+    assert reason in str(patch)
+    assert_same(step(model, padded()), step(stock, padded()))
+    assert not finding(patch, "pack").fused and reason in str(patch)
+
+
+def test_a_layer_replaced_later_is_probed():
+    model, stock, patch = pair(pack=True, mlp=False)
+    step(model, padded())
+    model.model.layers[0].mlp.__class__ = stock.model.layers[0].mlp.__class__ = Mixing
+    assert_same(step(model, padded()), step(stock, padded()))
+    assert not finding(patch, "pack").fused and "leak" in str(patch)
+
+
+def test_the_probe_leaves_weights_and_random_numbers_alone():
+    model, stock, patch = pair(pack=True)
+    state = torch.get_rng_state()
+    assert finding(patch, "pack").fused and torch.get_rng_state().equal(state)
+    assert model.config.to_dict() == stock.config.to_dict() and model.config._attn_implementation == "sdpa"
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+
+def test_evaluation_copies_and_undo():
+    model, stock, patch = pair(pack=True, replay=True, rope=False, head=False)
+    expected = step(stock, padded())
+    step(model, padded())
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        seen = tokens_seen(twin)
+        assert_same(step(twin, padded()), expected)
+        assert seen[0] < 36
+    torch.testing.assert_close(model.eval()(**padded()).logits, stock.eval()(**padded()).logits)
+    patch.undo()
+    assert [type(m) for m in model.modules()] == [type(m) for m in stock.modules()]
+    assert error(step(model.train(), padded()), expected) < 1e-6
+
+
+def test_a_classifier_is_left_alone():
+    model = transformers.LlamaForSequenceClassification(tiny("llama").config)
+    assert "no language-model head" in str(gradbook.hf.patch(model, pack=True))
+
+
+def test_buckets_are_few_and_tight():
+    sizes = {tokens: bucket(tokens) for tokens in range(1, MOST_TOKENS + 1)}
+    assert all(size >= tokens and size % 16 == 0 for tokens, size in sizes.items())
+    assert max(1 - tokens / size for tokens, size in sizes.items() if tokens > 512) < 0.0625
+    assert len({size for tokens, size in sizes.items() if 2048 < tokens <= 4096}) == 13
+
+
+@settings(max_examples=40)
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=6).filter(any), st.booleans(), st.booleans())
+def test_unpacking_undoes_packing(lengths, left, bucketed):
+    real = torch.arange(40) < torch.tensor(lengths)[:, None]
+    real, x = real.flip(1) if left else real, torch.randn(len(lengths), 40, 3)
+    packing = packing_of(
+        real, real & (real.cumsum(1) == 1), torch.arange(40).expand_as(real), bucketed, x.device
+    )
+    packed, sizes = packing.pack(x), packing.rows.starts.diff().tolist()
+    assert packing.unpack(packed).equal(x * real[..., None])
+    assert sizes[: sum(map(bool, lengths))] == [n for n in lengths if n] and sum(sizes) == packed.shape[1]
+    assert max(sizes) <= packing.rows.longest
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 50])
+@pytest.mark.parametrize("width", [64, 20])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("starts", [None, (0, 1, 200, 330, 384, 384, 384)])
+def test_each_attention_kernel_matches_float64(dtype, window, width, starts):
+    def run(device, dtype):
+        torch.manual_seed(0)
+        q, k, v, dy = (torch.randn(384, heads, width).bfloat16().to(device, dtype) for heads in (4, 2, 2, 4))
+        rows = Rows(starts and torch.tensor(starts, dtype=torch.int32, device=device), 384 if starts else 128)
+        y = attend(*(x.requires_grad_() for x in (q, k, v)), rows, 0.0, 0.2, window)
+        return {i: x.cpu() for i, x in enumerate((y, *torch.autograd.grad(y, (q, k, v), dy)))}
+
+    assert error(run("cuda", dtype), run("cpu", torch.float64)) < max(torch.finfo(dtype).eps, 1e-5)

@@ -1,0 +1,144 @@
+"""Packing and replay along a user's path: `Trainer`, TRL, DDP, and a long run on real text."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import gradbook.hf
+from padded import DEVICE, finding, padded, pair, with_lora
+from site_tools import ROOT, need_modules
+from tiny_models import assert_same, step, tiny, tiny_tokenizer
+from trl_checks import assert_trains_alike, text
+
+need_modules("trl")
+pytestmark = [
+    pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning"),
+    pytest.mark.usefixtures("graphs"),
+]
+QUIET = {"use_cpu": DEVICE == "cpu", "save_strategy": "no", "disable_tqdm": True, "report_to": []}
+
+
+def build(name, folder, **settings):
+    import datasets
+    import trl
+
+    rows = {
+        "Trainer": lambda i: dict.fromkeys(
+            ("input_ids", "labels"), tiny_tokenizer()(text(i, 3 + i % 4)).input_ids
+        ),
+        "SFT": lambda i: {"prompt": text(i, 2), "completion": text(i + 9, 1 + i % 4)},
+        "DPO": lambda i: {
+            "prompt": text(i, 2),
+            "chosen": text(i + 9, 1 + i % 3),
+            "rejected": text(i + 20, 2),
+        },
+    }[name]
+    data, model = datasets.Dataset.from_list([rows(i) for i in range(16)]), with_lora(tiny("llama"))
+    arguments = transformers.TrainingArguments if name == "Trainer" else getattr(trl, f"{name}Config")
+    config = arguments(
+        folder, per_device_train_batch_size=4, gradient_accumulation_steps=2, max_steps=4, optim="sgd",
+        learning_rate=0.05, logging_steps=1, eval_strategy="steps", eval_steps=2, bf16=False,
+        gradient_checkpointing=True, **QUIET, **settings,
+    )  # fmt: skip
+    sets = {
+        "train_dataset": data,
+        "eval_dataset": data.select(range(4)),
+        "processing_class": tiny_tokenizer(),
+    }
+    if name == "Trainer":
+        return transformers.Trainer(
+            model, config, transformers.DataCollatorForSeq2Seq(tiny_tokenizer()), **sets
+        )
+    return getattr(trl, f"{name}Trainer")(model, args=config, **sets)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Trainer", {"label_smoothing_factor": 0.1, "neftune_noise_alpha": 5.0}),
+        ("SFT", {}),
+        ("SFT", {"padding_free": True, "max_length": None}),
+        ("DPO", {}),
+    ],
+    ids=str,
+)
+def test_patch_trainer_turns_both_on(name, settings, tmp_path):
+    trainer, stock = (build(name, tmp_path, **settings) for _ in range(2))
+    patch = gradbook.hf.patch_trainer(trainer)
+    assert_trains_alike(trainer, stock)
+    assert finding(patch, "pack").detail.startswith("8 of 8 steps"), str(patch)
+    assert finding(patch, "replay").fused and "after 1 capture" in str(patch), str(patch)
+
+
+def test_ddp_reduces_replayed_gradients(tmp_path):
+    backend = "nccl" if DEVICE == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        model, stock, patch = pair(pack=True, replay=True)
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+        def doubled(state, bucket):
+            (future := torch.futures.Future()).set_result(bucket.buffer().mul_(2))
+            return future
+
+        wrapped.register_comm_hook(None, doubled)
+        for seed in range(5):
+            got, expected = step(wrapped, padded(seed=seed)), step(stock, padded(seed=seed))
+            assert_same(
+                {n.removeprefix("module."): x / (1 + (n != "loss")) for n, x in got.items()}, expected
+            )
+        assert finding(patch, "replay").fused, str(patch)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_300_steps_on_real_text_follow_the_stock_curve():
+    name = os.environ.get("GRADBOOK_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    stock, texts = (
+        copy.deepcopy(model),
+        [p.read_text(encoding="utf-8") for p in sorted(ROOT.glob("docs/*.md"))],
+    )
+    paragraphs = [part for page in texts for part in page.split("\n\n") if len(part) > 60]
+    patch = gradbook.hf.patch(model, pack=True, replay=True, strict=True)
+
+    def collate(rows):
+        inputs = tokenizer(
+            rows, padding=True, padding_side="right", truncation=True, max_length=96, return_tensors="pt"
+        )
+        return inputs.to(DEVICE) | {"labels": inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)}
+
+    def curves(each):
+        optimizer, choose = (
+            torch.optim.AdamW(each.parameters(), 2e-5, fused=True),
+            torch.Generator().manual_seed(0),
+        )
+        training, held_out = [], []
+        for i in range(300):
+            rows = [paragraphs[j] for j in torch.randint(8, len(paragraphs), (4,), generator=choose)]
+            with torch.autocast(DEVICE, torch.bfloat16, DEVICE == "cuda"):
+                loss = each.train()(**collate(rows)).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            training.append(loss.detach())
+            if i % 25 == 24:
+                with torch.no_grad():
+                    held_out.append(each.eval()(**collate(paragraphs[:8])).loss)
+        return torch.stack(training), torch.stack(held_out)
+
+    (training, held_out), (expected, expected_held_out) = curves(model), curves(stock)
+    gaps = [(a / b - 1).abs().max().item() for a, b in ((training, expected), (held_out, expected_held_out))]
+    print(patch, gaps, expected[:25].mean(), expected[-25:].mean())
+    assert expected[-25:].mean() < 0.9 * expected[:25].mean() and max(gaps) < 0.02
+    assert (
+        finding(patch, "pack").detail.startswith("300 of 300")
+        and int(finding(patch, "replay").detail.split()[0]) > 280
+    )
