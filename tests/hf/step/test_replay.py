@@ -23,9 +23,9 @@ pytestmark = [
 ]
 
 
-def replayed(model="llama", **options):
+def replayed(model="llama", pack=True, **options):
     """As `pair`, once the usual batch has its graphs."""
-    model, stock, patch = pair(model, pack=True, replay=True, **options)
+    model, stock, patch = pair(model, pack=pack, replay=True, **options)
     for _ in range(3):
         step(model, padded())
     assert finding(patch, "replay").fused, str(patch)
@@ -144,7 +144,7 @@ CHANGES = {
     "layer": lambda model: setattr(model.get_decoder(), "norm", torch.nn.Identity()),
     "checkpointing": lambda model: model.gradient_checkpointing_enable(),
     "merged": lambda model: first(model).mlp.up_proj.merge(),
-    "dtype": lambda model: model.double(),
+    "dtype": lambda model: first(model).mlp.up_proj.lora_A.double(),
 }
 
 
@@ -184,11 +184,13 @@ def test_hooks_run():
     assert not finding(patch, "replay").fused and "layers.1 has a hook" in str(patch)
 
 
-def test_a_weight_that_changes_before_backward_raises():
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_weight_that_changes_before_backward_raises(in_place):
     model, _, _ = replayed()
     weight, loss = model.model.norm.weight, model(**padded()).loss
-    weight.data = weight.data.clone()
-    with pytest.raises(RuntimeError, match="was moved"):
+    with torch.no_grad():
+        weight.mul_(2) if in_place else setattr(weight, "data", weight.clone())
+    with pytest.raises(RuntimeError, match="a weight changed"):
         loss.backward()
 
 
@@ -201,8 +203,8 @@ def test_evaluation_and_generation_keep_the_graphs():
     assert torch.equal(*outputs) and finding(patch, "replay").fused and captures(model) == 1
 
 
-def test_a_model_that_cannot_be_packed_replays_its_exact_shape():
-    model, stock, patch = replayed(tiny("gpt_oss"))
+def test_a_batch_that_is_not_packed_replays_its_exact_shape():
+    model, stock, patch = replayed(tiny("mistral", sliding_window=5), pack=False)
     assert_same(step(model, padded((4, 12, 2), seed=1)), step(stock, padded((4, 12, 2), seed=1)))
     assert finding(patch, "replay").fused and not finding(patch, "pack").fused
 
@@ -221,7 +223,7 @@ OUTSIDE = torch.ones((), device=DEVICE, requires_grad=True)
 FAULTS = {
     "reads values from the GPU": lambda x: 1 + 0 * x.nan_to_num().sum().item(),
     "random numbers on the host": lambda x: 1 + 0 * random.random(),
-    "not among its parameters": lambda x: OUTSIDE,
+    "not among its parameters": lambda x: OUTSIDE.to(x.device),
 }
 if DEVICE == "cuda":  # this spoils the capture itself
     FAULTS["could not be captured"] = lambda x: torch.cuda.synchronize() or 1

@@ -21,7 +21,7 @@ class Shared:
 
     Attributes:
         holder: The step whose activations are in the pool now, if any are.
-        tensors: The model's weights and buffers, and `addresses` where the graphs read them.
+        slots: Where each trained weight is registered.
     """
 
     def __init__(self, pool: Pool, modules: Sequence[nn.Module], calls: Counter[str]) -> None:
@@ -33,8 +33,12 @@ class Shared:
             for name, x in module._parameters.items()
             if x is not None and x.requires_grad
         ]
-        every = [x for m in modules for x in (*m._parameters.values(), *m._buffers.values()) if x is not None]
-        self.tensors, self.addresses = every, [x.data_ptr() for x in every]
+        self._weights = [x for module in modules for x in module._parameters.values() if x is not None]
+        self._tensors = self._weights + [x for m in modules for x in m._buffers.values() if x is not None]
+
+    def stamp(self) -> tuple[list[int], list[int]]:
+        """It changes when a weight is written to, or a tensor that the graphs read is moved."""
+        return [x._version for x in self._weights], list(map(Tensor.data_ptr, self._tensors))
 
 
 class Captured:
@@ -60,8 +64,10 @@ class Captured:
         borrow, own = shared.pool.borrow, len(leaves)
         self.inputs, self.output, self.upstream = list(map(borrow, leaves)), borrow(output), borrow(upstream)
         self.weights = [x for x, grad in zip(weights, grads[own:], strict=True) if grad is not None]
-        self.has_grad = [grad is not None for grad in grads[:own]] + [True] * len(self.weights)
-        self.grads = [borrow(grad) for grad in grads if grad is not None]
+        self.grads: dict[torch.dtype, dict[int, Tensor]] = {}  # by their places among the node's inputs
+        for i, grad in enumerate([*grads[:own], *(grad for grad in grads[own:] if grad is not None)]):
+            if grad is not None:
+                self.grads.setdefault(grad.dtype, {})[i] = borrow(grad)
 
     def _capture_forward(
         self, function: Function, inputs: Sequence[Tensor]
@@ -101,7 +107,7 @@ class Captured:
         return _Replayed.apply(self, *inputs, *self.weights)
 
     def forward(self, step: object, inputs: Sequence[Tensor]) -> None:
-        for place, x in zip(self.inputs, inputs, strict=False):
+        for place, x in zip(self.inputs, inputs, strict=True):
             place.copy_(x)
         self._forward()
         self.shared.holder = step
@@ -112,17 +118,20 @@ class Captured:
         self._backward()
         self.shared.holder = None  # backward reuses the activations' memory
         self.shared.calls.update(self.backward_calls)
-        copies = iter(torch._foreach_mul(self.grads, 1))  # autograd may keep what it is given, as `.grad`
-        return [next(copies) if has else None for has in self.has_grad]
+        copies: dict[int, Tensor] = {}  # autograd may keep what it is given, as `.grad`
+        for alike in self.grads.values():
+            copies.update(zip(alike, torch._foreach_mul(list(alike.values()), 1), strict=True))
+        return list(map(copies.get, range(len(self.inputs) + len(self.weights))))
 
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, captured: Captured, *inputs: Tensor) -> Tensor:
-        ctx.step, random_state = object(), captured.shared.pool.generator.get_state()
+        inputs, random_state = inputs[: len(captured.inputs)], captured.shared.pool.generator.get_state()
+        captured.forward(step := object(), inputs)
         random_state.captured = captured  # type: ignore[attr-defined]  # so backward frees both together
         ctx.save_for_backward(random_state, *inputs)
-        captured.forward(ctx.step, inputs)
+        ctx.step, ctx.stamp = step, captured.shared.stamp()
         return captured.output.clone()
 
     @staticmethod
@@ -130,9 +139,9 @@ class _Replayed(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         random_state, *inputs = ctx.saved_tensors
         captured, shared = random_state.captured, random_state.captured.shared
-        if [x.data_ptr() for x in shared.tensors] != shared.addresses:
+        if shared.stamp() != ctx.stamp:
             raise RuntimeError(
-                "gradbook.hf.patch: a weight was moved between a replayed forward and its backward"
+                "gradbook.hf.patch: a weight changed between a replayed forward and its backward"
             )
         generator = shared.pool.generator
         now = generator.get_state()

@@ -1,5 +1,6 @@
 """Where a batch's real tokens are, and how they are moved into one row and back."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -122,15 +123,14 @@ class _Unpack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (index,), grad = ctx.saved_tensors, grad.flatten(0, 1)
-        size = torch.linalg.vector_norm(grad.detach(), torch.inf, dim=1).index_fill_(0, index, 0)
-        stray = ((size > 0) & size.isfinite()).any()  # an overflow in loss scaling gives NaN everywhere
+        stray = torch.linalg.vector_norm(grad.detach(), math.inf, dim=1).index_fill_(0, index, 0).amax()
         answer = stray.to("cpu", non_blocking=grad.is_cuda)
         answered = torch.cuda.current_stream(grad.device).record_event() if grad.is_cuda else None
 
         def check() -> None:
             if answered is not None:
                 answered.synchronize()
-            if answer:
+            if 0 < answer.item() < math.inf:  # an overflow in loss scaling gives NaN everywhere
                 raise RuntimeError(
                     "gradbook.hf.patch: the loss depends on padded positions, which packing left out, so "
                     "these gradients are wrong; mask them, give the model labels, or use pack=False"
