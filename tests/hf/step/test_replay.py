@@ -144,7 +144,7 @@ CHANGES = {
     "layer": lambda model: setattr(model.get_decoder(), "norm", torch.nn.Identity()),
     "checkpointing": lambda model: model.gradient_checkpointing_enable(),
     "merged": lambda model: first(model).mlp.up_proj.merge(),
-    "dtype": lambda model: first(model).mlp.up_proj.lora_A.double(),
+    "dtype": lambda model: model.get_decoder().rotary_emb.half(),
 }
 
 
@@ -206,7 +206,7 @@ def test_evaluation_and_generation_keep_the_graphs():
 def test_a_batch_that_is_not_packed_replays_its_exact_shape():
     model, stock, patch = replayed(tiny("mistral", sliding_window=5), pack=False)
     assert_same(step(model, padded((4, 12, 2), seed=1)), step(stock, padded((4, 12, 2), seed=1)))
-    assert finding(patch, "replay").fused and not finding(patch, "pack").fused
+    assert finding(patch, "replay").fused and captures(model) == 1
 
 
 def faulty(fault):
