@@ -28,6 +28,9 @@ lint: .venv/.everything
 unit: .venv/.everything
 	$(PYTEST)
 
+# The stored outputs are those of a machine without a GPU.
+notebooks lessons: export CUDA_VISIBLE_DEVICES :=
+
 notebooks: .venv/.everything
 	$(PYTEST) --dist loadscope --nbval --nbval-current-env $(LESSONS)
 

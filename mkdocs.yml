@@ -28,6 +28,7 @@ nav:
       - Losses: api/losses.md
       - Modules: api/modules.md
       - Backends and integrations: api/integrations.md
+      - Your own op: api/your-own-op.md
   - Contributing:
       - Architecture: architecture.md
       - Writing a lesson: writing-lessons.md

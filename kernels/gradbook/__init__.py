@@ -9,6 +9,7 @@ from gradbook.ops.causal_lm_loss import causal_lm_loss
 from gradbook.ops.cross_entropy import cross_entropy
 from gradbook.ops.glu import geglu, situ_glu, swiglu
 from gradbook.ops.glu_linear import glu_linear
+from gradbook.ops.launch import launch
 from gradbook.ops.linear_cross_entropy import linear_cross_entropy
 from gradbook.ops.linear_divergence import linear_divergence
 from gradbook.ops.linear_soft_cross_entropy import linear_soft_cross_entropy
@@ -32,6 +33,7 @@ __all__ = [
     "cross_entropy",
     "geglu",
     "glu_linear",
+    "launch",
     "linear_cross_entropy",
     "linear_divergence",
     "linear_logprobs",

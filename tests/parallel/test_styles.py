@@ -396,6 +396,7 @@ def plain_ops(mesh):
     }
     assert {op.__name__ for op in calls} == {name for name in gb.__all__ if name.islower()} - {
         "backend",
+        "launch",
         "nn",
     }
     for op, arguments in calls.items():

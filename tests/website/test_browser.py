@@ -5,7 +5,9 @@ import json
 import random
 import re
 import threading
+import zlib
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -117,7 +119,9 @@ def check_copy(kind, shown, copied):
     if "language-sh" in kind:
         run("bash", "-n", input=copied)
     elif "language-py" in kind:
-        code = compile(copied, "<clipboard>", "exec")
+        file = Path(f"pasted_{zlib.crc32(copied.encode())}.py").resolve()  # Triton reads a kernel's source
+        file.write_text(copied + "\n", encoding="utf-8")
+        code = compile(copied, file, "exec")
         if shown not in NOT_RUN:
             need_modules(*["transformers"] * ("transformers" in copied))
             exec(code, {"__name__": "__main__"})

@@ -12,9 +12,12 @@ from gradbook.lab.checks import (
     gradcheck,
     rounding_errors,
 )
+from gradbook.lab.compiled import compile_kernels
+from gradbook.lab.contract import Contract, check_op
 from gradbook.lab.drawing import diagram
 from gradbook.lab.exercises import Exercise, breaks, estimate
 from gradbook.lab.figures import INK, figure
+from gradbook.lab.gpu import run_kernel
 from gradbook.lab.memory import MemoryMeter, measure, shapes_only
 from gradbook.lab.naming import GiB, KiB, MiB, format_bytes
 from gradbook.lab.output import BLUE, GRAY, GREEN, ORANGE, PALETTE, PURPLE, RED, have_triton
@@ -23,7 +26,7 @@ from gradbook.lab.roofline import H100, plot_roofline
 from gradbook.lab.source import panes
 from gradbook.lab.tables import Noisy, table
 from gradbook.measure.accuracy import relative_error
-from gradbook.measure.traffic import run_kernel, trace
+from gradbook.measure.traffic import trace
 
 __all__ = [
     "BLUE",
@@ -35,6 +38,7 @@ __all__ = [
     "PALETTE",
     "PURPLE",
     "RED",
+    "Contract",
     "Exercise",
     "GiB",
     "KiB",
@@ -43,6 +47,8 @@ __all__ = [
     "Noisy",
     "benchmark_table",
     "breaks",
+    "check_op",
+    "compile_kernels",
     "diagram",
     "estimate",
     "expect_backward",

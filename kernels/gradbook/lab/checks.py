@@ -9,6 +9,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.gradcheck import GradcheckError
 
 from gradbook.backends import Backend, backend
+from gradbook.lab import gpu
 from gradbook.lab.naming import format_bytes, format_dtype
 from gradbook.lab.output import Output, have_triton, verdict
 from gradbook.lab.strictness import launched
@@ -151,6 +152,7 @@ def gradcheck(
     """Compare a backward pass with finite differences, in float64, and show a verdict for each backend.
 
     A verdict names what ran: a Triton kernel, a derivation, or only the backward pass that autograd makes.
+    Where there is a GPU, a kernel is checked on that too.
 
     Args:
         function: Calls one of gradbook's ops, or any `torch.autograd.Function` with `backends=()`.
@@ -179,8 +181,14 @@ def gradcheck(
             raise AssertionError(f"gradcheck fails for {subject}: {cause}.")
         if chosen == "interpret" and not kernels:
             verdict("note", "No Triton kernel ran, so none was checked.")
-        else:
-            verdict("passed", f"float64 gradcheck of {subject}.")
+            continue
+        remark = ""
+        if kernels and gpu.present():
+            with backend(chosen), gpu.in_place_of_the_interpreter() as ran:
+                if (cause := _gradcheck_fault(function, leaves, fast)) is not None:
+                    raise AssertionError(f"gradcheck fails for {subject} on your {gpu.name()}: {cause}.")
+            remark = gpu.remark(ran)
+        verdict("passed", f"float64 gradcheck of {subject}.", remark)
 
 
 def _gradcheck_fault(function: Callable[..., Any], leaves: Sequence[Any], fast: bool) -> str | None:
@@ -234,6 +242,9 @@ def rounding_errors(
     truth, versions = run(eager, torch.float64), {"reference": run(ours, dtype, "reference")}
     if have_triton():
         versions["kernel"] = run(ours, dtype, "interpret")
+    if gpu.present() and gpu.supports(dtype):
+        with gpu.in_place_of_the_interpreter():
+            versions["kernel on your GPU"] = run(ours, dtype, "interpret")
     floor = [exact.to(mine.dtype) for exact, mine in zip(truth, versions["reference"], strict=True)]
     columns = {"rounded once": floor, "eager": run(eager, dtype), **versions}
     errors = {column: list(map(relative_error, values, truth)) for column, values in columns.items()}

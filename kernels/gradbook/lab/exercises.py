@@ -8,8 +8,24 @@ from typing import Any
 
 import torch
 
+from gradbook.lab import gpu
 from gradbook.lab.output import Output, verdict
 from gradbook.lab.strictness import fault_on_a_gpu, launched
+
+
+def attempt(test: Callable[[], Any]) -> str | None:
+    """Run `test` on seeded random numbers, and say why it fails, if it does."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        try:
+            test()
+        except AssertionError as error:
+            return str(error) or "An assertion failed."
+        except NotImplementedError as error:
+            return str(error) or "There is no answer yet."
+        except Exception as error:  # the reader's own code may raise anything
+            return f"It raises `{type(error).__name__}`: {error}"
+    return None
 
 
 class Exercise:
@@ -17,6 +33,7 @@ class Exercise:
 
     Make one by decorating a function that takes the answer and raises an `AssertionError` if it is wrong.
     A kernel that passes must also compile for a GPU, and pass again with its masked lanes poisoned.
+    Where there is a GPU, it must then pass on that.
 
     Examples:
         >>> from gradbook import lab
@@ -32,33 +49,35 @@ class Exercise:
 
     def fault(self, *answer: Any) -> str | None:
         """What is wrong with `answer`, or None. Every attempt draws the same random numbers."""
-        with launched() as kernels:
+        return self._judge(answer)[0]
+
+    def _judge(self, answer: tuple[Any, ...]) -> tuple[str | None, str]:
+        """The fault, and a remark for a right answer. A kernel reaches the GPU only once it looks safe."""
+        with gpu.unused():
+            with launched() as kernels:
+                fault = self._attempt(answer)
+            if kernels and fault is None:
+                fault = fault_on_a_gpu(lambda: self._attempt(answer))
+        if fault is not None or not kernels or not gpu.present():
+            return fault, ""
+        with gpu.in_place_of_the_interpreter() as ran:
             fault = self._attempt(answer)
-        return fault_on_a_gpu(lambda: self._attempt(answer)) if kernels and fault is None else fault
+        return fault and f"On your {gpu.name()}: {fault}", gpu.remark(ran)
 
     def _attempt(self, answer: tuple[Any, ...]) -> str | None:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            try:
-                self._test(*answer)
-            except AssertionError as error:
-                return str(error) or "An assertion failed."
-            except NotImplementedError as error:
-                return str(error) or "There is no answer yet."
-            except Exception as error:  # the reader's own code may raise anything
-                return f"It raises `{type(error).__name__}`: {error}"
-        return None
+        return attempt(lambda: self._test(*answer))
 
     def __call__(self, *answer: Any) -> Output:
         """Judge an answer. This never raises, so that the rest of the lesson still runs."""
-        fault = self.fault(*answer)
-        return verdict("correct", "") if fault is None else verdict("not-yet", "", fault)
+        fault, remark = self._judge(answer)
+        return verdict("correct", "", remark) if fault is None else verdict("not-yet", "", fault)
 
     def accepts(self, *solution: Any) -> Output:
         """Judge the lesson's own solution, and raise if it is wrong."""
-        if (fault := self.fault(*solution)) is not None:
+        fault, remark = self._judge(solution)
+        if fault is not None:
             raise AssertionError(f"the checker rejects the solution: {fault}")
-        return verdict("correct", "", folded_under="The lesson's own solution")
+        return verdict("correct", "", remark, folded_under="The lesson's own solution")
 
     def rejects(self, *answer: Any, because: str) -> Output:
         """Judge the wrong answer that `because` describes, and raise if it passes or merely crashes."""

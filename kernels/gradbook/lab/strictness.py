@@ -30,11 +30,18 @@ def launched() -> Iterator[list[str]]:
 
 def fault_on_a_gpu(attempt: Callable[[], str | None]) -> str | None:
     """Repeat an `attempt` that found no fault, with its kernels compiled and their masked lanes poisoned."""
-    from gradbook.runtime.interpreter import before_each_launch, poison
+    from gradbook.runtime.interpreter import before_each_launch
 
     with before_each_launch(_compile):
         if (fault := attempt()) is not None:
             return fault
+    return fault_in_masked_lanes(attempt)
+
+
+def fault_in_masked_lanes(attempt: Callable[[], str | None]) -> str | None:
+    """Repeat an `attempt` that found no fault, with NaN and infinities in its masked lanes."""
+    from gradbook.runtime.interpreter import poison
+
     for value in _POISONS:
         with poison(value):
             if attempt() is not None:
@@ -53,14 +60,20 @@ def _compile(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> N
     try:
         compile_launch(_ARCH, kernel, grid, *args, **kwargs)
     except CompilationError as error:
-        while isinstance(error.__cause__, CompilationError):  # the fault is in a helper
-            error = error.__cause__
-        cause = str(error.error_message or error.__cause__)
-        if "Cannot access global variable" in cause:
-            name = cause.partition("global variable ")[2].split()[0]
-            cause = (
-                f"it reads the Python global `{name}`. Pass it as an argument, or make it a `tl.constexpr`."
-            )
+        name = kernel.fn.__name__
         raise AssertionError(
-            f"`{kernel.fn.__name__}` runs in the interpreter, but does not compile for a GPU: {cause}"
+            f"`{name}` runs in the interpreter, but does not compile for a GPU: {cause_of(error)}"
         ) from error
+
+
+def cause_of(error: Any) -> str:
+    """Why Triton raised this `CompilationError`, in a sentence."""
+    from triton.compiler import CompilationError
+
+    while isinstance(error.__cause__, CompilationError):  # the fault is in a helper
+        error = error.__cause__
+    cause = str(error.error_message or error.__cause__)
+    if "Cannot access global variable" not in cause:
+        return cause
+    name = cause.partition("global variable ")[2].split()[0]
+    return f"it reads the Python global `{name}`. Pass it as an argument, or make it a `tl.constexpr`."

@@ -21,10 +21,6 @@ class Touch(NamedTuple):
     nbytes: int
 
 
-class OutOfBounds(AssertionError):
-    """A kernel was about to touch memory that belongs to none of its tensors."""
-
-
 class _Argument:
     def __init__(self, name: str, x: Tensor) -> None:
         storage = x.untyped_storage()
@@ -52,8 +48,7 @@ def observe(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> li
     Raises:
         OutOfBounds: if a program loads or stores outside the storage of the kernel's tensors.
     """
-    from triton.runtime.errors import InterpreterError
-
+    from gradbook.runtime.bounds import confined_to, number
     from gradbook.runtime.interpreter import Access, interpret, watch
 
     if not hasattr(kernel, "arg_names"):
@@ -62,36 +57,24 @@ def observe(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> li
     # A tensor descriptor keeps its tensor in `base`.
     bases = {name: getattr(value, "base", value) for name, value in given.items()}
     arguments = [_Argument(name, x) for name, x in named_tensors(bases)]
-    width, depth = (*grid, 1)[:2]
     touches = []
 
     def watcher(access: Access) -> None:
         if access.addresses.size:
-            x, y, z = access.program
-            program, addresses = x + width * (y + depth * z), access.addresses.astype(np.int64)
-            place = _locate(arguments, access.kind, program, addresses)
+            program, addresses = number(access.program, grid), access.addresses.astype(np.int64)
+            place = _locate(arguments, access.kind, addresses)
             touches.append(Touch(access.kind, program, *place, addresses.size * access.itemsize))
 
-    try:
-        with watch(watcher):
-            interpret(kernel, grid, *args, **kwargs)
-    except InterpreterError as error:  # it wraps the real one
-        raise (error.__cause__ or error) from None
+    with confined_to([(argument.name, argument.x) for argument in arguments], grid), watch(watcher):
+        interpret(kernel, grid, *args, **kwargs)
     return touches
 
 
 def _locate(
-    arguments: list[_Argument], kind: str, program: int, addresses: np.ndarray
+    arguments: list[_Argument], kind: str, addresses: np.ndarray
 ) -> tuple[str, tuple[int, ...], np.ndarray]:
     low, high = int(addresses.min()), int(addresses.max())
     owners = [argument for argument in arguments if argument.start <= low and high < argument.end]
-    if not owners:
-        near = min(arguments, key=lambda argument: max(argument.start - low, low - argument.end + 1, 0))
-        outside = int(((addresses < near.start) | (addresses >= near.end)).sum())
-        raise OutOfBounds(
-            f"Program {program} {kind}s {outside} of its {addresses.size} elements outside `{near.name}`, "
-            f"which has {near.x.numel()}. Is a mask missing, or an offset wrong?"
-        )
     # A tensor that is updated in place comes twice: first as the input, then as the output.
     for owner in owners if kind == "load" else reversed(owners):
         elements = owner.positions[owner.slots(addresses)]

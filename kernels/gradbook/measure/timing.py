@@ -83,3 +83,28 @@ def wall_ms(call: Callable[[], Any], device: str) -> float:
         call()
     synchronize(device)
     return (time.perf_counter() - start) * 1e3 / _CALLS_IN_A_BURST
+
+
+def beside_a_copy(
+    calls: Mapping[K, Callable[[], Any]], device: str, rounds: int = 9
+) -> tuple[dict[K, Summary], float]:
+    """The GPU time of each call, and the milliseconds in which a large copy moves one byte, in or out."""
+    source, target = torch.randn(2, 2**27 if device == "cuda" else 2**12, device=device)
+    timed: dict[Any, Callable[[], Any]] = {**calls, None: lambda: target.copy_(source)}
+    times = interleaved(timed, device, rounds)
+    return times, times.pop(None).ms / (2 * source.nbytes)
+
+
+def interleaved(
+    calls: Mapping[K, Callable[[], Any]],
+    device: str,
+    rounds: int,
+    clock: Callable[[Callable[[], Any], str], float] = device_ms,
+) -> dict[K, Summary]:
+    """The time of each call, after one run that compiles it."""
+    times: dict[K, list[float]] = {key: [] for key in calls}
+    for call in calls.values():
+        call()
+    for key in interleave(dict.fromkeys(calls, 1), rounds):
+        times[key].append(clock(calls[key], device))
+    return {key: summarise(measured) for key, measured in times.items()}

@@ -1,0 +1,68 @@
+"""The contract's checks at a training size: memory, compiling, and on a GPU the time."""
+
+from typing import Any
+
+import torch
+
+from gradbook.lab import gpu
+from gradbook.lab.clauses import Trial
+from gradbook.lab.compiled import compile_kernels
+from gradbook.lab.naming import format_bytes, format_dtype
+from gradbook.measure import timing
+from gradbook.measure.memory import measure, shapes_only
+from gradbook.measure.tensors import cast, tensors_in
+
+SHAPE = (16384, 4096)
+
+
+def memory(trial: Trial, scratch: float) -> str:
+    """What the op allocates beyond its outputs and gradients may be `scratch` times its largest input."""
+    with shapes_only():
+        inputs = trial.inputs(SHAPE, torch.bfloat16)
+        used = measure(trial.op, *inputs)
+    limit = scratch * max(x.nbytes for x in tensors_in(inputs))
+    extra, at = used.peak - used.outputs - used.gradients, f"At shape {list(SHAPE)} in bf16"
+    assert used.held <= limit, (
+        f"{at}, it keeps {format_bytes(used.held)} for backward beside its inputs and outputs, and the limit "
+        f"is {format_bytes(limit)}. Recompute what is large."
+    )
+    assert extra <= limit, (
+        f"{at}, its peak is {format_bytes(extra)} above its outputs and gradients, and the limit is "
+        f"{format_bytes(limit)}. Is there a full-sized temporary, or a copy?"
+    )
+    return f"It keeps {format_bytes(used.held)}, and its scratch space is {format_bytes(max(extra, 0))}."
+
+
+def compiles(trial: Trial) -> str:
+    """Each kernel of forward and backward builds for an H100."""
+    with shapes_only():
+        inputs = trial.inputs(SHAPE, torch.bfloat16)
+        binaries = compile_kernels(lambda: measure(trial.op, *inputs))
+    assert binaries, "No Triton kernel was launched. Launch yours with `gb.launch`."
+    used = [
+        f"`{b.name}`: {b.registers} registers" + f", spills {b.spilled} B" * (b.spilled > 0) for b in binaries
+    ]
+    return "; ".join(dict.fromkeys(used)) + "."
+
+
+def speed(trial: Trial) -> str:
+    """The GPU time of forward and backward, beside the definition's and that of copying the same bytes."""
+    with shapes_only():
+        used = measure(trial.op, *cast(trial.make_inputs(SHAPE), gpu.half()))
+    inputs = trial.inputs(SHAPE, gpu.half())
+    leaves = [x for x in tensors_in(inputs) if x.requires_grad]
+    upstream = [torch.randn_like(y) for y in tensors_in(trial.op(*inputs)) if y.requires_grad]
+    forward = sum(x.nbytes for x in tensors_in(inputs)) + used.outputs
+    backward = used.saved_bytes + sum(dy.nbytes for dy in upstream) + used.gradients
+
+    def step(function: Any) -> Any:
+        roots = [y for y in tensors_in(function(*inputs)) if y.requires_grad]
+        return torch.autograd.grad(roots, leaves, upstream, allow_unused=True)
+
+    calls = {"op": lambda: step(trial.op), "eager": lambda: step(trial.definition)}
+    times, byte_ms = timing.beside_a_copy(calls, trial.device)
+    ours, eager = times["op"].ms, times["eager"].ms
+    return (
+        f"{ours:.3g} ms at {list(SHAPE)} in {format_dtype(gpu.half())}: "
+        f"{(forward + backward) * byte_ms / ours:.0%} of the copy rate. The definition takes {eager:.3g} ms."
+    )

@@ -1,0 +1,93 @@
+"""`check_op` passes a right op, and names the check that each kind of wrong op fails."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import gradbook as gb
+from gradbook import lab
+from gradbook.lab import contract, gpu
+from own_op import definition, make_inputs, op
+
+CHECKS = [*contract._VALUES, "memory", "compilation"]
+BUGS = {
+    "wrong value": ("values", "`y` is"),
+    "wrong gradient": ("gradients", "`dx` is wrong"),
+    "misreads needs": ("gradients", "With `x` frozen: `dw` is zero"),
+    "writes over dy": ("gradients", "writes over `dy`"),
+    "no mask": ("masks", "outside `Y`"),
+    "fixed block": ("masks", r"\[2, 1100\]: `y` is NaN"),
+    "matrices only": ("masks", r"\[2, 3, 37\]"),
+    "no other": ("masks", "undefined on a GPU"),
+    "strided x": ("strides", "When `x` is a slice"),
+    "strided w": ("strides", "When `w` is a view"),
+    "strided dy": ("strides", "upstream gradient is a slice"),
+    "expanded dy": ("strides", "expanded.*outside `DY`"),
+    "returns float32": ("dtypes", "should be torch.bfloat16"),
+    "sums in 16 bits": ("dtypes", "In bf16: `dw` has a relative error"),
+    "overflows": ("extremes", "100 times as large"),
+    "varies": ("repeatability", "different bits in `dw`"),
+    "saves too much": ("memory", "keeps 256 MiB"),
+    "large temporary": ("memory", "peak is 256 MiB above"),
+    "reads a global": ("compilation", "global `PYTHON_GLOBAL`"),
+}
+
+
+def only(check, monkeypatch):
+    """Skip the other checks of values, which take most of the time."""
+    monkeypatch.setattr(contract, "_VALUES", [name for name in contract._VALUES if name == check])
+
+
+def test_a_right_op_passes_every_check_and_leaves_no_trace():
+    state = torch.get_rng_state()
+    lines = lab.check_op(op(), definition, make_inputs).text.splitlines()[1:]
+    assert lines[: len(CHECKS)] == [f"{check} | ✓ | ~" for check in CHECKS]
+    assert len(lines) == len(CHECKS) + 8 * gpu.present()
+    assert torch.equal(state, torch.get_rng_state()) and not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize("alone", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_wrong_op_fails_the_check_that_is_meant_for_it(bug, alone, monkeypatch):
+    check, message = BUGS[bug]
+    if alone:
+        only(check, monkeypatch)
+    with pytest.raises(AssertionError, match=f"The check of {check} fails.*{message}"):
+        lab.check_op(op(bug), definition, make_inputs)
+
+
+@pytest.mark.gpu
+def test_atomic_adds_fail_on_a_gpu(monkeypatch):
+    only("repeatability", monkeypatch)
+    with pytest.raises(AssertionError, match=r"repeatability, on your .* different bits in `dw`"):
+        lab.check_op(op("atomic"), definition, make_inputs)
+
+
+def test_an_op_needs_a_kernel_and_a_backward_pass(monkeypatch):
+    with pytest.raises(AssertionError, match="No output has a `grad_fn`"):
+        lab.check_op(lambda x, w: op()(x, w).detach(), definition, make_inputs)
+    only(None, monkeypatch)
+    with pytest.raises(AssertionError, match="No Triton kernel was launched"):
+        lab.check_op(definition, definition, make_inputs, scratch=9)
+
+
+@pytest.mark.parametrize("wrong", [torch.randn, lambda shape: [torch.randn(shape)]])
+def test_the_inputs_must_have_a_gradient_to_check(wrong):
+    with pytest.raises(TypeError, match="requires grad"):
+        lab.check_op(op(), definition, wrong)
+
+
+def test_a_lessons_checker_gives_its_hint():
+    hints = {"The sum depends on x too.": lambda x, w: w * x.exp() / x.exp().sum(-1, keepdim=True).detach()}
+    check = lab.Contract(definition, make_inputs, mistakes=hints)
+    assert check.fault(op("wrong gradient")).endswith("`dx` is off. The sum depends on x too.")
+    assert check(op("wrong gradient")).text == "✗ Not yet."
+
+
+@pytest.mark.slow
+def test_gradbooks_own_norm_passes():
+    def norm(x, w):
+        return torch.nn.functional.rms_norm(x, w.shape, w, 1e-6)
+
+    assert "✗" not in lab.check_op(gb.rms_norm, norm, make_inputs).text
