@@ -203,12 +203,18 @@ def _distil(judge: _Judge) -> Iterator[Verdict]:
             )
 
 
+def _tuning(judge: _Judge) -> Iterator[Verdict]:
+    shipped = judge.over("rungs", "gradbook_7_own_sum", ours="gradbook_8_shipped")
+    yield from judge("shipped RMSNorm: time / the last plain rung's", _shapes("rms_norm")[:1], shipped, "≤ 1")
+
+
 _BY_SUITE = {
     "head": _head,
     "losses": _losses,
     "trl": _trl,
     "rows": _rows,
     "layers": _layers,
+    "tuning": _tuning,
     "accuracy": _accuracy,
     "distil": _distil,
     "train": _train,

@@ -49,7 +49,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="print stored results and measure nothing; with no FILE, the recorded H100 results",
     )
-    suites = "head, losses, trl, rows, layers, accuracy, distil, train, adapters"
+    suites = "head, losses, trl, rows, layers, tuning, accuracy, distil, train, adapters"
     _add_names(parser, "--suite", f"{suites} (default: all)")
     _add_names(parser, "--case", "only these cases, such as rms_norm or softcap")
     _add_names(parser, "--shape", "only these shapes, such as 8192x896x151936")

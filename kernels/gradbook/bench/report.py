@@ -31,6 +31,7 @@ _COPIES = [*_TIME, _column("of copy", "share_of_floor", ".1%"), _MEMORY, _ERROR]
 _COLUMNS = {
     "rows": _COPIES,
     "layers": _COPIES,
+    "tuning": _COPIES,
     "adapters": [
         *_TIME,
         _column("GPU ms", "gpu_ms", ".1f"),

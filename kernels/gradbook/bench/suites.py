@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, adapters, distil, head, layers, train, trl
+from gradbook.bench import accuracy, adapters, distil, head, layers, train, trl, tuning
 from gradbook.bench.job import Job, Settings
 from gradbook.measure.results import Row
 
@@ -42,6 +42,7 @@ BY_NAME = {
     "trl": Suite(trl.trl, _TIMED + _MATMULS),
     "rows": Suite(partial(layers.comparisons, "rows"), _TIMED + _COPY),
     "layers": Suite(partial(layers.comparisons, "layers", tiny_calls=True), _TIMED + _COPY + _TINY),
+    "tuning": Suite(tuning.tuning, _TIMED + _COPY + " The copies are of float32, and have no backward."),
     "accuracy": Suite(
         accuracy.accuracy,
         "The gradients of the head's mean loss in bf16, against float64 autograd on the same inputs: the "

@@ -25,7 +25,10 @@ from gradbook.lab.plots import plot_bars, plot_memory, plot_programs, plot_saved
 from gradbook.lab.roofline import H100, plot_roofline
 from gradbook.lab.source import panes
 from gradbook.lab.tables import Noisy, table
+from gradbook.lab.timeline import plot_timeline, recorded_timeline
+from gradbook.lab.tuning import plot_times
 from gradbook.measure.accuracy import relative_error
+from gradbook.measure.profiles import profile
 from gradbook.measure.traffic import trace
 
 __all__ = [
@@ -67,8 +70,12 @@ __all__ = [
     "plot_programs",
     "plot_roofline",
     "plot_saved",
+    "plot_timeline",
+    "plot_times",
     "plot_traffic",
     "plot_training",
+    "profile",
+    "recorded_timeline",
     "relative_error",
     "rounding_errors",
     "run_kernel",

@@ -157,8 +157,8 @@ class Trial:
         for name, want in self.run(self.definition, cast(inputs, torch.float64)).items():
             error = relative_error(got[name], want)
             assert error <= max(limit, 1.1 * relative_error(want.to(got[name].dtype), want)), (
-                f"`{name}` has a relative error of {error:.2g}, where one rounding gives at most {limit:.2g}. "
-                "Convert to float32 right after each load, and keep every sum in float32 until the last store."
+                f"`{name}` has a relative error of {error:.2g}; one rounding gives at most {limit:.2g}. "
+                "Convert to float32 right after each load, and keep sums in float32 until the last store."
             )
 
     def extremes(self) -> None:
@@ -169,7 +169,7 @@ class Trial:
             got, want = self.run(self.op, inputs), self.run(self.definition, cast(inputs, torch.float64))
             for name in want:
                 assert got[name][want[name].float().isfinite()].isfinite().all(), (
-                    f"With inputs that are {what}, `{name}` has NaN or infinity where the definition has none."
+                    f"With inputs that are {what}, `{name}` is NaN or infinite where the definition is not."
                 )
 
     def repeatability(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gradbook.backends import backend
 from gradbook.lab.strictness import cause_of
 
 
@@ -40,7 +41,7 @@ def compile_kernels(call: Callable[[], Any], arch: str = "sm90") -> list[Binary]
     if arch not in (known := [name for name in TARGETS if name.startswith("sm")]):
         raise ValueError(f"compile_kernels: arch is {arch!r}, but must be one of {known}")
     try:
-        with compile_for(arch) as launches:
+        with backend("interpret"), compile_for(arch) as launches:  # so that our ops use their kernels
             call()
     except CompilationError as error:
         raise AssertionError(f"A kernel does not compile for a GPU: {cause_of(error)}") from error

@@ -100,7 +100,7 @@ class Contract(Exercise):
         for name in _VALUES:
             yield name, partial(_strictly, trial, name)
         yield "memory", partial(_interpreted, costs.memory, trial, self._scratch)
-        yield "compilation", partial(_interpreted, costs.compiles, trial)
+        yield "compilation", partial(costs.compiles, trial)
         if gpu.present():
             trial = replace(trial, device=gpu.DEVICE)
             for name in _VALUES:
@@ -130,7 +130,7 @@ def _strictly(trial: Trial, name: str) -> None:
 
 @contextmanager
 def _empty_tensors_hold_nan() -> Iterator[None]:
-    """An element that no program writes would otherwise hold an old result, which may well be the right one."""
+    """An element that no program writes would otherwise hold an old result, which may be right."""
     before = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)

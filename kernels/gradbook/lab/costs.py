@@ -1,6 +1,6 @@
 """The contract's checks at a training size: memory, compiling, and on a GPU the time."""
 
-from typing import Any
+from functools import partial
 
 import torch
 
@@ -11,6 +11,7 @@ from gradbook.lab.naming import format_bytes, format_dtype
 from gradbook.measure import timing
 from gradbook.measure.memory import measure, shapes_only
 from gradbook.measure.tensors import cast, tensors_in
+from gradbook.measure.workloads import step
 
 SHAPE = (16384, 4096)
 
@@ -50,16 +51,11 @@ def speed(trial: Trial) -> str:
     with shapes_only():
         used = measure(trial.op, *cast(trial.make_inputs(SHAPE), gpu.half()))
     inputs = trial.inputs(SHAPE, gpu.half())
-    leaves = [x for x in tensors_in(inputs) if x.requires_grad]
     upstream = [torch.randn_like(y) for y in tensors_in(trial.op(*inputs)) if y.requires_grad]
     forward = sum(x.nbytes for x in tensors_in(inputs)) + used.outputs
     backward = used.saved_bytes + sum(dy.nbytes for dy in upstream) + used.gradients
-
-    def step(function: Any) -> Any:
-        roots = [y for y in tensors_in(function(*inputs)) if y.requires_grad]
-        return torch.autograd.grad(roots, leaves, upstream, allow_unused=True)
-
-    calls = {"op": lambda: step(trial.op), "eager": lambda: step(trial.definition)}
+    functions = {"op": trial.op, "eager": trial.definition}
+    calls = {name: partial(step, function, inputs, upstream) for name, function in functions.items()}
     times, byte_ms = timing.beside_a_copy(calls, trial.device)
     ours, eager = times["op"].ms, times["eager"].ms
     return (

@@ -22,6 +22,7 @@ Key = Literal["suite", "case", "shape", "candidate"]
 _PACKAGE = Path(__file__).resolve().parents[1]
 _SCHEMA = _PACKAGE / "measure/results.schema.json"
 CHECKOUT = _PACKAGE.parents[1] if _PACKAGE.parent.name == "kernels" else None  # None in an installed wheel
+RECORDED = CHECKOUT / "results" if CHECKOUT else _PACKAGE / "measure/recorded"
 
 
 class ResultsError(ValueError):
@@ -179,8 +180,7 @@ def recorded(card: str = "h100") -> Results:
     Raises:
         ResultsError: if nothing is recorded for that card.
     """
-    folder = CHECKOUT / "results" if CHECKOUT else _PACKAGE / "measure/recorded"
-    if files := sorted(folder.glob(f"{card}-*.json")):
+    if files := sorted(RECORDED.glob(f"{card}-*.json")):
         return sum(map(load, files), Results())
     raise ResultsError(f"no results are recorded for {card!r}; `gradbook bench --output results` makes them")
 
