@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, adapters, distil, head, layers, train, trl, tuning
+from gradbook.bench import accuracy, adapters, distil, head, layers, memory, train, trl, tuning
 from gradbook.bench.job import Job, Settings
 from gradbook.measure.results import Row
 
@@ -58,6 +58,7 @@ BY_NAME = {
         train.checked,
     ),
     "adapters": Suite(adapters.adapters, adapters.METHOD, adapters.checked),
+    "memory": Suite(memory.memory, memory.METHOD, memory.checked),
 }
 
 
