@@ -2,11 +2,13 @@ site_name: gradbook
 site_description: The memory-hungry steps of LLM training, each derived in plain PyTorch and shipped as a Triton kernel.
 site_url: !ENV SITE_URL
 copyright: gradbook is under the MIT licence.
+extra:
+  repository: !ENV [REPOSITORY_URL, ""] # https://HOST/OWNER/NAME, where it is known
 
 nav:
   - Home: index.md
   - Install and quick start: install.md
-  - Lessons: [] # filled from lessons/
+  - Lessons: [] # replaced by the parts of the course, from lessons/
   - Explore:
       - Memory calculator: explore/memory.md
       - Logsumexp, step by step: explore/logsumexp.md

@@ -6,14 +6,18 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import Files
 from mkdocs.structure.pages import Page
 
-from book import copying, drawn, equations, held, lessons, links, vendor
+from book import copying, drawn, equations, held, lessons, links, repository, vendor
 
 
 def on_config(config: MkDocsConfig) -> None:
     held.clear()
-    for section in config.nav or []:
-        if "Lessons" in section:
-            section["Lessons"] = [*section["Lessons"], *({x.title: x.uri} for x in lessons.every())]
+    nav = config.nav or []
+    at = nav.index({"Lessons": []})
+    nav[at : at + 1] = [{part: [{x.title: x.uri} for x in found]} for part, found in lessons.parts().items()]
+    if url := repository.address(config):
+        # Not `repo_url`, with which the theme would ask GitHub's API for stars on every visit.
+        nav.insert(at, {"The repository": url})
+        config.copyright = f'{config.copyright} Its source is at <a href="{url}">{url}</a>.'
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:

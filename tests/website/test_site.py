@@ -80,10 +80,12 @@ def test_no_page_shows_raw_tex_markdown_or_a_placeholder(site):
 def test_a_lesson_has_its_download_and_every_cell_picture_and_equation(site, notebook):
     folder = site / "lessons" / notebook.stem
     article = article_of(folder / "index.html")
-    assert (
-        folder / article.select_one("a[download]")["href"]
-    ).resolve().read_bytes() == notebook.read_bytes()
     cells = json.loads(notebook.read_bytes())["cells"]
+    downloaded = json.loads((folder / article.select_one("a[download]")["href"]).resolve().read_bytes())[
+        "cells"
+    ]
+    assert [cell for cell in downloaded if not cell["id"].startswith("setup-")] == cells
+    assert "On Colab" in downloaded[1]["source"]
     code = [cell for cell in cells if cell["cell_type"] == "code"]
     shown = [block.text.strip() for block in article.select(".gb-cell pre")]
     assert shown == ["".join(cell["source"]).strip() for cell in code]
@@ -97,6 +99,19 @@ def test_a_lesson_has_its_download_and_every_cell_picture_and_equation(site, not
         badge["href"] for badge in article.select(".gb-eq")
     }
     assert not article.select('[data-tag="solution"] > :not(details)'), "a solution is given away"
+
+
+def test_the_home_page_and_the_navigation_group_the_lessons_into_parts(site):
+    page = BeautifulSoup(read(site / "index.html"), "html.parser")
+    groups = {
+        part.find_previous("h3").text.rstrip("¶"): [link["href"] for link in part.select("a")]
+        for part in page.select(".gb-course")
+    }
+    assert [links[0][8:10] for links in groups.values()] == ["01", "06", "10", "16", "21"]
+    assert sum(map(len, groups.values())) == len(LESSONS)
+    sections = {item.label.text.strip(): item for item in page.select(".md-nav__item--section")}
+    for title, links in groups.items():
+        assert [link["href"] for link in sections[title].select("a")] == links
 
 
 def test_the_api_pages_have_everything_that_is_public(site):

@@ -10,7 +10,10 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
 
-from book import ROOT, cells
+from book import ROOT, cells, repository
+
+# Each part of the course, under the number of its first lesson.
+PARTS = {1: "Foundations", 6: "The layers", 10: "The head", 16: "Training", 21: "Capstone"}
 
 # The page of docs/explore/ that is embedded in a lesson, and the heading that it is placed before.
 EXPLORABLES = {
@@ -40,29 +43,44 @@ def every() -> list[Lesson]:
     ]
 
 
+def parts() -> dict[str, list[Lesson]]:
+    """The lessons of each part, under its title."""
+    grouped: dict[str, list[Lesson]] = {}
+    for lesson in every():
+        begun = [name for first, name in PARTS.items() if first <= int(lesson.path.name[:2])]
+        grouped.setdefault(f"Part {len(begun)}: {begun[-1]}", []).append(lesson)
+    return grouped
+
+
 def files(config: MkDocsConfig) -> Iterator[File]:
     """Each lesson's page, and beside it the notebook itself, to download."""
+    url = repository.address(config)
     for lesson in every():
         try:
-            yield File.generated(config, lesson.uri, content=_page(lesson))
+            yield File.generated(config, lesson.uri, content=_page(lesson, url))
         except ValueError as error:
             raise PluginError(f"{lesson.path.name}: {error}") from error
-        yield File.generated(config, f"lessons/{lesson.path.name}", abs_src_path=str(lesson.path))
+        notebook = repository.download(lesson.path.read_bytes(), url)
+        yield File.generated(config, f"lessons/{lesson.path.name}", content=notebook)
 
 
 def course() -> str:
-    """The lessons as a list of links, for the home page."""
-    items = [(*lesson.title.split(" · ", 1), lesson.path.name) for lesson in every()]
+    """The parts, each with a list of links, for the home page."""
+    return "\n\n".join(f"### {title}\n\n{_links(lessons)}" for title, lessons in parts().items())
+
+
+def _links(lessons: list[Lesson]) -> str:
+    items = [(*lesson.title.split(" · ", 1), lesson.path.name) for lesson in lessons]
     links = "\n".join(f"[<span>{number}</span> {title}](../lessons/{file})" for number, title, file in items)
     return f"{links}\n{{ .gb-course }}"
 
 
-def _page(lesson: Lesson) -> str:
-    parts = [
+def _page(lesson: Lesson, url: str) -> str:
+    pieces = [
         "".join(cell["source"]) if cell["cell_type"] == "markdown" else cells.render(cell)
         for cell in lesson.cells
     ]
-    title, _, text = "\n\n".join(parts).partition("\n")
+    title, _, text = "\n\n".join(pieces).partition("\n")
     if lesson.path.stem in EXPLORABLES:
         name, place = EXPLORABLES[lesson.path.stem]
         before, heading, after = text.partition(f"\n## {place}")  # at the end, if there is no such heading
@@ -71,7 +89,8 @@ def _page(lesson: Lesson) -> str:
         f'<p class="gb-actions"><a href="../{lesson.path.name}" download>Download the notebook</a>'
         '<a href="../../install/#run-the-lessons">How to run it</a></p>'
     )
-    return f"{title}\n\n{actions}\n{_live_numbers(text)}\n{text}\n"
+    colab = repository.colab(url, lesson.path.name)
+    return f"{title}\n\n{actions}\n{colab}\n{_live_numbers(text)}\n{text}\n"
 
 
 def _live_numbers(text: str) -> str:

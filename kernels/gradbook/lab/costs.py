@@ -31,7 +31,7 @@ def memory(trial: Trial, scratch: float) -> str:
         f"{at}, its peak is {format_bytes(extra)} above its outputs and gradients, and the limit is "
         f"{format_bytes(limit)}. Is there a full-sized temporary, or a copy?"
     )
-    return f"It keeps {format_bytes(used.held)}, and its scratch space is {format_bytes(max(extra, 0))}."
+    return f"Extra memory: {format_bytes(used.held)} saved, {format_bytes(max(extra, 0))} at the peak."
 
 
 def compiles(trial: Trial) -> str:

@@ -4,8 +4,9 @@ The suite `tuning` times them, and lessons 03 and 08 show the results.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ from gradbook.measure import eager
 from gradbook.measure.workloads import Workload
 
 
-class Rung(NamedTuple):
+@dataclass(frozen=True)
+class Rung:
     """A version of the op. Call it as `rung(x, weight)`, on a contiguous matrix."""
 
     dw: str = "rows"  # how dw is summed: from a term for each of the "rows", "atomic", or in a "loop"

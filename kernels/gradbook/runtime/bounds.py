@@ -26,9 +26,10 @@ def confined_to(tensors: Sequence[tuple[str, Tensor]], grid: tuple[int, ...]) ->
             return
         name, near, start, end = min(spans, key=lambda span: max(span[2] - low, low - span[3] + 1, 0))
         outside = int(((access.addresses < start) | (access.addresses >= end)).sum())
+        stored = min(near.numel(), (end - start) // near.element_size())  # fewer, if it is expanded
         raise OutOfBounds(
             f"Program {number(access.program, grid)} {access.kind}s {outside} of its {access.addresses.size} "
-            f"elements outside `{name}`, which has {near.numel()}. Is a mask missing, or an offset wrong?"
+            f"elements outside `{name}`, which has {stored}. Is a mask missing, or an offset wrong?"
         )
 
     try:
