@@ -117,14 +117,14 @@ def test_a_candidate_that_does_not_fit_is_named(card, monkeypatch):
 
     work = TINY[0]._replace(candidates={"eager": too_large, "gradbook": gb.rms_norm})
     monkeypatch.setattr(own_card, "_workloads", lambda *_: [work])
-    rows = Results((Run("tuning", "", {}, "", "", ""),), (Row("tuning", work.case, work.shape, "eager"),))
+    rows = Results((Run("ladder", "", {}, "", "", ""),), (Row("ladder", work.case, work.shape, "eager"),))
     failed, timed = own_card.rows_in(own_card.beside(rows))
     assert "does not fit" in failed.failure and timed.ms > 0
 
 
 def test_every_recorded_layer_and_experiment_can_be_timed_again():
     for row in recorded():
-        if row.suite in ("layers", "rows", "tuning") or (row.suite, row.case) == ("head", "default"):
+        if row.suite in ("layers", "rows", "ladder") or (row.suite, row.case) == ("head", "default"):
             assert (row.case, row.shape) in [work[:2] for work in own_card._workloads(row.suite, row.shape)]
 
 

@@ -27,7 +27,7 @@ class Binary(NamedTuple):
 
 
 def compile_kernels(call: Callable[[], Any], arch: str = "sm90") -> list[Binary]:
-    """Compile each kernel that `call()` launches for "sm80" (A100), "sm90" (H100) or "sm100" (B200).
+    """Compile each kernel that `call()` launches for `arch`, such as "sm80" (A100) or "sm90" (H100).
 
     No kernel runs, so call this inside `shapes_only()`, with tensors of the real size.
 

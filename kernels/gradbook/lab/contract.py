@@ -87,7 +87,7 @@ class Contract(Exercise):
     def findings(self, op: Function) -> list[_Finding]:
         """The checks in order, as far as the first that fails. The GPU comes last, once the op looks safe."""
         if not HAS_TRITON:
-            raise ImportError("checking an op needs Triton, which runs on Linux only")
+            raise ImportError("checking an op needs Triton, which is not installed")
         findings, details = [], list[str]()
         for name, check in self._checks(replace(self._trial, op=op)):
             fault = attempt(lambda: details.append(check() or ""))  # noqa: B023

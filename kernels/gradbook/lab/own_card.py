@@ -57,7 +57,7 @@ def fill(row: Row, color: str) -> dict[str, Any]:
 
 
 def _workloads(suite: str, shape: str) -> Iterator[Workload]:
-    if suite == "tuning":
+    if suite == "ladder":
         yield from ladder.workloads()
     elif suite == "head":
         candidates = {"gradbook": gb.linear_cross_entropy, "eager": eager.linear_cross_entropy}

@@ -1,6 +1,6 @@
 """RMSNorm from a first attempt to the shipped op, one change at a time; and copies that show a GPU's limits.
 
-The suite `tuning` times them, and lessons 03 and 08 show the results.
+The suite `ladder` times them, and lessons 03 and 08 show the results.
 """
 
 from collections.abc import Callable, Iterator
@@ -114,7 +114,7 @@ def norm_inputs(shape: tuple[int, int], dtype: torch.dtype) -> tuple[list[Tensor
 
 
 def workloads(tiny: bool = False) -> Iterator[Workload]:
-    """The cases of the suite `tuning`."""
+    """The cases of the suite `ladder`."""
     shape, copied = ((8, 64), 64) if tiny else (SHAPE, COPIED)
     norm = partial(
         Workload,

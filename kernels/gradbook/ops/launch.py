@@ -1,5 +1,6 @@
 """The launch of a user's own Triton kernel."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -43,12 +44,11 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> 
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    from gradbook.runtime.launch import JITFunction, launch
+    from gradbook.runtime.launch import launch
 
-    if not isinstance(kernel, JITFunction):
+    if not inspect.isfunction(getattr(kernel, "fn", None)):
         raise TypeError(
-            f"launch: the kernel is a {type(kernel).__name__}, but must be decorated with @triton.jit alone, "
-            "and TRITON_INTERPRET must not be set"
+            f"launch: the kernel is a {type(kernel).__name__}, but must be decorated with @triton.jit alone"
         )
     if not (isinstance(grid, tuple) and 1 <= len(grid) <= 3 and all(type(n) is int and n >= 0 for n in grid)):
         raise TypeError(f"launch: grid is {grid!r}, but must be a tuple of one to three counts, such as (8,)")

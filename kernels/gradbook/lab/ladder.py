@@ -10,10 +10,10 @@ from gradbook.lab.plots import label_rows
 
 
 def plot_times(labels: Mapping[str, str], *, alt: str) -> Output:
-    """Rows of the suite `tuning`, as shares of the copy rate. `labels` maps "case/candidate" to a label."""
+    """Rows of the suite `ladder`, as shares of the copy rate. `labels` maps "case/candidate" to a label."""
     keys = [key.split("/") for key in labels]
-    if not (rows := find(None, "tuning", [case for case, _ in keys], None).measured()):
-        return missing("tuning")
+    if not (rows := find(None, "ladder", [case for case, _ in keys], None).measured()):
+        return missing("ladder")
     suffixes = ["", own_card.SUFFIX] if own_card.rows_in(rows) else [""]
     height = 0.72 / len(suffixes)
     with canvas(alt, 1 + 0.17 * len(keys) * (1 + len(suffixes)), stamp=stamp(rows)) as drawing:
