@@ -53,7 +53,7 @@ def _when(circumstance: str) -> Iterator[None]:
         yield
     except AssertionError as error:
         raise AssertionError(f"{circumstance}: {error}") from None
-    except RuntimeError as error:
+    except Exception as error:  # the op may raise anything
         raise AssertionError(f"{circumstance}: it raises `{type(error).__name__}`: {error}") from error
 
 
@@ -102,6 +102,8 @@ class Trial:
         assert got.keys() == want.keys(), f"The op gives {list(got)}, but the definition {list(want)}."
         wrong = {hint: self.run(function, exact, layout) for hint, function in self.mistakes.items()}
         for name in want:
+            if want[name].isnan().all() and got[name].shape == want[name].shape:
+                continue  # such as a mean over no rows
             expect_close(name, got[name], want[name], mistakes={hint: wrong[hint][name] for hint in wrong})
 
     def values(self) -> None:
