@@ -44,8 +44,8 @@ jobs:
         id: pages
       - run: make docs
         env:
-          SITE_URL: ${{ steps.pages.outputs.base_url }}
           REPOSITORY_URL: ${{ github.server_url }}/${{ github.repository }}
+          SITE_URL: ${{ steps.pages.outputs.base_url }}
       - uses: actions/upload-pages-artifact@v3
         with:
           path: site

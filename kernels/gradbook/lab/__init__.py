@@ -4,7 +4,7 @@ In a notebook, each call shows its result where it is made. Matplotlib and Trito
 calls that use them, and IPython never.
 """
 
-from gradbook.lab.benchmarks import benchmark_table, plot_copy_rate, plot_head, plot_training
+from gradbook.lab.benchmarks import benchmark_table, plot_copy_rate, plot_head, plot_times, plot_training
 from gradbook.lab.checks import (
     expect_backward,
     expect_bytes,
@@ -18,7 +18,6 @@ from gradbook.lab.drawing import diagram
 from gradbook.lab.exercises import Exercise, breaks, estimate
 from gradbook.lab.figures import INK, figure
 from gradbook.lab.gpu import run_kernel
-from gradbook.lab.ladder import plot_times
 from gradbook.lab.memory import MemoryMeter, measure, shapes_only
 from gradbook.lab.naming import GiB, KiB, MiB, format_bytes
 from gradbook.lab.output import BLUE, GRAY, GREEN, ORANGE, PALETTE, PURPLE, RED, have_triton

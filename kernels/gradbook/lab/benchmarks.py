@@ -5,7 +5,7 @@ Where there is a GPU and no `results` are given, it is measured too, and shown b
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradbook.lab import own_card
@@ -45,7 +45,7 @@ def spaced(shape: str) -> str:
     return " × ".join(f"{int(size):,}" if size.isdigit() else size for size in shape.split("x"))
 
 
-def find(results: Results | None, suite: str, cases: Sequence[str] | str, shape: str | None) -> Results:
+def _find(results: Results | None, suite: str, cases: Sequence[str] | str, shape: str | None) -> Results:
     """The rows asked for: none if the suite is not recorded, and an error if it is but lacks them."""
     try:
         rows = (recorded() if results is None else results).select(suite=suite)
@@ -61,13 +61,13 @@ def find(results: Results | None, suite: str, cases: Sequence[str] | str, shape:
     return own_card.beside(found) if results is None else found
 
 
-def missing(suite: str) -> Output:
+def _missing(suite: str) -> Output:
     return verdict(
         "note", f"No recorded results for the `{suite}` suite. `gradbook bench` makes them on a GPU."
     )
 
 
-def stamp(rows: Results) -> str:
+def _stamp(rows: Results) -> str:
     return f"[{zlib.crc32(repr(rows.rows).encode()):08x}]"
 
 
@@ -75,12 +75,12 @@ def plot_head(
     shape: str = "8192x4096x128256", case: str = "default", *, results: Results | None = None
 ) -> Output:
     """The head's time against its memory, with a point for each candidate."""
-    if not (rows := find(results, "head", case, shape).measured()):
-        return missing("head")
+    if not (rows := _find(results, "head", case, shape).measured()):
+        return _missing("head")
     alt = f"Time against memory for the head at {spaced(shape)} on {rows.run.card}: " + "; ".join(
         f"{look(row.candidate)[0]} {row['ms']:.1f} ms, {row['memory_mib']:,.0f} MiB" for row in rows
     )
-    with canvas(alt + ".", 3.7, stamp=stamp(rows)) as drawing:
+    with canvas(alt + ".", 3.7, stamp=_stamp(rows)) as drawing:
         ax = drawing.axes
         for row, marker in zip(
             sorted(rows, key=lambda row: -row["ms"]), "osD^vP<X>p" * len(rows), strict=False
@@ -112,15 +112,15 @@ def plot_copy_rate(
 
     With no `cases` it draws the whole suite. The kernels over rows of logits are in `suite="rows"`.
     """
-    found = find(results, suite, cases, shape).measured()
+    found = _find(results, suite, cases, shape).measured()
     if not (rows := Results(found.runs, tuple(row for row in found if row.floor_ms))):
-        return missing(suite)
+        return _missing(suite)
     groups = [
         (case, size, group) for case, of in rows.by("case").items() for size, group in of.by("shape").items()
     ]
     candidates = rows.values("candidate")
     alt = f"Speed of {', '.join(rows.values('case'))} on {rows.run.card}, as a share of the copy rate."
-    with canvas(alt, 1.2 + len(groups) * (0.16 * len(candidates) + 0.16), stamp=stamp(rows)) as drawing:
+    with canvas(alt, 1.2 + len(groups) * (0.16 * len(candidates) + 0.16), stamp=_stamp(rows)) as drawing:
         ax, height, keys = drawing.axes, 0.82 / len(candidates), {}
         for y, (_, _, group) in enumerate(groups):
             for i, row in enumerate(sorted(group, key=lambda row: candidates.index(row.candidate))):
@@ -141,16 +141,42 @@ def plot_copy_rate(
     return drawing.output
 
 
+def plot_times(labels: Mapping[str, str], *, alt: str) -> Output:
+    """Rows of the suite `ladder`, as shares of the copy rate. `labels` maps "case/candidate" to a label."""
+    keys = [key.split("/") for key in labels]
+    if not (rows := _find(None, "ladder", [case for case, _ in keys], None).measured()):
+        return _missing("ladder")
+    suffixes = ["", own_card.SUFFIX] if own_card.rows_in(rows) else [""]
+    height = 0.72 / len(suffixes)
+    with canvas(alt, 1 + 0.17 * len(keys) * (1 + len(suffixes)), stamp=_stamp(rows)) as drawing:
+        ax, legend = drawing.axes, {}
+        for y, (case, candidate) in enumerate(keys):
+            for i, suffix in enumerate(suffixes):
+                for row in rows.select(case=case, candidate=candidate + suffix):
+                    at = y + (i - (len(suffixes) - 1) / 2) * height
+                    bar = ax.barh(at, 100 * row.share_of_floor, 0.92 * height, **own_card.fill(row, BLUE))
+                    ax.bar_label(
+                        bar, [f"{row.share_of_floor:.0%}, {1000 * row['ms']:,.0f} µs"], padding=3, size=8.5
+                    )
+                    legend["your GPU" if suffix else "recorded"] = bar
+        ax.set(xlim=(0, 128), xticks=range(0, 101, 20), xlabel="share of the copy rate, %")
+        ax.set_title(own_card.title(rows))
+        label_rows(ax, list(labels.values()))
+        if len(legend) > 1:
+            drawing.figure.legend(legend.values(), legend, loc="outside lower center", ncols=2)
+    return drawing.output
+
+
 def plot_training(
     case: str = "llama-3.2-1b", shape: str = "8x2048", *, results: Results | None = None
 ) -> Output:
     """A whole training step: tokens a second and peak memory, for each candidate."""
-    if not (rows := find(results, "train", case, shape)):
-        return missing("train")
+    if not (rows := _find(results, "train", case, shape)):
+        return _missing("train")
     names, colors = zip(*[look(row.candidate) for row in rows], strict=True)
     alt = f"Tokens a second and peak memory in training {case} at batch {spaced(shape)} on {rows.run.card}."
     panels = [("tokens_per_s", "tokens a second", "{:,.0f}"), ("peak_gib", "peak memory, GiB", "{:.1f}")]
-    with canvas(alt, 0.9 + 0.3 * len(rows), stamp=stamp(rows), ncols=2, sharey=True) as drawing:
+    with canvas(alt, 0.9 + 0.3 * len(rows), stamp=_stamp(rows), ncols=2, sharey=True) as drawing:
         for ax, (metric, label, form) in zip(drawing.axes, panels, strict=True):
             bars = ax.barh(
                 range(len(rows)), [0 if row.failure else row[metric] for row in rows], color=colors
@@ -168,8 +194,8 @@ def benchmark_table(
     suite: str, *cases: str, shape: str | None = None, results: Results | None = None
 ) -> Output:
     """Any recorded cases, with a row for each candidate and a column for each figure."""
-    if not (rows := find(results, suite, cases, shape)):
-        return missing(suite)
+    if not (rows := _find(results, suite, cases, shape)):
+        return _missing(suite)
     cells = [_cells(row) for row in rows]
     same = [key for key in ("case", "shape") if len({line[key] for line in cells}) == 1]
     columns = [key for key in dict.fromkeys(key for line in cells for key in line) if key not in same]
