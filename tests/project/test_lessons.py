@@ -144,6 +144,27 @@ def test_rms_norm_takes_the_host_several_times_as_long_as_the_gpu_as_the_lessons
     assert host.ms > 2.5 * gpu.ms
 
 
+def ladder(case):
+    """The recorded shares of the copy rate, in the order of the candidates."""
+    return [row.share_of_floor for row in recorded().select(suite="ladder", case=case)]
+
+
+def test_the_recorded_copies_are_as_lesson_03_says():
+    for stride in (1, 2, 4, 8):
+        assert ladder(f"stride_{stride}") == [pytest.approx(2 / (stride + 1), abs=0.04)]
+    one, two, four, *more = ladder("programs_per_sm")
+    assert 0.45 < one < 0.6 < two < 0.9 < four and max(more) - four < 0.05
+
+
+def test_the_recorded_ladder_is_as_lesson_08_says():
+    eager, first, atomic, loop, two, pipelined, warps, own_sum, shipped = ladder("rungs")
+    assert 5 * eager < first < 5 / 9 < atomic < loop < 0.8 < two < pipelined < own_sum < shipped < 2 * first
+    assert two - loop > 2 * (pipelined - two) and abs(warps - pipelined) < 0.01 and shipped - own_sum < 0.02
+    one, spilling, *plateau, most = ladder("warps")
+    assert max(plateau) - min(plateau) < 0.02 and max(spilling, most) < 0.85 * min(plateau)
+    assert one == pytest.approx(eager, rel=0.2)
+
+
 @each_lesson
 def test_a_folded_answer_shows_only_a_title(path):
     for cell in cells(path, "code"):
