@@ -44,6 +44,7 @@ jobs:
         id: pages
       - run: make docs
         env:
+          REPOSITORY_URL: ${{ github.server_url }}/${{ github.repository }}
           SITE_URL: ${{ steps.pages.outputs.base_url }}
       - uses: actions/upload-pages-artifact@v3
         with:

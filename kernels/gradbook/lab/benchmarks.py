@@ -1,11 +1,14 @@
 """Pictures and tables of the recorded GPU benchmark. Each names the GPU, and says so if nothing is recorded.
 
 Their plain text includes a checksum of the rows, so a lesson's test fails until it shows the latest results.
+Where there is a GPU and no `results` are given, it is measured too, and shown beside the recorded one.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from gradbook.lab import own_card
 from gradbook.lab.figures import INK, canvas
 from gradbook.lab.naming import MiB, format_bytes
 from gradbook.lab.output import BLUE, GRAY, GREEN, OLIVE, ORANGE, PINK, PURPLE, RED, TEAL, Output, verdict
@@ -30,6 +33,9 @@ _CANDIDATES = {
 
 
 def look(candidate: str) -> tuple[str, str]:
+    if candidate.endswith(own_card.SUFFIX):
+        name, color = look(candidate.removesuffix(own_card.SUFFIX))
+        return f"{name}, your GPU", color
     return _CANDIDATES.get(
         candidate, (candidate.replace("_", ", "), BLUE if "gradbook" in candidate else OLIVE)
     )
@@ -52,7 +58,7 @@ def _find(results: Results | None, suite: str, cases: Sequence[str] | str, shape
     if set(cases) - set(found.values("case")):
         known = {case: group.values("shape") for case, group in rows.by("case").items()}
         raise LookupError(f"suite {suite!r} lacks {list(cases)} at shape {shape}; it has {known}")
-    return found
+    return own_card.beside(found) if results is None else found
 
 
 def _missing(suite: str) -> Output:
@@ -81,9 +87,11 @@ def plot_head(
         ):
             name, color = look(row.candidate)
             label = f"{name}\n{row['ms']:.1f} ms, {format_bytes(row['memory_mib'] * MiB)}"
-            style = {"marker": marker, "ms": 7}
+            style: dict[str, Any] = {"marker": marker, "ms": 7}
             if row.candidate == "gradbook":  # behind the others, so that it hides no nearby point
                 style = {"marker": "*", "ms": 15, "zorder": 1.9}
+            if row in own_card.rows_in(rows):
+                style["fillstyle"] = "none"
             ax.plot(max(row["memory_mib"], 1), row["ms"], ls="", color=color, label=label, **style)
         if floor := rows.rows[0].floor_ms:
             ax.axhline(floor, color=INK, lw=0.8, ls=(0, (4, 3)))
@@ -91,7 +99,7 @@ def plot_head(
             ax.annotate("the three bare matmuls", (0, floor), (4, -4), size=9, **under)
         ax.set(xscale="log", ylim=(0, None), ylabel="forward + backward, ms")
         ax.set_xlabel("peak memory above the gradients, MiB")
-        ax.set_title(f"{spaced(shape)}, {rows.run.card}")
+        ax.set_title(f"{spaced(shape)}, {own_card.title(rows)}")
         ax.grid()
         drawing.figure.legend(loc="outside right center", fontsize=8.5, labelspacing=0.7)
     return drawing.output
@@ -118,13 +126,44 @@ def plot_copy_rate(
             for i, row in enumerate(sorted(group, key=lambda row: candidates.index(row.candidate))):
                 name, color = look(row.candidate)
                 at = y + (i - (len(group) - 1) / 2) * height
-                keys[name] = ax.barh(at, 100 * row.share_of_floor, 0.88 * height, color=color)
+                keys[name] = ax.barh(at, 100 * row.share_of_floor, 0.88 * height, **own_card.fill(row, color))
                 ax.bar_label(keys[name], [f"{row.share_of_floor:.0%}"], padding=3, size=8)
         ax.axvline(100, color=INK, lw=0.8, ls=(0, (4, 3)), alpha=0.5)
-        ax.set(xlim=(0, max(110, ax.get_xlim()[1] + 4)), title=rows.run.card)
+        ax.set(xlim=(0, max(110, ax.get_xlim()[1] + 4)), title=own_card.title(rows))
         ax.set_xlabel("forward + backward: share of the copy rate, %")
         label_rows(ax, [f"{case}\n{spaced(size)}" for case, size, _ in groups])
-        drawing.figure.legend(keys.values(), keys, loc="outside lower center", ncols=min(len(keys), 5))
+        drawing.figure.legend(
+            keys.values(),
+            keys,
+            loc="outside lower center",
+            ncols=min(len(keys), 4 if own_card.rows_in(rows) else 5),
+        )
+    return drawing.output
+
+
+def plot_times(labels: Mapping[str, str], *, alt: str) -> Output:
+    """Rows of the suite `ladder`, as shares of the copy rate. `labels` maps "case/candidate" to a label."""
+    keys = [key.split("/") for key in labels]
+    if not (rows := _find(None, "ladder", [case for case, _ in keys], None).measured()):
+        return _missing("ladder")
+    suffixes = ["", own_card.SUFFIX] if own_card.rows_in(rows) else [""]
+    height = 0.72 / len(suffixes)
+    with canvas(alt, 1 + 0.17 * len(keys) * (1 + len(suffixes)), stamp=_stamp(rows)) as drawing:
+        ax, legend = drawing.axes, {}
+        for y, (case, candidate) in enumerate(keys):
+            for i, suffix in enumerate(suffixes):
+                for row in rows.select(case=case, candidate=candidate + suffix):
+                    at = y + (i - (len(suffixes) - 1) / 2) * height
+                    bar = ax.barh(at, 100 * row.share_of_floor, 0.92 * height, **own_card.fill(row, BLUE))
+                    ax.bar_label(
+                        bar, [f"{row.share_of_floor:.0%}, {1000 * row['ms']:,.0f} µs"], padding=3, size=8.5
+                    )
+                    legend["your GPU" if suffix else "recorded"] = bar
+        ax.set(xlim=(0, 128), xticks=range(0, 101, 20), xlabel="share of the copy rate, %")
+        ax.set_title(own_card.title(rows))
+        label_rows(ax, list(labels.values()))
+        if len(legend) > 1:
+            drawing.figure.legend(legend.values(), legend, loc="outside lower center", ncols=2)
     return drawing.output
 
 
@@ -161,7 +200,7 @@ def benchmark_table(
     same = [key for key in ("case", "shape") if len({line[key] for line in cells}) == 1]
     columns = [key for key in dict.fromkeys(key for line in cells for key in line) if key not in same]
     columns.sort(key=lambda key: key == "note")
-    caption = ", ".join([*[cells[0][key] for key in same], f"measured on {rows.run.card}."])
+    caption = ", ".join([*[cells[0][key] for key in same], f"measured on {own_card.title(rows, ' ')}."])
     return table(columns, [[line.get(key) for key in columns] for line in cells], caption=caption)
 
 
