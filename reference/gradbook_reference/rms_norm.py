@@ -84,3 +84,11 @@ def backward(
         dw = (dy.to(rstd.dtype) * x_hat).sum_to_size(weight.shape)  # (eq: dw)
         dw = dw.to(weight.dtype).contiguous()
     return dx, dw
+
+
+def forward_to(
+    dtype: torch.dtype, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float
+) -> tuple[Tensor, Tensor]:
+    """y and rstd, with y rounded to `dtype`, as a matmul under autocast would round it."""
+    y, rstd, _ = forward(x, weight, eps, weight_offset)
+    return y.to(dtype), rstd

@@ -284,3 +284,17 @@ X = torch.ones(2, 4)
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("width", [24, WIDE])
+@pytest.mark.parametrize(("dtype", "out_dtype"), [(torch.float32, BF16), (BF16, torch.float32)])
+def test_out_dtype_is_a_cast_of_the_result(device, width, dtype, out_dtype):
+    x, weight = (
+        torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in [(3, width), width]
+    )
+    dy = torch.randn(3, width, dtype=out_dtype, device=device)
+    ys = [gb.rms_norm(x, weight, round_before_weight=True, out_dtype=to) for to in (out_dtype, None)]
+    got, want = ([y, *torch.autograd.grad(y, [x, weight], dy)] for y in (ys[0], ys[1].to(out_dtype)))
+    torch.testing.assert_close(got, want)
+    with pytest.raises(TypeError, match="out_dtype"):
+        gb.rms_norm(x, out_dtype=torch.int8)

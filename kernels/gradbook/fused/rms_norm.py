@@ -173,6 +173,19 @@ def forward(
     return y, rstd, total
 
 
+def forward_to(
+    dtype: torch.dtype, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float
+) -> tuple[Tensor, Tensor]:
+    y, rstd = torch.empty_like(x, dtype=dtype), x.new_empty((*x.shape[:-1], 1), dtype=compute_dtype(x.dtype))
+    rows, cols, warps = forward_tile(x.shape[-1], x.itemsize, card(x))
+    kernel = forward_kernel if cols >= x.shape[-1] else rms_norm_wide.wide_forward_kernel
+    launch(kernel, (ceil_div(rstd.numel(), rows),), rstd)(
+        *matrices(x, None, None, y, rstd), None if weight is None else weight.contiguous(), rstd.numel(),
+        x.shape[-1], eps, weight_offset, False, rows, cols, num_warps=warps,
+    )  # fmt: skip
+    return y, rstd
+
+
 def backward(
     dy: Tensor,
     x: Tensor,

@@ -11,7 +11,7 @@ from gradbook.backends import use_triton
 from gradbook.hf import probe
 from gradbook.hf.override import Arguments, Facts, Keywords, Override, Stock, Unfusable, sole_input
 from gradbook.hf.subclass import stock_class
-from gradbook.ops.autocast import is_autocasting
+from gradbook.ops.autocast import is_autocasting, product_dtype
 from gradbook.ops.binding import is_tracing
 from gradbook.ops.rebuilt import Source, remember
 from gradbook.ops.rms_norm import Settings
@@ -27,6 +27,7 @@ class Variant(NamedTuple):
 
 class FusedNorm(Override):
     kind = "norm"
+    feeds_matmuls = False  # see `norm_readers`
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -54,9 +55,12 @@ class FusedNorm(Override):
     def run(self, module: nn.Module, x: torch.Tensor) -> torch.Tensor:
         self.count(module)
         (eps, offset, rounds, _), weight = self.variant, weight_of(module)
-        y = gb.rms_norm(x, weight, eps, weight_offset=offset, round_before_weight=rounds)
-        if not is_tracing() and not has_hooks(module):  # FSDP's hooks would free the weight
-            remember(y, Source(x, weight, Settings(use_triton(x), eps, offset, rounds)))
+        # A hook may read y, or free the weight, as FSDP's do.
+        alone = not is_tracing() and not has_hooks(module)
+        dtype = product_dtype(x) if alone and self.feeds_matmuls and x.dtype == torch.float32 else None
+        y = gb.rms_norm(x, weight, eps, weight_offset=offset, round_before_weight=rounds, out_dtype=dtype)
+        if alone:
+            remember(y, Source(x, weight, Settings(use_triton(x), eps, offset, rounds).writing(dtype, x)))
         return y
 
     def describe(self, module: Any) -> str:

@@ -18,6 +18,7 @@ from gradbook.hf import rope as ropes
 from gradbook.hf.decoder import Decoder
 from gradbook.hf.head import FusedHead
 from gradbook.hf.head_probe import find_head
+from gradbook.hf.norm_readers import mark_norms
 from gradbook.hf.override import REPLACED, Override, Unfusable
 from gradbook.hf.report import Finding, Patch, _refuse_data_parallel, strip
 from gradbook.hf.step.install import fuse_decoders
@@ -176,8 +177,9 @@ def fuse(
             for kind, name, module, make, expected in _candidates(model, fuse_head)
             if settings.switches[kind] and not (decoder and module in decoder.layers)
         ]
+        fused = {module: outcome for _, _, module, outcome, _ in outcomes if isinstance(outcome, Override)}
+        mark_norms(model, fused)
     if decoder is not None:
-        fused = {module for _, _, module, outcome, _ in outcomes if isinstance(outcome, Override)}
         layers = decoder.overrides(settings.activation_bytes, settings.offload, fused)
         outcomes += [("memory", name, m, layers[m], True) for name, m in model.named_modules() if m in layers]
     for kind, name, module, outcome, expected in outcomes:

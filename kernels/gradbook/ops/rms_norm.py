@@ -2,11 +2,19 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradbook.backends import implementation, use_triton
 from gradbook.ops.binding import Flags, Op, Tensors
-from gradbook.ops.checks import check_features, check_flag, check_float, check_number, check_same_shape
+from gradbook.ops.checks import (
+    FLOATS,
+    check_features,
+    check_flag,
+    check_float,
+    check_number,
+    check_same_shape,
+)
 
 
 class Settings(NamedTuple):
@@ -14,6 +22,14 @@ class Settings(NamedTuple):
     eps: float
     weight_offset: float
     round_before_weight: bool
+    narrow: str | None = None  # for a float32 x, the name of a 16-bit dtype for y
+
+    def writing(self, dtype: torch.dtype | None, x: Tensor) -> "Settings":
+        """These settings, with y written in `dtype` if that narrows a float32 x."""
+        if x.dtype != torch.float32 or dtype not in (torch.bfloat16, torch.float16):
+            return self
+        name = "bfloat16" if dtype == torch.bfloat16 else "float16"
+        return Settings(self.fused, self.eps, self.weight_offset, False, name)
 
 
 class Inputs(NamedTuple):
@@ -36,7 +52,13 @@ class Saved(NamedTuple):
 
 class _RMSNorm(Op[Settings, Inputs, Outputs, Saved]):
     def forward(self, s: Settings, inputs: Inputs) -> Outputs:
-        y, rstd, total = implementation(s.fused).rms_norm.forward(
+        code = implementation(s.fused).rms_norm
+        if s.narrow is not None:
+            y, rstd = code.forward_to(
+                getattr(torch, s.narrow), inputs.x, inputs.weight, s.eps, s.weight_offset
+            )
+            return Outputs(y, None, rstd)  # type: ignore[arg-type]
+        y, rstd, total = code.forward(
             inputs.x, inputs.weight, s.eps, s.weight_offset, s.round_before_weight, inputs.residual
         )
         return Outputs(y, total, rstd)
@@ -100,6 +122,7 @@ def rms_norm(
     *,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     r"""Scale each row of `x` to a root mean square of 1, then each feature by its weight.
 
@@ -115,9 +138,10 @@ def rms_norm(
         eps: Added to the mean square.
         weight_offset: Added to the weight in float32. Gemma uses 1.
         round_before_weight: Round the normalised value to the dtype of `x` before the weight, as Llama does.
+        out_dtype: The dtype of the result, if not that of `x`. For a float32 `x` it takes no extra pass.
 
     Returns:
-        A new tensor with the shape, dtype and memory order of `x`.
+        A new tensor with the shape and memory order of `x`.
 
     Raises:
         TypeError: for an argument of the wrong type or dtype.
@@ -128,7 +152,11 @@ def rms_norm(
         tensor([0.2000, 2.8000])
     """
     settings = _check("rms_norm", x, weight, eps, weight_offset, round_before_weight)
-    return RMS_NORM(settings, Inputs(x, None, weight)).y
+    if out_dtype is None:
+        return RMS_NORM(settings, Inputs(x, None, weight)).y
+    if out_dtype not in FLOATS:
+        raise TypeError(f"rms_norm: out_dtype is {out_dtype!r}, but must be None or one of {FLOATS}")
+    return RMS_NORM(settings.writing(out_dtype, x), Inputs(x, None, weight)).y.to(out_dtype)
 
 
 def add_rms_norm(
