@@ -57,20 +57,39 @@ class Decoder(NamedTuple):
     def attention_weights(self) -> int:
         return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_dim
 
+    @property
+    def mlp_weights(self) -> int:
+        return 3 * self.hidden * self.intermediate
 
-def layer_cost(model: Decoder, tokens: int, length: int, itemsize: int = 2) -> Cost:
-    """One layer's cost, predicted from the shapes, for `tokens` in rows of `length`."""
+
+def layer_cost(model: Decoder, tokens: int, length: int, itemsize: int = 2, autocast: bool = False) -> Cost:
+    """One layer's cost, predicted from the shapes, for `tokens` in rows of `length`.
+
+    Under autocast the residual stream is float32, and a matmul keeps a 16-bit copy of its weight.
+    """
     q, kv = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    x = model.hidden * itemsize  # (eq: input)
+    x = model.hidden * (4 if autocast else itemsize)  # (eq: input)
     statistics = 4 * (model.heads + 2)  # a log-sum-exp for each head, and each norm's rstd
-    attention = (2 * q + 2 * kv + model.hidden) * itemsize + statistics  # (eq: attention)
+    attention = (2 * q + 2 * kv) * itemsize + x + statistics  # (eq: attention)
     mlp = 2 * model.intermediate * itemsize  # (eq: mlp)
     mlp_work = 2 * model.intermediate * model.hidden  # (eq: work)
     attention_work = model.attention_weights + length * q  # (eq: work)
     kept, work = (x + attention + mlp, x + attention, x), (0, mlp_work, mlp_work + attention_work)
-    return Cost(tuple(tokens * n for n in kept), tuple(tokens * n for n in work))
+    copies = model.attention_weights + model.mlp_weights, model.attention_weights, 0
+    totals = (tokens * n + autocast * itemsize * weights for n, weights in zip(kept, copies, strict=True))
+    return Cost(tuple(totals), tuple(tokens * n for n in work))
 
 
 def ends_bytes(tokens: int, input_bytes: int) -> int:
     """What the decoder keeps outside its layers: the ids, and the final norm's input and statistics."""
     return input_bytes + 16 * tokens
+
+
+def is_long(tokens: int, tile: int) -> bool:
+    """Whether a recomputed MLP runs in tiles. With fewer, its float32 sums of dW would undo the saving."""
+    return tokens > 2 * tile
+
+
+def backward_bytes(saved: int, tile_bytes: int) -> int:
+    """Room for one layer's backward: what it saved and as much in gradients, and a tile of its MLP."""
+    return 2 * saved + 3 * tile_bytes

@@ -110,11 +110,14 @@ def test_each_level_repeats_only_the_matmuls_that_backward_needs():
 @pytest.mark.skipif(
     DEVICE != "cpu", reason="a GPU's attention repeats k and v in float32, and pads its statistics"
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_bytes_predicted_from_the_shapes_are_the_meters(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "mixed"), [(torch.float32, False), (torch.bfloat16, False), (torch.float32, True)]
+)
+def test_the_bytes_predicted_from_the_shapes_are_the_meters(dtype, mixed):
     model, (rows, length) = deep(use_cache=False).to(dtype), INPUTS["input_ids"].shape
+    model.model.forward = torch.autocast("cpu", enabled=mixed)(model.model.forward)
     shape = budget.Decoder(4, hidden=32, intermediate=48, heads=2, kv_heads=1, head_dim=16)
-    cost = budget.layer_cost(shape, tokens := rows * length, length, dtype.itemsize)
+    cost = budget.layer_cost(shape, tokens := rows * length, length, 2 if mixed else dtype.itemsize, mixed)
     least, most = limits(model)
     assert most - least == 4 * (cost.kept[budget.KEEP] - cost.kept[budget.LAYER])
     ends = least - 4 * cost.kept[budget.LAYER]
@@ -130,7 +133,7 @@ def test_a_norms_output_is_rebuilt_not_kept(lora, autocast):
     model = adapt(deep(use_cache=False)) if lora else deep(use_cache=False)
     model.enable_input_require_grads()
     gb.hf.patch(model)
-    with torch.autocast(DEVICE, enabled=autocast):
+    with torch.autocast(DEVICE, enabled=autocast, cache_enabled=False):
         expected, rebuilt = step(model, INPUTS), held_bytes(model)
         for name, module in model.named_modules():
             if name.endswith("layernorm"):
@@ -240,6 +243,16 @@ def test_two_forwards_a_retained_graph_and_the_callers_hooks():
     expected, (least, most) = run(), limits(model)
     gb.hf.patch(model, head=False, activation_bytes=(2 * least + most) // 3, offload=True)
     assert_same(run(), expected)
+
+
+def test_a_layer_that_runs_twice_shares_the_budget():
+    model = deep(layers=5)
+    first, second, _, _, last = model.model.layers
+    model.model.layers = torch.nn.ModuleList([first, second, first, second, last])
+    expected, (least, most) = step(model, INPUTS, use_cache=False), limits(model)
+    patch = gb.hf.patch(model, activation_bytes=(least + most) // 2)
+    assert_same(step(model, INPUTS), expected)
+    assert len(patch.memory.recomputed) == 5 and saved_bytes(model) <= (least + most) // 2
 
 
 def test_backward_frees_each_layer_as_it_goes():

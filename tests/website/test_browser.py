@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gradbook as gb
-from gradbook_reference import planner
+from gradbook_reference import budget, planner, step_memory
 from site_tools import ROOT, built_site, need_modules, need_program, page_paths, run
 
 need_modules("playwright")
@@ -232,6 +232,35 @@ def test_the_calculator_plans_as_the_library_does(page):
     assert len({(plan.get("schedule"), plan.get("fp32Dw")) for plan in found}) == 4, (
         "an outcome was never met"
     )
+
+
+def test_the_calculator_totals_a_step_as_the_library_does(page):
+    pick, cases = random.Random(0), []
+    for _ in range(300):
+        sizes = [pick.randint(1, most) for most in (80, 8192, 30000, 64, 8, 256, 250_000)]
+        run = pick.choice(step_memory.TRAININGS), int(2 ** pick.uniform(8, 17)), pick.randint(1, 8192)
+        card = pick.choice([16, 24, 80, 141]) * 2**30, pick.random() < 0.5, pick.randint(0, 2**30)
+        cases.append((budget.Decoder(*sizes, pick.random() < 0.5), *run, *card))
+    page.goto("explore/memory/")
+    script = """async (cases) => {
+        const { step } = await import("../../assets/step-memory.js");
+        const one = ([[layers, hidden, intermediate, heads, kvHeads, headDim, vocab, tied], ...run]) =>
+            step({ layers, hidden, intermediate, heads, kvHeads, headDim, vocab, tied }, ...run);
+        return JSON.stringify(JSON.parse(cases).map(one));
+    }"""
+    found = json.loads(page.evaluate(script, json.dumps(cases)))
+    for case, got in zip(cases, found, strict=True):
+        assert got == (wanted := step_memory.step(*case))._asdict() | {"total": wanted.total}, case
+    assert len({frozenset(got["levels"]) for got in found}) >= 5, "a kind of plan was never met"
+
+    page.get_by_role("combobox", name="Training").select_option("QLoRA")
+    for label, value in ("Tokens", "65536"), ("Sequences", "1"), ("Card, GiB", "15"):
+        page.get_by_label(label).fill(value)
+    expect(total := page.locator(".gb-total")).to_contain_text("It does not fit")
+    page.get_by_label("Offload").check()
+    expect(total).to_contain_text("It fits")
+    wanted = step_memory.step(budget.Decoder(), "qlora", 65536, 65536, 15 * 2**30, offload=True)
+    expect(total).to_have_attribute("data-bytes", str(wanted.total))
 
 
 def test_the_calculator_responds(page):

@@ -44,7 +44,7 @@ class Budget:
         self.limit, self.offload, self.uncounted = limit, offload, uncounted
         self.latest: MemoryPlan | None = None
         self.on_gpu = True
-        self._rooms: dict[Any, int] = {}
+        self._rooms: dict[Any, tuple[int, int]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"model": self.model(), "_rooms": {}}
@@ -52,12 +52,12 @@ class Budget:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, model=weakref.ref(state["model"] or nn.Module()))
 
-    def room(self, x: Tensor) -> float:
-        """The budget of a step on `x`. A CUDA graph captures the plan of the last eager step of its shape."""
+    def room(self, x: Tensor) -> tuple[float, int]:
+        """A step's bytes, and the head's share of them. A CUDA graph gets those of its last eager step."""
         if self.limit != "auto":
-            return math.inf if self.limit is None else self.limit
+            return math.inf if self.limit is None else self.limit, 0
         if not x.is_cuda:
-            return math.inf
+            return math.inf, 0
         if (key := (x.shape, x.dtype)) not in self._rooms or not torch.cuda.is_current_stream_capturing():
             self._rooms[key] = free_memory.room(self.model() or nn.Module(), x)
         return self._rooms[key]
@@ -72,7 +72,7 @@ class Pass:
 
     def __init__(self, budget: Budget, x: Tensor) -> None:
         self.budget, self.index, self.shape = budget, -1, tuple(x.shape[:-1])
-        self._room, self._workspace, self._offloaded = budget.room(x), 0, 0
+        (self._room, self._workspace), self._offloaded = budget.room(x), 0
         self._fixed = ends_bytes(x.shape[:-1].numel(), x.nbytes) + budget.uncounted * 12 * x.numel()
         self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
         self._recordings: list[weakref.ref[Recording]] = []
@@ -87,13 +87,17 @@ class Pass:
         """The budget for the layers' own tensors."""
         return self._room - self._workspace - self._fixed
 
-    def _plan(self, like: Cost) -> list[int]:
-        return plan(self._costs + [like] * (self.budget.layers - len(self._costs)), self._spare)
+    def goes_on(self, budget: Budget, index: int) -> bool:
+        """Whether a call of that layer belongs to this pass. Some models go through their layers in loops."""
+        return budget is self.budget and (index > self.index or any(r() for r in self._recordings))
+
+    def _plan(self, like: Cost, to_come: int) -> list[int]:
+        return plan(self._costs + [like] * to_come, self._spare)
 
     def drops_next_mlp(self, x: Tensor, mlp_bytes: int) -> bool:
         """Whether the layer that is about to run will have to recompute its MLP."""
         like = self._latest or Cost((x.nbytes + mlp_bytes, x.nbytes, x.nbytes), (0, 1, 1))
-        return self._plan(like)[len(self._costs)] >= MLP
+        return self._plan(like, self.budget.layers - self.index)[len(self._costs)] >= MLP
 
     def hold(self, x: Tensor) -> Held:
         """A layer's input. The last is needed again at once, and autograd keeps a leaf on the device."""
@@ -124,10 +128,11 @@ class Pass:
         self._levels.append(KEEP)
         self._latest = cost
         self._drop(-1, level)
-        if self.budget.limit == "auto":
+        if self.budget.limit == "auto":  # the head has finished by then, so they share the room
             self._workspace = max(self._workspace, workspace)
         if (excess := self._total(KEEP) - self._spare) > 0:
-            for i, wanted in enumerate(self._plan(cost)[: len(self._costs)]):
+            levels = self._plan(cost, self.budget.layers - self.index - 1)
+            for i, wanted in enumerate(levels[: len(self._costs)]):
                 if excess > 0:
                     excess -= self._drop(i, wanted)
 

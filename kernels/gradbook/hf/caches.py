@@ -51,5 +51,6 @@ def refuse_unfilled(args: Arguments, kwargs: Keywords, step: Any) -> None:
     if any(not _is_new(cache) and getattr(cache, _SKIPPED) != id(step) for cache in _caches(args, kwargs)):
         raise RuntimeError(
             "gradbook.hf.patch: this cache is empty, because it comes from a training step under "
-            "activation_bytes. Fill it in eval() mode or under torch.no_grad()."
+            "activation_bytes. Fill it in eval() mode or under torch.no_grad(), and train with "
+            "use_cache=False."
         )

@@ -1,6 +1,6 @@
 """Finds a model's decoder layers, and gives them one budget."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import nn
@@ -14,16 +14,21 @@ def _is_a(module: nn.Module, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(module).__mro__)
 
 
+def _checkpointable(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    return [module for module in modules if _is_a(module, "GradientCheckpointingLayer")]
+
+
 class Decoder:
     """The transformers model inside any wrappers, its decoder, and that decoder's layers."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model: Any = next((m for m in model.modules() if _is_a(m, "PreTrainedModel")), model)
-        decoder: Any = self.model.get_decoder() if hasattr(self.model, "get_decoder") else model
+        self.model = next((m for m in model.modules() if _is_a(m, "PreTrainedModel")), model)
+        decoder = getattr(self.model, "get_decoder", lambda: model)()
         for body in (decoder, model):
-            found = [module for module in body.modules() if _is_a(module, "GradientCheckpointingLayer")]
+            own = [m for child in body.children() if isinstance(child, nn.ModuleList) for m in child]
+            found = _checkpointable(own) or _checkpointable(body.modules())
             inner = {module for layer in found for module in layer.modules() if module is not layer}
-            self.body, self.layers = body, [layer for layer in found if layer not in inner]
+            self.body, self.layers = body, [m for m in dict.fromkeys(found) if m not in inner]
             if self.layers:
                 return
         raise ValueError(

@@ -11,8 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from gradbook.hf.subclass import override_of
 from gradbook.ops.autocast import product_dtype
 from gradbook_reference import planner
-
-USABLE = 0.9  # of the free memory; the rest is for the allocator's fragments and libraries' workspaces
+from gradbook_reference.step_memory import USABLE
 
 
 @functools.cache
@@ -57,6 +56,6 @@ def head_bytes(model: Any, x: Tensor) -> int:
     return planner.plan(problem).scratch_bytes + copies * vocab * hidden * x.itemsize + 2 * x.nbytes
 
 
-def room(model: nn.Module, x: Tensor) -> int:
-    """The bytes that are left for the decoder's layers, in a step whose first layer has the input `x`."""
-    return int(USABLE * free_bytes(x.device)) - unborn_bytes(model) - head_bytes(model, x)
+def room(model: nn.Module, x: Tensor) -> tuple[int, int]:
+    """The bytes left for a step whose first layer has the input `x`, and how many of them the head takes."""
+    return int(USABLE * free_bytes(x.device)) - unborn_bytes(model), head_bytes(model, x)

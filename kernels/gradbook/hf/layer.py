@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from gradbook.hf import caches
 from gradbook.hf.budget import Budget, Pass
 from gradbook.hf.held import Offloaded
-from gradbook.hf.mlp import FusedMLP, tiled
+from gradbook.hf.mlp import FusedMLP, is_candidate, tiled
 from gradbook.hf.override import Arguments, Keywords, Override, Stock
 from gradbook.hf.recompute import Recording
 from gradbook.hf.subclass import override_of
@@ -21,7 +21,7 @@ from gradbook.hf.view import view
 from gradbook.ops.autocast import product_dtype
 from gradbook.ops.binding import is_checkpointing
 from gradbook.ops.tiled_mlp import default_tile
-from gradbook_reference.budget import KEEP, LAYER, MLP, Cost
+from gradbook_reference.budget import KEEP, LAYER, MLP, Cost, backward_bytes, is_long
 
 _MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "moe")
 _COMPILED = "under torch.compile every layer that may be recomputed is, and nothing is offloaded"
@@ -41,6 +41,7 @@ class BudgetedLayer(Override):
 
     Attributes:
         weights: How many the layer has outside its MLP, to estimate the work of recomputing it.
+        mlp_weights: How many gate and up have.
     """
 
     kind = "memory"
@@ -50,12 +51,14 @@ class BudgetedLayer(Override):
         self.budget, self.index = budget, index
         self.mlp = next((name for name in _MLP_NAMES if module._modules.get(name) is not None), None)
         self.weights = sum(_weights(child) for name, child in module.named_children() if name != self.mlp)
+        mlp = module.get_submodule(self.mlp) if self.mlp else nn.Module()
+        self.mlp_weights = 2 * _weights(mlp) // 3 if is_candidate(mlp) else 0
 
     def enter(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         trains = module.training and torch.is_grad_enabled()
         if not torch.compiler.is_compiling():
             self.visits += 1
-            caches.refuse_unfilled(args, kwargs, _running.forward if trains and self.index else None)
+            caches.refuse_unfilled(args, kwargs, _running.forward if trains else None)
             return self.call(module, stock, args, kwargs) if trains else stock(module, *args, **kwargs)
         if trains and report_compiled(self.tally.key, self.kind, _COMPILED) and self._may_recompute(module):
             args, kwargs = caches.without(args, kwargs)
@@ -69,22 +72,32 @@ class BudgetedLayer(Override):
         x: Any = args[0] if args else kwargs.get("hidden_states")
         if (reason := _refusal(x)) is not None:
             return self.decline(reason, module, stock, args, kwargs)
-        forward = _running.forward
-        if forward is None or forward.budget is not self.budget or forward.index >= self.index:
-            _running.forward = None
+        forward, _running.forward = _running.forward, None  # an exception ends the pass
+        if forward is None or not forward.goes_on(self.budget, self.index):
             if self._may_recompute(module) and caches.is_filled(args, kwargs):
                 return self.decline(_CACHED, module, stock, args, kwargs)
-            forward = _running.forward = Pass(self.budget, x)
+            forward = Pass(self.budget, x)
         self.lost, forward.index = None, self.index
         if self._may_recompute(module):
             args, kwargs = caches.without(args, kwargs, forward)
+        output = self._record(forward, module, stock, x, args, kwargs)
+        if self.index == self.budget.layers - 1:
+            forward.finish()
+        else:
+            _running.forward = forward
+        return output
+
+    def _record(
+        self, forward: Pass, module: Any, stock: Stock, x: Tensor, args: Arguments, kwargs: Keywords
+    ) -> Any:
+        """Run the layer, and add what it saved to the pass."""
         # The recording must not refer to x, which it may offload.
         others = args[1:], {name: y for name, y in kwargs.items() if args or name != "hidden_states"}
         forward.share([y for y in tree_leaves(others) if isinstance(y, Tensor)])
 
         checkpointed = self.budget.limit is None and self._may_recompute(module)
         tokens, size = x.shape[:-1].numel(), product_dtype(x).itemsize
-        mlp_bytes = tokens * size * self._gated_width(module) if tokens > 2 * default_tile(x) else 0
+        mlp_bytes = tokens * size * self._gated_width(module) if is_long(tokens, default_tile(x)) else 0
         in_tiles = mlp_bytes > 0 and (checkpointed or forward.drops_next_mlp(x, mlp_bytes))
         run = functools.partial(self._run, module, stock, others, bool(args), in_tiles)
         recording = Recording(run, x, held := forward.hold(x))
@@ -94,16 +107,14 @@ class BudgetedLayer(Override):
             held.leave_device()
 
         kept = forward.count(recording)
-        workspace = 2 * kept[KEEP] + (3 * mlp_bytes * default_tile(x) // tokens if in_tiles else 0)
+        workspace = backward_bytes(kept[KEEP], mlp_bytes * default_tile(x) // tokens if in_tiles else 0)
         if in_tiles:
             kept[KEEP] = kept[MLP] + mlp_bytes
-        mlp_work = (kept[KEEP] - kept[MLP]) // size * x.shape[-1]  # each value that it saved is a dot product
+        # Experts have no such count, but each value that they save is about one dot product.
+        mlp_work = tokens * self.mlp_weights or (kept[KEEP] - kept[MLP]) // size * x.shape[-1]
         work = 0, mlp_work, mlp_work + tokens * (self.weights + x.shape[-2:].numel())
         level = LAYER if checkpointed else MLP if in_tiles else KEEP
         forward.add(recording, Cost(tuple(kept), work), level, workspace)
-        if self.index == self.budget.layers - 1:
-            _running.forward = None
-            forward.finish()
         return output
 
     def _gated_width(self, module: Any) -> int:
@@ -135,7 +146,7 @@ class BudgetedLayer(Override):
 
     def describe(self, module: Any) -> str:
         budget, latest = self.budget, self.budget.latest
-        if latest is None or len(latest.recomputed) != budget.layers:
+        if latest is None or len(latest.recomputed) != budget.layers:  # or some were skipped or repeated
             return f"activation_bytes={budget.limit!r}, offload={budget.offload}"
         notes = [_DETAILS[latest.recomputed[self.index]]]
         if budget.limit == "auto" and not budget.on_gpu:

@@ -1,16 +1,19 @@
-// What the fused head would do with a shape and a workspace, beside what whole logits would take.
+// Whether a training step fits a card, and what the fused head would do with its shape and a workspace.
 import { PARTIAL_SUMS, plan } from "./planner.js";
+import { step } from "./step-memory.js";
 
 const MiB = 2 ** 20;
-const MODELS = {
-  "Llama 3 8B": [4096, 128256],
-  "Llama 3 70B": [8192, 128256],
-  "Llama 3.2 1B": [2048, 128256],
-  "Qwen2.5 0.5B": [896, 151936],
-  "Gemma 2 2B": [2304, 256000],
-  "Mistral 7B": [4096, 32000],
-  "GPT-2": [768, 50257],
+const SIZES = ["hidden", "vocab", "layers", "intermediate", "heads", "kvHeads", "headDim"];
+const MODELS = { // those sizes, then whether the head is tied to the embedding
+  "Llama 3 8B": [4096, 128256, 32, 14336, 32, 8, 128, false],
+  "Llama 3 70B": [8192, 128256, 80, 28672, 64, 8, 128, false],
+  "Llama 3.2 1B": [2048, 128256, 16, 8192, 32, 8, 64, true],
+  "Qwen2.5 0.5B": [896, 151936, 24, 4864, 14, 2, 64, true],
+  "Gemma 2 2B": [2304, 256000, 26, 9216, 8, 4, 256, true],
+  "Mistral 7B": [4096, 32000, 32, 14336, 32, 8, 128, false],
+  "GPT-2": [768, 50257, 12, 2048, 12, 12, 64, true], // as a gated MLP with as many weights
 };
+const TRAININGS = { bf16: "All weights, in bf16", mixed: "All weights, mixed precision", lora: "LoRA", qlora: "QLoRA" };
 const WORKSPACES = [0.25, 1, 4, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192];
 const MOST = 2 ** 24; // keeps every product of sizes exact in a double
 
@@ -22,14 +25,23 @@ function bytes(n) {
   return `${value >= 100 ? count(Math.round(value)) : Number(value.toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
 }
 
+const number = (label, name, value, most = MOST) =>
+  `<label>${label} <input name="${name}" type="number" min="1" max="${most}" value="${value}" required></label>`;
+
 const FORM = `
   <form class="gb-controls">
     <label>Model <select name="model">
       ${Object.keys(MODELS).map((name) => `<option>${name}</option>`).join("")}<option>Other</option>
     </select></label>
-    <label>Hidden size <input name="hidden" type="number" min="1" max="${MOST}" value="4096" required></label>
-    <label>Vocabulary <input name="vocab" type="number" min="1" max="${MOST}" value="128256" required></label>
-    <label>Tokens <input name="tokens" type="number" min="1" max="${MOST}" value="8192" required></label>
+    ${number("Hidden size", "hidden", 4096)} ${number("Vocabulary", "vocab", 128256)}
+    ${number("Layers", "layers", 32, 512)} ${number("MLP width", "intermediate", 14336)}
+    ${number("Query heads", "heads", 32)} ${number("KV heads", "kvHeads", 8)} ${number("Head size", "headDim", 128)}
+    <label>Training <select name="training">
+      ${Object.entries(TRAININGS).map(([value, name]) => `<option value="${value}">${name}</option>`).join("")}
+    </select></label>
+    ${number("Tokens", "tokens", 8192)} ${number("Sequences", "rows", 4)} ${number("Card, GiB", "card", 80)}
+    <label class="gb-check"><input name="tied" type="checkbox"> Head tied to the embedding</label>
+    <label class="gb-check"><input name="offload" type="checkbox"> Offload each layer's input</label>
     <label class="gb-span" for="gb-workspace"><span>Workspace: <output name="shown"></output></span>
       <input id="gb-workspace" name="workspace" type="range" max="${WORKSPACES.length}" value="${WORKSPACES.length}"></label>
     <label class="gb-check"><input name="frozen" type="checkbox"> Frozen weight</label>
@@ -55,20 +67,37 @@ function pieces({ schedule, step }, tokens, vocab) {
 
 function describe(chosen, tokens, vocab, frozen) {
   const early = chosen.schedule === "precompute";
-  const number = Math.ceil((early ? tokens : vocab) / chosen.step);
-  const piece = (early ? "chunk" : "block") + (number === 1 ? "" : "s");
+  const many = Math.ceil((early ? tokens : vocab) / chosen.step);
+  const piece = (early ? "chunk" : "block") + (many === 1 ? "" : "s");
   const products = (early ? 3 : 4) - frozen;
-  return `<b>${early ? "Precompute" : "Recompute"}</b>: ${count(number)} ${piece} of ${count(chosen.step)}
+  return `<b>${early ? "Precompute" : "Recompute"}</b>: ${count(many)} ${piece} of ${count(chosen.step)}
     ${early ? "tokens" : "classes"}, and ${products} matrix products in all.
     ${chosen.fp32Dw ? "The scratch memory includes a float32 copy of dW." : ""}`;
 }
 
+function wholeStep(fields, scratchBytes) {
+  const model = { ...Object.fromEntries(SIZES.map((name) => [name, fields[name].valueAsNumber])), tied: fields.tied.checked };
+  const tokens = fields.tokens.valueAsNumber, card = fields.card.valueAsNumber * 1024 * MiB;
+  const length = Math.ceil(tokens / fields.rows.valueAsNumber);
+  const s = step(model, fields.training.value, tokens, length, card, fields.offload.checked, scratchBytes);
+  const most = Math.max(s.total, card), [kept, mlps, whole] = [0, 1, 2].map((level) => s.levels.filter((x) => x === level).length);
+  const verdict = s.total <= card
+    ? `<b>It fits.</b> Of the layers, ${kept} keep everything, ${mlps} recompute their MLP, and ${whole} are recomputed whole.`
+    : `<b>It does not fit</b>, by ${bytes(s.total - card)}, even with every layer recomputed.`;
+  return `${bar("Weights", s.weights, most, "gray")} ${bar("Gradients", s.gradients, most, "gray")}
+    ${bar("AdamW's state", s.optimizer, most, "gray")} ${bar("Activations kept for backward", s.activations, most, "blue")}
+    ${bar(`The larger of the head (${bytes(s.head)}) and one layer's backward`, Math.max(s.head, s.backward), most, "blue")}
+    ${bar("<b>Total</b>", s.total, most, "orange")}
+    <div class="gb-total" data-bytes="${s.total}">${verdict}</div>`;
+}
+
 function result(fields) {
-  const sizes = [fields.tokens, fields.hidden, fields.vocab];
-  if (!sizes.every((field) => field.checkValidity())) {
-    return `<div class="gb-problem">Each size must be a whole number from 1 to ${count(MOST)}.</div>`;
+  const invalid = [...fields].find((field) => !field.checkValidity());
+  if (invalid) {
+    const label = invalid.labels[0].textContent.trim();
+    return `<div class="gb-problem">${label} must be a whole number from 1 to ${count(Number(invalid.max))}.</div>`;
   }
-  const [tokens, hidden, vocab] = sizes.map((field) => field.valueAsNumber);
+  const [tokens, hidden, vocab] = [fields.tokens, fields.hidden, fields.vocab].map((field) => field.valueAsNumber);
   const frozen = fields.frozen.checked;
   const partialSums = frozen ? null : fields.fp32.checked ? 1 : PARTIAL_SUMS;
   const chosen = plan({ tokens, hidden, vocab, logitBytes: 2, partialSums, fast: true }, workspace(fields));
@@ -76,7 +105,8 @@ function result(fields) {
     return `<div class="gb-problem">The call raises an error: it needs a workspace of at least ${bytes(chosen.least)}.</div>`;
   }
   const most = Math.max(4 * tokens * vocab, chosen.scratchBytes);
-  return `${bar("All the logits, in float32", 4 * tokens * vocab, most, "orange")}
+  return `${wholeStep(fields, chosen.scratchBytes)}
+    ${bar("All the logits, in float32", 4 * tokens * vocab, most, "orange")}
     ${bar("All the logits, in bf16", 2 * tokens * vocab, most, "gray")}
     ${bar("gradbook's scratch memory", chosen.scratchBytes, most, "blue")}
     <div class="gb-plan" data-bytes="${chosen.scratchBytes}">${describe(chosen, tokens, vocab, frozen)}</div>
@@ -95,9 +125,13 @@ export function start(root) {
 
   function update(changed) {
     if (changed === fields.model && fields.model.value in MODELS) {
-      [fields.hidden.value, fields.vocab.value] = MODELS[fields.model.value];
-    } else if (changed === fields.hidden || changed === fields.vocab) {
+      const sizes = MODELS[fields.model.value];
+      SIZES.forEach((name, i) => (fields[name].value = sizes[i]));
+      fields.tied.checked = sizes.at(-1);
+    } else if ([...SIZES, "tied"].includes(changed?.name)) {
       fields.model.value = "Other";
+    } else if (changed === fields.training) {
+      fields.frozen.checked = fields.training.value.includes("lora");
     }
     fields.shown.value = workspace(fields) === null ? "chosen from the shape (the default)" : bytes(workspace(fields));
     fields.workspace.ariaValueText = fields.shown.value;
