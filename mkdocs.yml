@@ -14,6 +14,7 @@ nav:
   - Manual:
       - Hugging Face: hugging-face.md
       - LoRA and QLoRA: adapters.md
+      - A memory budget: memory.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md

@@ -35,6 +35,11 @@ def training(results: Results) -> str:
     )
 
 
+def budget(results: Results) -> str:
+    """A step's time against its memory, as more is recomputed."""
+    return _picture(lab.plot_budget(results=_suite(results, "memory")))
+
+
 def comparison(results: Results, suite: str) -> str:
     """Every timed row of a suite, folded."""
     rows = [

@@ -35,6 +35,7 @@ _FROM_THE_RESULTS: dict[str, Callable[..., str]] = {
     "head": benchmarks.head,
     "copy-rate": benchmarks.copy_rate,
     "training": benchmarks.training,
+    "budget": benchmarks.budget,
     "comparison": benchmarks.comparison,
     "accuracy": benchmarks.accuracy,
     "targets": benchmarks.targets,

@@ -5,6 +5,7 @@ calls that use them, and IPython never.
 """
 
 from gradbook.lab.benchmarks import benchmark_table, plot_copy_rate, plot_head, plot_training
+from gradbook.lab.budget import plot_budget
 from gradbook.lab.checks import (
     expect_backward,
     expect_bytes,
@@ -55,6 +56,7 @@ __all__ = [
     "measure",
     "panes",
     "plot_bars",
+    "plot_budget",
     "plot_copy_rate",
     "plot_head",
     "plot_memory",
