@@ -80,6 +80,7 @@ def test_every_budget_is_kept_and_changes_no_gradient(family):
         step(model, INPUTS)
 
 
+@pytest.mark.slow
 def test_a_budget_is_used_and_more_of_it_repeats_less_work():
     model, work = deep(layers=16, intermediate_size=112), []
     least, most = limits(model)
@@ -143,6 +144,14 @@ def test_a_norms_output_is_rebuilt_not_kept(lora, autocast):
     assert kept - rebuilt == 2 * 4 * 48 * 32 * (2 if autocast else 4)
 
 
+def test_a_norms_output_that_was_changed_in_place_is_kept():
+    model = deep(layers=1)
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: args[0].add_(1))
+    expected = step(model, INPUTS)
+    gb.hf.patch(model)
+    assert_same(step(model, INPUTS), expected)
+
+
 @pytest.fixture
 def small_tiles(monkeypatch):
     monkeypatch.setattr(tiled_mlp, "CPU_TILE", 10)
@@ -175,7 +184,7 @@ def test_a_long_batch_runs_its_recomputed_mlps_in_tiles(kind, small_tiles):
     )
 
 
-@pytest.mark.parametrize("kind", ["plain", "lora", "qlora"])
+@pytest.mark.parametrize("kind", ["plain", "qlora", pytest.param("lora", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tiles", [False, True])
 def test_autocast(kind, tiles, request):
     def run():

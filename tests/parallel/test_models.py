@@ -129,9 +129,9 @@ def trains_alike_on_a_budget(mesh, layout, order):
     [
         ("ddp", "after"),
         ("layers", "before"),
-        ("layers", "after"),
+        pytest.param("layers", "after", marks=pytest.mark.slow),
         ("layers", "both"),
-        ("every module", "before"),
+        pytest.param("every module", "before", marks=pytest.mark.slow),
     ],
 )
 def test_a_budget_changes_no_gradient(pair, layout, order):

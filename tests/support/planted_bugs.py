@@ -20,7 +20,7 @@ ADDRESSES = "contract/test_addresses.py::test_"
 HF, PARALLEL = "kernels/gradbook/hf/", "kernels/gradbook/parallel/"
 DIVERGENCE = "ops/losses/test_divergence.py::test_"
 LORA, ADAPTERS = "ops/test_lora_linear.py::test_", "hf/test_adapters.py::test_"
-STYLES = "parallel/test_styles.py::test_"
+STYLES, BUDGET = "parallel/test_styles.py::test_", "hf/test_budget.py::test_"
 
 # fmt: off
 BUGS = [
@@ -230,6 +230,22 @@ BUGS = [
     Bug("lora: a checkpoint repeats down_proj", OPS + "adapted.py",
         "if _has_saved_tensor_hooks():", "if False:",
         ADAPTERS + "a_checkpoint_does_not_repeat_the_last_matmul"),
+    # The memory budget
+    Bug("budget: a recomputation draws new random numbers", HF + "recompute.py",
+        "torch.set_rng_state(on_cpu)", "pass",
+        BUDGET + "every_budget_is_kept_and_changes_no_gradient[llama]"),
+    Bug("budget: a recomputation runs on to the last matmul", HF + "recompute.py",
+        "if not waiting:", "if False:",
+        BUDGET + "each_level_repeats_only_the_matmuls_that_backward_needs"),
+    Bug("budget: every tile has the first one's dropout mask", OPS + "adapted_tiles.py",
+        "seeds[:, 0] += start", "pass",
+        BUDGET + "a_long_batch_runs_its_recomputed_mlps_in_tiles[lora]"),
+    Bug("budget: a norm's output is rebuilt after it has been changed", OPS + "rebuilt.py",
+        " and versions == _versions(y, source)", "",
+        BUDGET + "a_norms_output_that_was_changed_in_place_is_kept"),
+    Bug("tiled_mlp: dW is summed in 16 bits", REFERENCE + "tiled_mlp.py",
+        "w.new_zeros(w.shape, dtype=wide)", "w.new_zeros(w.shape)",
+        "ops/test_tiled_mlp.py::test_many_tiles_round_dw_no_more_than_one"),
     # Several ranks
     Bug("parallel: each rank divides by its own count", PARALLEL + "tokens.py",
         "add_up(counts.sum(dtype=dtype), on.group)", "counts.sum(dtype=dtype)",

@@ -31,7 +31,7 @@ def _versions(y: Tensor, source: Source) -> tuple[int, ...]:
 
 def remember(y: Tensor, source: Source) -> None:
     """Note that `y` is that norm. A checkpoint keeps neither, so there a rebuild would be wasted."""
-    if torch.is_grad_enabled() and not source.x.is_inference() and not is_checkpointing():
+    if y.requires_grad and not is_checkpointing():
         _sources[y] = source, _versions(y, source)
 
 
