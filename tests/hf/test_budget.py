@@ -173,10 +173,11 @@ def test_a_long_batch_runs_its_recomputed_mlps_in_tiles(kind, small_tiles):
     model = KINDS[kind]()
     gb.hf.patch(model)
     expected, (least, most) = step(model, INPUTS), limits(model)
-    patch = gb.hf.patch(model, activation_bytes=most - 1)
-    assert_same(step(model, INPUTS), expected)
-    assert "mlp" in patch.memory.recomputed and patch.memory.kept <= patch.memory.budget
-    gb.hf.patch(model, activation_bytes=least, head=False)
+    for limit in (2 * least + most) // 3, least:
+        patch = gb.hf.patch(model, activation_bytes=limit, head=False)
+        with Watch() as watch:
+            assert_same(step(model, INPUTS), expected)
+        assert patch.memory.kept <= limit and (10, 48) in watch.results
     with Watch() as watch:
         model.get_decoder()(INPUTS["input_ids"]).last_hidden_state.sum().backward()
     assert (10, 48) in watch.results and not {(48, 48), (2, 24, 48), (48, 96), (2, 24, 96)} & set(
