@@ -117,7 +117,10 @@ def glu_shrink(
 def glu_shrink_backward(
     dh: Tensor, ds: Tensor, gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks | None
 ) -> tuple[Pair, Tensor | None]:
-    """The unit's gradients, and da, for which h is rebuilt. `dh` lacks the adapters' term."""
+    """The unit's gradients, and da, for which h is rebuilt. `dh` lacks the adapters' term.
+
+    The twin writes over `dh`.
+    """
     term = ds.new_empty(dh.shape)
     da = shrink_backward(ds, glu.forward(gate, up, *unit), a, masks, term)
     return glu.backward(dh + term, gate, up, *unit), da

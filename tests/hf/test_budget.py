@@ -80,6 +80,7 @@ def test_every_budget_is_kept_and_changes_no_gradient(family):
         step(model, INPUTS)
 
 
+@pytest.mark.slow
 def test_a_budget_is_used_and_more_of_it_repeats_less_work():
     model, work = deep(layers=16, intermediate_size=112), []
     least, most = limits(model)
@@ -110,11 +111,14 @@ def test_each_level_repeats_only_the_matmuls_that_backward_needs():
 @pytest.mark.skipif(
     DEVICE != "cpu", reason="a GPU's attention repeats k and v in float32, and pads its statistics"
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_bytes_predicted_from_the_shapes_are_the_meters(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "mixed"), [(torch.float32, False), (torch.bfloat16, False), (torch.float32, True)]
+)
+def test_the_bytes_predicted_from_the_shapes_are_the_meters(dtype, mixed):
     model, (rows, length) = deep(use_cache=False).to(dtype), INPUTS["input_ids"].shape
+    model.model.forward = torch.autocast("cpu", enabled=mixed)(model.model.forward)
     shape = budget.Decoder(4, hidden=32, intermediate=48, heads=2, kv_heads=1, head_dim=16)
-    cost = budget.layer_cost(shape, tokens := rows * length, length, dtype.itemsize)
+    cost = budget.layer_cost(shape, tokens := rows * length, length, 2 if mixed else dtype.itemsize, mixed)
     least, most = limits(model)
     assert most - least == 4 * (cost.kept[budget.KEEP] - cost.kept[budget.LAYER])
     ends = least - 4 * cost.kept[budget.LAYER]
@@ -130,7 +134,7 @@ def test_a_norms_output_is_rebuilt_not_kept(lora, autocast):
     model = adapt(deep(use_cache=False)) if lora else deep(use_cache=False)
     model.enable_input_require_grads()
     gb.hf.patch(model)
-    with torch.autocast(DEVICE, enabled=autocast):
+    with torch.autocast(DEVICE, enabled=autocast, cache_enabled=False):
         expected, rebuilt = step(model, INPUTS), held_bytes(model)
         for name, module in model.named_modules():
             if name.endswith("layernorm"):
@@ -138,6 +142,14 @@ def test_a_norms_output_is_rebuilt_not_kept(lora, autocast):
         kept = held_bytes(model)
         torch.testing.assert_close(step(model, INPUTS), expected, atol=0 if DEVICE == "cpu" else 1e-3, rtol=0)
     assert kept - rebuilt == 2 * 4 * 48 * 32 * (2 if autocast else 4)
+
+
+def test_a_norms_output_that_was_changed_in_place_is_kept():
+    model = deep(layers=1)
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: args[0].add_(1))
+    expected = step(model, INPUTS)
+    gb.hf.patch(model)
+    assert_same(step(model, INPUTS), expected)
 
 
 @pytest.fixture
@@ -161,10 +173,11 @@ def test_a_long_batch_runs_its_recomputed_mlps_in_tiles(kind, small_tiles):
     model = KINDS[kind]()
     gb.hf.patch(model)
     expected, (least, most) = step(model, INPUTS), limits(model)
-    patch = gb.hf.patch(model, activation_bytes=most - 1)
-    assert_same(step(model, INPUTS), expected)
-    assert "mlp" in patch.memory.recomputed and patch.memory.kept <= patch.memory.budget
-    gb.hf.patch(model, activation_bytes=least, head=False)
+    for limit in (2 * least + most) // 3, least:
+        patch = gb.hf.patch(model, activation_bytes=limit, head=False)
+        with Watch() as watch:
+            assert_same(step(model, INPUTS), expected)
+        assert patch.memory.kept <= limit and (10, 48) in watch.results
     with Watch() as watch:
         model.get_decoder()(INPUTS["input_ids"]).last_hidden_state.sum().backward()
     assert (10, 48) in watch.results and not {(48, 48), (2, 24, 48), (48, 96), (2, 24, 96)} & set(
@@ -172,7 +185,7 @@ def test_a_long_batch_runs_its_recomputed_mlps_in_tiles(kind, small_tiles):
     )
 
 
-@pytest.mark.parametrize("kind", ["plain", "lora", "qlora"])
+@pytest.mark.parametrize("kind", ["plain", "qlora", pytest.param("lora", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tiles", [False, True])
 def test_autocast(kind, tiles, request):
     def run():
@@ -240,6 +253,16 @@ def test_two_forwards_a_retained_graph_and_the_callers_hooks():
     expected, (least, most) = run(), limits(model)
     gb.hf.patch(model, head=False, activation_bytes=(2 * least + most) // 3, offload=True)
     assert_same(run(), expected)
+
+
+def test_a_layer_that_runs_twice_shares_the_budget():
+    model = deep(layers=5)
+    first, second, _, _, last = model.model.layers
+    model.model.layers = torch.nn.ModuleList([first, second, first, second, last])
+    expected, (least, most) = step(model, INPUTS, use_cache=False), limits(model)
+    patch = gb.hf.patch(model, activation_bytes=(least + most) // 2)
+    assert_same(step(model, INPUTS), expected)
+    assert len(patch.memory.recomputed) == 5 and saved_bytes(model) <= (least + most) // 2
 
 
 def test_backward_frees_each_layer_as_it_goes():

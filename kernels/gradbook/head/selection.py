@@ -5,9 +5,9 @@ copy of the count starts at once, and is awaited as late as possible. On the fas
 matmul has been queued, so the GPU is never idle.
 """
 
-import torch
 from torch import Tensor
 
+from gradbook.runtime.reading import later
 from gradbook_reference.labels import Labels
 from gradbook_reference.pieces import Record, each, has_values
 from gradbook_reference.statistics import IGNORED
@@ -35,16 +35,12 @@ class Selection:
         if ignored == "skip" and has_values(target):
             self.pending = labels.counted
             # A known count also waits for `settle`, so that every pass has the same shapes and bits.
-            self._answer = self.pending.to("cpu", non_blocking=target.is_cuda) if count is None else count
-            on_its_way = count is None and target.is_cuda
-            self._answered = torch.cuda.current_stream(target.device).record_event() if on_its_way else None
+            self._answer = later(self.pending) if count is None else lambda: count
 
     def settle(self) -> int:
         """Wait for the count, and for nothing that was queued after it. Returns it."""
         if self.pending is not None:
-            if self._answered is not None:
-                self._answered.synchronize()
-            self.count, self.pending = int(self._answer), None
+            self.count, self.pending = self._answer(), None
         return self.count
 
     @property

@@ -66,7 +66,7 @@ def call_with_forward(head: nn.Module, forward: Callable[[Tensor], Any], hidden:
 class HeadCall:
     """What the model's own code finds in place of its head, for one step."""
 
-    def __init__(self, head: Any, options: dict[str, Any], tally_key: str) -> None:
+    def __init__(self, head: Any, options: Callable[[], dict[str, Any]], tally_key: str) -> None:
         self.head, self.options, self.tally_key = head, options, tally_key
         self.thread = None if torch.compiler.is_compiling() else threading.get_ident()
         self.hidden: Any = None
@@ -120,7 +120,7 @@ class HeadCall:
                 return type(head).forward(head, hidden)
             hidden, weight, bias = found
             rows = hidden.reshape(-1, hidden.shape[-1])
-            self.fused = gb.linear_cross_entropy(rows, weight, target, bias=bias, **options, **self.options)
+            self.fused = gb.linear_cross_entropy(rows, weight, target, bias=bias, **options, **self.options())
             if torch.compiler.is_compiling():
                 self.fused = count_head(self.fused, self.tally_key)
             return self.fused

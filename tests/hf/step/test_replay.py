@@ -291,6 +291,17 @@ def test_without_a_gpu_the_report_says_so():
         assert "need a CUDA GPU" in finding(patch, "replay").detail and finding(patch, "pack").fused
 
 
+@pytest.mark.gpu
+def test_a_replayed_step_with_no_padding_and_few_ignored_labels_skips_none():
+    """Skipping would wait for the decoder."""
+    model, stock, _ = pair(pack=True, replay=True)
+    ids = batch(2, 8, DEVICE)["input_ids"]
+    for labels, skips in (ids, False), (batch(2, 8, DEVICE)["labels"], True):
+        with mock.patch.object(gradbook, "linear_cross_entropy", wraps=gradbook.linear_cross_entropy) as head:
+            assert_same(*(step(each, {"input_ids": ids, "labels": labels}) for each in (model, stock)))
+        assert head.call_args.kwargs["skip_ignored"] is skips
+
+
 def test_offloading_runs_eagerly():
     assert "offload copies" in str(pair(replay=True, offload=True)[2])
 

@@ -96,49 +96,57 @@ def test_ddp_reduces_replayed_gradients(tmp_path):
         dist.destroy_process_group()
 
 
-@pytest.mark.slow
-@pytest.mark.network
-def test_300_steps_on_real_text_follow_the_stock_curve():
-    name = os.environ.get("GRADBOOK_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
-    stock, texts = (
-        copy.deepcopy(model),
-        [p.read_text(encoding="utf-8") for p in sorted(ROOT.glob("docs/*.md"))],
+def curves(model, tokenizer, bf16):
+    """The training loss of 300 steps on the manual, then the loss on other paragraphs after each 25th."""
+    pages = [path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("docs/*.md"))]
+    paragraphs = [part for page in pages for part in page.split("\n\n") if len(part) > 60]
+    optimizer, choose = (
+        torch.optim.AdamW(model.parameters(), 2e-5, fused=True),
+        torch.Generator().manual_seed(0),
     )
-    paragraphs = [part for page in texts for part in page.split("\n\n") if len(part) > 60]
-    patch = gradbook.hf.patch(model, pack=True, replay=True, strict=True)
+    training, held_out = [], []
 
-    def collate(rows):
+    def loss(rows):
         inputs = tokenizer(
             rows, padding=True, padding_side="right", truncation=True, max_length=96, return_tensors="pt"
-        )
-        return inputs.to(DEVICE) | {"labels": inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)}
+        ).to(DEVICE)
+        with torch.autocast(DEVICE, torch.bfloat16, bf16):
+            return model(**inputs, labels=inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)).loss
 
-    def curves(each):
-        optimizer, choose = (
-            torch.optim.AdamW(each.parameters(), 2e-5, fused=True),
-            torch.Generator().manual_seed(0),
-        )
-        training, held_out = [], []
-        for i in range(300):
-            rows = [paragraphs[j] for j in torch.randint(8, len(paragraphs), (4,), generator=choose)]
-            with torch.autocast(DEVICE, torch.bfloat16, DEVICE == "cuda"):
-                loss = each.train()(**collate(rows)).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            training.append(loss.detach())
-            if i % 25 == 24:
-                with torch.no_grad():
-                    held_out.append(each.eval()(**collate(paragraphs[:8])).loss)
-        return torch.stack(training), torch.stack(held_out)
+    for i in range(300):
+        model.train()
+        (
+            value := loss([paragraphs[j] for j in torch.randint(8, len(paragraphs), (4,), generator=choose)])
+        ).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        training.append(value.detach())
+        if i % 25 == 24:
+            model.eval()
+            with torch.no_grad():
+                held_out.append(loss(paragraphs[:8]))
+    return torch.stack(training + held_out)
 
-    (training, held_out), (expected, expected_held_out) = curves(model), curves(stock)
-    gaps = [(a / b - 1).abs().max().item() for a, b in ((training, expected), (held_out, expected_held_out))]
-    print(patch, gaps, expected[:25].mean(), expected[-25:].mean())
-    assert expected[-25:].mean() < 0.9 * expected[:25].mean() and max(gaps) < 0.02
-    assert (
-        finding(patch, "pack").detail.startswith("300 of 300")
-        and int(finding(patch, "replay").detail.split()[0]) > 280
-    )
+
+@pytest.mark.slow
+@pytest.mark.network
+@pytest.mark.gpu  # tapes of this model would not fit in memory
+@pytest.mark.parametrize("bf16", [False, True])
+def test_300_steps_on_real_text_follow_the_stock_curve(bf16):
+    """Rounding grows over 300 updates, so in bf16 the bar is the stock model's own distance from float32."""
+    name = os.environ.get("GRADBOOK_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model, stock, patch = pair(model, pack=True, replay=True, strict=True)
+    exact = curves(copy.deepcopy(stock), tokenizer, False)
+    ours = curves(model, tokenizer, bf16) / exact - 1
+    print("GAP", ours.abs().max(), ours.square().mean().sqrt(), finding(patch, "replay"), flush=True)
+    assert exact[275:300].mean() < 0.9 * exact[:25].mean()
+    assert finding(patch, "pack").detail.startswith("300 of 300")
+    assert int(finding(patch, "replay").detail.split()[0]) > 280
+    if bf16:
+        theirs = curves(stock, tokenizer, True) / exact - 1
+        print("GAP", theirs.abs().max(), theirs.square().mean().sqrt(), flush=True)
+        assert ours.norm() < 1.5 * theirs.norm()
+    else:
+        assert ours.abs().max() < 2e-3
