@@ -17,6 +17,7 @@ nav:
       - Hugging Face: hugging-face.md
       - LoRA and QLoRA: adapters.md
       - A memory budget: memory.md
+      - Packing and replay: packing.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md

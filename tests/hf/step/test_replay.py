@@ -3,6 +3,7 @@
 import copy
 import random
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -169,6 +170,17 @@ def test_replaced_code_and_autocast_are_never_stale():
     assert "rotate_half had changed" in str(patch)
 
 
+@pytest.mark.parametrize(
+    "held", [SimpleNamespace(gain=1.0), SimpleNamespace(gain=torch.tensor(1.0))], ids=["number", "scalar"]
+)
+def test_a_setting_inside_another_object_is_never_stale(held):
+    model = faulty(lambda x: held.gain)
+    model.model.layers[1].mlp.held = held
+    model, stock, _ = replayed(model, mlp=False)
+    held.gain *= 3
+    assert_same(step(model, padded()), step(stock, padded()))
+
+
 def test_hooks_run():
     model, stock, patch = replayed()
     for each in model, stock:
@@ -304,6 +316,21 @@ def test_a_replayed_step_with_no_padding_and_few_ignored_labels_skips_none():
 
 def test_offloading_runs_eagerly():
     assert "offload copies" in str(pair(replay=True, offload=True)[2])
+
+
+def test_4_bit_weights_and_their_scales(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny("llama", hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=config, device_map=DEVICE
+    )
+    model, stock, patch = replayed(with_lora(model))
+    for each in model, stock:
+        state = first(each).mlp.up_proj.base_layer.weight.quant_state
+        state.absmax = state.absmax * 2
+    assert_same(step(model, padded()), step(stock, padded()))
+    assert "its QuantState had changed" in str(patch)
 
 
 @pytest.mark.gpu

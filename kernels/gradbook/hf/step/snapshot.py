@@ -5,12 +5,17 @@ and a weight with new storage all show in the same way. The comparison runs in C
 """
 
 import functools
+import logging
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
+from gradbook.hf.override import Override
 from gradbook.hf.probe import SCALARS
 from gradbook.hf.step import obstacles
+
+_OPAQUE = (ModuleType, logging.Logger, Override)  # they reach the whole process, or count calls
 
 
 class _Same:
@@ -27,55 +32,45 @@ class _SameMemory:
     """Equals a tensor that a kernel would read as it read this one. The values may change."""
 
     def __init__(self, x: Tensor) -> None:
-        state = getattr(x, "quant_state", None)  # bitsandbytes' scales
         self.tensor, self.facts = x, _facts(x)
-        self.state = None if state is None else _SameAttributes(state, {})
 
     def __eq__(self, other: Any) -> bool:
-        same = other is self.tensor and _facts(other) == self.facts
-        return same and (self.state is None or self.state == getattr(other, "quant_state", None))
+        return other is self.tensor and _facts(other) == self.facts
 
 
 def _facts(x: Tensor) -> tuple[Any, ...]:
-    return x.data_ptr(), x.dtype, x.shape, x.stride(), x.requires_grad
-
-
-class _SameAttributes:
-    """Equals an object, such as a config, whose attributes are as this one's were."""
-
-    def __init__(self, value: Any, seen: dict[int, Any]) -> None:
-        self.kind, self.attributes = type(value), _copy(vars(value), seen)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is self.kind and self.attributes == vars(other)
+    """A GPU's kernel is handed a CPU scalar by value."""
+    value = x.item() if x.dim() == 0 and x.is_cpu and not x.requires_grad else None
+    return x.data_ptr(), x.dtype, x.shape, x.stride(), x.requires_grad, value
 
 
 class _SamePartial:
-    def __init__(self, value: Any, seen: dict[int, Any]) -> None:
-        self.parts = _copy((value.func, value.args, value.keywords), seen)
+    """TRL switches checkpointing off and on at each step, which makes a new `partial`."""
+
+    def __init__(self, value: Any, found: list[Any]) -> None:
+        self.parts = _copy((value.func, value.args, value.keywords), found)
 
     def __eq__(self, other: Any) -> bool:
         return type(other) is functools.partial and self.parts == (other.func, other.args, other.keywords)
 
 
-def _copy(value: Any, seen: dict[int, Any]) -> Any:
-    """Something that equals `value` for as long as that is unchanged."""
+def _copy(value: Any, found: list[Any]) -> Any:
+    """Something that equals `value` while that is unchanged. Objects with attributes are added to `found`."""
     if isinstance(value, (*SCALARS, nn.Module)):
         return value
-    if isinstance(value, Tensor):
-        return _SameMemory(value)
     if isinstance(value, dict):
-        return {key: _copy(x, seen) for key, x in value.items()}
+        return {key: _copy(x, found) for key, x in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_copy(x, seen) for x in value)
+        return type(value)(_copy(x, found) for x in value)
     if type(value) is set:
         return set(value)
-    if type(value) is functools.partial:  # TRL switches checkpointing off and on, which makes a new one
-        return _SamePartial(value, seen)
-    if type(value).__name__ == "QuantState":
-        return _SameAttributes(value, seen)
-    if hasattr(value, "to_dict") and hasattr(value, "__dict__"):  # a config, which many layers share
-        seen.setdefault(id(value), value)
+    if type(value) is functools.partial:
+        return _SamePartial(value, found)
+    if isinstance(value, Tensor):
+        found += [value] * hasattr(value, "quant_state")  # bitsandbytes keeps its scales on the weight
+        return _SameMemory(value)
+    if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _OPAQUE):
+        found.append(value)
     return _Same(value)
 
 
@@ -93,10 +88,14 @@ class Snapshot:
         modules = {name: module for name, module in root.named_modules() if module not in outside}
         self.modules = list(modules.values())
         self.uncapturable, self.compiled = obstacles.to_capture(modules), obstacles.of_modules(modules)
-        configs: dict[int, Any] = {}
-        self._root = _copy(vars(root), configs)
-        self._parts = [(name, m, type(m), _copy(vars(m), configs)) for name, m in modules.items()]
-        self._parts += [("its config", x, type(x), _copy(vars(x), {})) for x in configs.values()]
+        found: list[Any] = []
+        self._root = _copy(vars(root), found)
+        self._parts = [(name, m, type(m), _copy(vars(m), found)) for name, m in modules.items()]
+        seen = set()
+        for x in found:  # it grows meanwhile
+            if id(x) not in seen:
+                seen.add(id(x))
+                self._parts.append((f"its {type(x).__name__}", x, type(x), _copy(vars(x), found)))
 
     def changed(self, root: nn.Module) -> str | None:
         """The name of something that has changed, if anything has."""
