@@ -8,12 +8,12 @@ from gradbook.lab.plots import label_rows
 from gradbook.lab.tables import table
 from gradbook.measure import profiles
 from gradbook.measure.profiles import Event, Timeline
-from gradbook.measure.results import RECORDED
+from gradbook.measure.results import recorded_folder
 
 
 def recorded_timeline(rung: str) -> Timeline:
     """The H100's trace of one forward and backward pass of RMSNorm: "1_first" or "8_shipped"."""
-    return profiles.load(RECORDED / f"traces/h100-{rung}.json")
+    return profiles.load(recorded_folder() / f"traces/h100-{rung}.json")
 
 
 def plot_timeline(timeline: Timeline, *, alt: str) -> Output:

@@ -22,7 +22,6 @@ Key = Literal["suite", "case", "shape", "candidate"]
 _PACKAGE = Path(__file__).resolve().parents[1]
 _SCHEMA = _PACKAGE / "measure/results.schema.json"
 CHECKOUT = _PACKAGE.parents[1] if _PACKAGE.parent.name == "kernels" else None  # None in an installed wheel
-RECORDED = CHECKOUT / "results" if CHECKOUT else _PACKAGE / "measure/recorded"
 
 
 class ResultsError(ValueError):
@@ -174,13 +173,18 @@ def files_at(path: Path) -> list[Path]:
     return files
 
 
+def recorded_folder() -> Path:
+    """The checkout's `results/`, or the wheel's copy of it."""
+    return CHECKOUT / "results" if CHECKOUT else _PACKAGE / "measure/recorded"
+
+
 def recorded(card: str = "h100") -> Results:
     """The results that ship with gradbook, from the checkout's `results/` or the wheel's copy of it.
 
     Raises:
         ResultsError: if nothing is recorded for that card.
     """
-    if files := sorted(RECORDED.glob(f"{card}-*.json")):
+    if files := sorted(recorded_folder().glob(f"{card}-*.json")):
         return sum(map(load, files), Results())
     raise ResultsError(f"no results are recorded for {card!r}; `gradbook bench --output results` makes them")
 
