@@ -171,12 +171,13 @@ def glu_shrink_backward(
         cublas.shrink_backward(ds, None, a, masks, dh, add=True)
         gradients = glu.backward(dh, gate, up, *unit, h_out=dh)  # which leaves h in dh
         return gradients, cublas.shrink_backward(ds, dh, a, masks, None)
-    (n_rows, n_cols), rank, halves = (
-        dh.shape,
-        a.shape[0],
-        (gate.contiguous(), up if up is None else up.contiguous()),
-    )
-    (gate, up), (gradients, outputs) = unpack(*halves), empty_gradients(*halves, (True, True))
+    (n_rows, n_cols), rank = dh.shape, a.shape[0]
+    if up is None:
+        gradients, outputs = empty_gradients(gate := gate.contiguous(), None, (True, True))
+    else:  # a checkpointed step has its peak here, so dgate takes the place of dh
+        gate, up = gate.contiguous(), up.contiguous()
+        gradients = outputs = dh, torch.empty_like(dh)
+    gate, up = unpack(gate, up)
     grid, shares, _, last, warps = _plan("glu_shrink_backward", n_rows, (n_cols,), rank, card(dh))
     da = ds.new_empty((shares, rank, n_cols))
     launch(kernels.glu_shrink_backward_kernel, grid, dh)(

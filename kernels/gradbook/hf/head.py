@@ -4,6 +4,7 @@ Given labels, the model's own forward runs on a view of the model whose head is 
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ from gradbook.hf.root import RootOverride
 from gradbook.hf.subclass import stock_class
 from gradbook.hf.view import view
 from gradbook.plain import has_hooks
+from gradbook.runtime.reading import later
 
 _NO_LABELS = (
     "training calls the model without labels, and takes a loss from its logits; see "
     "gradbook.hf.patch_trainer and gradbook.hf.model_head, or patch with head=False"
 )
+_FEW_IGNORED = 0.02
 _UNDER_TRL = "TRL brings a head of its own; use gradbook.hf.patch_trainer"
 
 
@@ -49,7 +52,7 @@ class FusedHead(RootOverride):
             return self._watch(stock(module, *args, **kwargs))
         if (reason := self._obstacle(module)) is not None:
             return self.decline(reason, module, stock, args, kwargs)
-        call = HeadCall(follow(module, self.path), self.options, self.tally.key)
+        call = HeadCall(follow(module, self.path), self._options_for(labels), self.tally.key)
         if opaque or torch.compiler.is_compiling():  # the compiler can trace a swap, but not a view
             output = _with_swap(module, self.path, call, stock, args, kwargs)
         else:
@@ -62,6 +65,16 @@ class FusedHead(RootOverride):
         if call.fused is None or call.real is not None:
             self.lose("the last step with labels needed its logits")
         return output
+
+    def _options_for(self, labels: Any) -> Callable[[], dict[str, Any]]:
+        """To skip ignored tokens, the head waits for the decoder. A replayed step spares that if few are."""
+        options = self.options
+        if not self.shows_labels or "skip_ignored" in options or torch.compiler.is_compiling():
+            return lambda: options
+        if not isinstance(labels, Tensor) or not labels.is_cuda or torch.cuda.is_current_stream_capturing():
+            return lambda: options
+        ignored = later((labels < 0).sum())  # queued before the decoder, so it arrives long before its end
+        return lambda: options | {"skip_ignored": ignored() > _FEW_IGNORED * labels.numel()}
 
     def _notice_adapters(self, module: Any) -> None:
         """MLPs and attention layers find their own new adapters. This finds those anywhere else."""

@@ -73,7 +73,7 @@ def load(path: Path) -> Timeline:
     return Timeline(data["otherData"]["card"], _events(data["traceEvents"], 0))
 
 
-def profile(call: Callable[[], Any]) -> Timeline:
+def profile(call: Callable[[], Any], calls: int = 10) -> Timeline:
     """Trace `call()` on the GPU. It runs several times: the first ones compile, and warm up the profiler.
 
     Raises:
@@ -83,7 +83,7 @@ def profile(call: Callable[[], Any]) -> Timeline:
         raise RuntimeError("profile: there is no GPU here")
     call()
     with torch.profiler.profile(acc_events=True) as profiler:
-        for _ in range(10):
+        for _ in range(calls):
             torch.cuda.synchronize()
             with torch.profiler.record_function(_CALL):
                 call()

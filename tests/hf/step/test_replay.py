@@ -144,7 +144,7 @@ CHANGES = {
     "layer": lambda model: setattr(model.get_decoder(), "norm", torch.nn.Identity()),
     "checkpointing": lambda model: model.gradient_checkpointing_enable(),
     "merged": lambda model: first(model).mlp.up_proj.merge(),
-    "dtype": lambda model: first(model).mlp.up_proj.lora_A.double(),
+    "dtype": lambda model: model.get_decoder().rotary_emb.half(),
 }
 
 
@@ -206,7 +206,7 @@ def test_evaluation_and_generation_keep_the_graphs():
 def test_a_batch_that_is_not_packed_replays_its_exact_shape():
     model, stock, patch = replayed(tiny("mistral", sliding_window=5), pack=False)
     assert_same(step(model, padded((4, 12, 2), seed=1)), step(stock, padded((4, 12, 2), seed=1)))
-    assert finding(patch, "replay").fused and not finding(patch, "pack").fused
+    assert finding(patch, "replay").fused and captures(model) == 1
 
 
 def faulty(fault):
@@ -289,6 +289,17 @@ def test_without_a_gpu_the_report_says_so():
         assert "need a CUDA GPU" in finding(patch, "replay").detail
         assert_same(step(model, padded()), step(stock, padded()))
         assert "need a CUDA GPU" in finding(patch, "replay").detail and finding(patch, "pack").fused
+
+
+@pytest.mark.gpu
+def test_a_replayed_step_with_no_padding_and_few_ignored_labels_skips_none():
+    """Skipping would wait for the decoder."""
+    model, stock, _ = pair(pack=True, replay=True)
+    ids = batch(2, 8, DEVICE)["input_ids"]
+    for labels, skips in (ids, False), (batch(2, 8, DEVICE)["labels"], True):
+        with mock.patch.object(gradbook, "linear_cross_entropy", wraps=gradbook.linear_cross_entropy) as head:
+            assert_same(*(step(each, {"input_ids": ids, "labels": labels}) for each in (model, stock)))
+        assert head.call_args.kwargs["skip_ignored"] is skips
 
 
 def test_offloading_runs_eagerly():

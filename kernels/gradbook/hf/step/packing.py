@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradbook.runtime.reading import later
+
 # The buckets from 32 to 64, which are scaled by powers of two. Each is within about 6% of the one before.
 _RUNGS = (34, 36, 38, 40, 42, 44, 46, 48, 51, 54, 57, 60, 64)
 MOST_TOKENS = 8192  # in a graph: beyond this the host waits for the GPU, and a pool would only take memory
@@ -123,14 +125,11 @@ class _Unpack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (index,), grad = ctx.saved_tensors, grad.flatten(0, 1)
-        stray = torch.linalg.vector_norm(grad.detach(), math.inf, dim=1).index_fill_(0, index, 0).amax()
-        answer = stray.to("cpu", non_blocking=grad.is_cuda)
-        answered = torch.cuda.current_stream(grad.device).record_event() if grad.is_cuda else None
+        sizes = torch.linalg.vector_norm(grad.detach(), math.inf, dim=1)
+        stray = later(sizes.index_fill_(0, index, 0).amax())
 
         def check() -> None:
-            if answered is not None:
-                answered.synchronize()
-            if 0 < answer.item() < math.inf:  # an overflow in loss scaling gives NaN everywhere
+            if 0 < stray() < math.inf:  # an overflow in loss scaling gives NaN everywhere
                 raise RuntimeError(
                     "gradbook.hf.patch: the loss depends on padded positions, which packing left out, so "
                     "these gradients are wrong; mask them, give the model labels, or use pack=False"
