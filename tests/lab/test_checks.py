@@ -7,6 +7,8 @@ import torch.nn.functional as F
 import gradbook as gb
 from gradbook import lab
 
+pytestmark = pytest.mark.usefixtures("no_gpu")
+
 WANT = torch.arange(1.0, 10).view(3, 3)
 
 
@@ -81,7 +83,7 @@ class Tanh(torch.autograd.Function):
 def test_gradcheck_names_only_what_ran(function, first, second, monkeypatch):
     pytest.importorskip("triton")
     said = []
-    monkeypatch.setattr("gradbook.lab.checks.verdict", lambda kind, subject: said.append(subject))
+    monkeypatch.setattr("gradbook.lab.checks.verdict", lambda kind, subject, *_: said.append(subject))
     lab.gradcheck(lambda x: function(x), torch.randn(4, requires_grad=True))
     assert len(said) == 2 and first in said[0] and second in said[1]
 

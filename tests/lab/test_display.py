@@ -10,6 +10,8 @@ import gradbook as gb
 from gradbook import lab
 from gradbook.measure.results import Results, Row, Run
 
+pytestmark = pytest.mark.usefixtures("no_gpu")
+
 SOURCE = '''
 import a_package_that_is_not_installed
 
