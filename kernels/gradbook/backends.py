@@ -3,10 +3,12 @@
 import functools
 import importlib.util
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, NamedTuple, get_args
 
+import torch
 from torch import Tensor
 
 import gradbook_reference as r
@@ -25,6 +27,10 @@ def _triton_is_installed() -> bool:
 
 
 HAS_TRITON = _triton_is_installed()
+_NO_TRITON = (
+    "gradbook runs its slower PyTorch reference on this GPU, because Triton is not installed. torch brings "
+    "Triton on Linux; on Windows, install triton-windows."
+)
 
 
 class _Choice(threading.local):
@@ -67,13 +73,15 @@ def use_triton(x: Tensor) -> bool:
     """Whether the Triton twins serve `x` under the current backend. The device decides how it then runs."""
     name = _choice.name
     if name == "auto":
-        return HAS_TRITON and x.is_cuda
+        if HAS_TRITON:
+            return x.is_cuda
+        if x.is_cuda and not torch.compiler.is_compiling():  # Python shows it once
+            warnings.warn(_NO_TRITON, stacklevel=1)
+        return False
     if name == "reference":
         return False
     if not HAS_TRITON:
-        raise ValueError(
-            f"backend {name!r} needs Triton, which is not installed (it runs on Linux only); use 'reference'"
-        )
+        raise ValueError(f"backend {name!r} needs Triton, which is not installed; use 'reference'")
     if name == "triton" and not x.is_cuda:
         raise ValueError(
             f"backend 'triton' needs tensors on a GPU, but got one on {x.device}; "

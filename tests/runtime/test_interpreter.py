@@ -1,4 +1,3 @@
-import inspect
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,40 +6,6 @@ import torch
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 private = pytest.importorskip("triton.runtime.interpreter")
-
-# What gradbook/runtime/interpreter.py takes from Triton's private side, with the leading parameters that it
-# relies on. That module is imported inside the tests, so that a change shows here first.
-PRIVATE = {
-    "_LangPatchScope.set_attr": ["self", "obj", "name", "value"],
-    "_LangPatchScope.restore": ["self"],
-    "_get_np_dtype": ["tt_dtype"],
-    "_patch_builtin": ["pkg", "builder", "scope"],
-    "_patch_lang_core": ["lang", "scope"],
-    "_patch_lang_tensor": ["tensor", "scope"],
-    "InterpretedFunction": ["fn"],
-    "InterpretedFunction.run": ["self", "args", "grid", "warmup"],
-    "InterpretedFunction.rewrite": ["self"],
-    "InterpreterBuilder.cast_impl": ["self", "src", "dst_type"],
-    "InterpreterBuilder.create_dot": ["self", "a", "b"],
-    "InterpreterBuilder.create_masked_load": ["self", "ptrs", "mask", "other"],
-    "InterpreterBuilder.create_masked_store": ["self", "ptrs", "value", "mask"],
-    "TensorHandle": ["data", "dtype"],
-    "TensorHandle.get_element_ty": ["self"],
-    "interpreter_builder.options.sanitize_overflow": None,
-}
-
-
-@pytest.mark.parametrize("name", PRIVATE)
-def test_tritons_private_api_is_as_we_use_it(name):
-    advice = (
-        f"Triton {triton.__version__} changed interpreter's `{name}`: mend gradbook/runtime/interpreter.py"
-    )
-    member = private
-    for part in name.split("."):
-        assert hasattr(member, part), advice
-        member = getattr(member, part)
-    if expected := PRIVATE[name]:
-        assert list(inspect.signature(member).parameters)[: len(expected)] == expected, advice
 
 
 @pytest.fixture

@@ -1,6 +1,3 @@
-"""`relaunch` leans on private parts of Triton and of torch. These tests say so when they change."""
-
-import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -44,15 +41,6 @@ class Recorder:
 def kernel(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: "stream", raising=False)
     return Recorder()
-
-
-def test_triton_still_launches_as_we_do():
-    source = "".join(inspect.getsource(JITFunction.run).split())
-    assert "kernel_cache,kernel_key_cache,target,backend,binder=self.device_caches[device]" in source
-    assert (
-        "kernel.run(grid_0,grid_1,grid_2,stream,kernel.function,kernel.packed_metadata,launch_metadata,"
-        "knobs.runtime.launch_enter_hook,knobs.runtime.launch_exit_hook,*bound_args.values())returnkernel"
-    ) in source
 
 
 def test_second_launch_goes_the_short_way(kernel):

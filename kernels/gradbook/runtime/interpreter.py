@@ -2,8 +2,8 @@
 
 `TRITON_INTERPRET=1` would do it for the whole process and stop all real compilation. This module instead
 patches Triton for the length of a launch, which takes private APIs. They are all used here and nowhere else,
-and `tests/runtime/test_interpreter.py` says so when Triton changes them. Another thread must not compile a
-Triton kernel meanwhile.
+and a launch that fails names those that Triton has changed. Another thread must not compile a Triton kernel
+meanwhile.
 """
 
 import dataclasses
@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import triton.language as tl
+from triton import JITFunction
 from triton.runtime import interpreter as private
-from triton.runtime.jit import JITFunction
+
+from gradbook.runtime.compatibility import check_interpreter
 
 _lock = threading.RLock()
-_Builder = private.InterpreterBuilder
 
 
 class Access(NamedTuple):
@@ -64,13 +65,12 @@ def _pushed(stack: list[Any], item: Any) -> Iterator[None]:
 
 
 def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
-    """Run `kernel[grid](*args, **kwargs)` on CPU tensors, one program after another."""
+    """Run `kernel[grid](*args, **kwargs)` on the CPU, one program after another."""
     with _lock, np.errstate(all="ignore"), warnings.catch_warnings():  # a GPU makes inf and NaN silently
         warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
         for hook in _launch_hooks:
             hook(kernel, grid, *args, **kwargs)
-        patches = private._LangPatchScope()
-        try:
+        with _patches() as patches:
             _allow_helpers(patches)
             _skip_overflow_checks(patches)
             _mend_indexing(patches)
@@ -80,8 +80,20 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: 
             if _watchers:
                 _report_accesses(patches, kernel.fn.__name__)
             _interpreted(kernel.fn).run(*args, grid=grid, warmup=False, **kwargs)
+
+
+@contextmanager
+def _patches() -> Iterator[Any]:
+    """A scope whose patches are undone at the end of the block."""
+    try:
+        patches = private._LangPatchScope()
+        try:
+            yield patches
         finally:
             patches.restore()
+    except Exception:
+        check_interpreter(private)
+        raise
 
 
 @functools.cache
@@ -125,7 +137,8 @@ def _mend_bfloat16(patches: Any) -> None:
 
     Other arithmetic on bfloat16 stays wrong in the interpreter, so kernels upcast right after each load.
     """
-    cast, dot = _Builder.cast_impl, _Builder.create_dot
+    Builder = private.InterpreterBuilder
+    cast, dot = Builder.cast_impl, Builder.create_dot
 
     def widen(value: Any) -> Any:
         if value.dtype.scalar != tl.bfloat16:
@@ -142,14 +155,14 @@ def _mend_bfloat16(patches: Any) -> None:
             np.where(np.isnan(wide), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16
         )
 
-    patches.set_attr(_Builder, "cast_impl", rounding_cast)
+    patches.set_attr(Builder, "cast_impl", rounding_cast)
     patches.set_attr(
-        _Builder, "create_dot", lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
+        Builder, "create_dot", lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
     )
 
 
 def _poison_masked_lanes(patches: Any, value: float) -> None:
-    load = _Builder.create_masked_load
+    load = private.InterpreterBuilder.create_masked_load
 
     def poisoned_load(builder: Any, pointers: Any, mask: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
         if other is None:
@@ -163,11 +176,12 @@ def _poison_masked_lanes(patches: Any, value: float) -> None:
             other = private.TensorHandle(np.full(pointers.data.shape, fill, stored), dtype)
         return load(builder, pointers, mask, other, *args, **kwargs)
 
-    patches.set_attr(_Builder, "create_masked_load", poisoned_load)
+    patches.set_attr(private.InterpreterBuilder, "create_masked_load", poisoned_load)
 
 
 def _report_accesses(patches: Any, kernel: str) -> None:
-    load, store = _Builder.create_masked_load, _Builder.create_masked_store
+    Builder = private.InterpreterBuilder
+    load, store = Builder.create_masked_load, Builder.create_masked_store
 
     def report(kind: str, builder: Any, pointers: Any, mask: Any) -> None:
         live = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
@@ -183,5 +197,5 @@ def _report_accesses(patches: Any, kernel: str) -> None:
         report("store", builder, pointers, mask)
         return store(builder, pointers, value, mask, *args, **kwargs)
 
-    patches.set_attr(_Builder, "create_masked_load", watched_load)
-    patches.set_attr(_Builder, "create_masked_store", watched_store)
+    patches.set_attr(Builder, "create_masked_load", watched_load)
+    patches.set_attr(Builder, "create_masked_store", watched_store)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton.runtime.jit import JITFunction
+from triton import JITFunction, knobs
 
+from gradbook.runtime.compatibility import can_relaunch
 from gradbook.runtime.relaunch import relaunch
 from gradbook_reference.pieces import has_values
 
@@ -34,6 +35,8 @@ class Tile(NamedTuple):
 
 # Few processors, so that persistent kernels go round their loops even on small inputs.
 INTERPRETER = Card("interpreter", processors=3, warp=32)
+# TRITON_INTERPRET=1. Our interpreter then serves GPU tensors too: Triton's own gets bfloat16 wrong.
+_INTERPRET_ALL = knobs.runtime.interpret
 
 
 class _Redirect(NamedTuple):
@@ -48,7 +51,7 @@ def card(x: Tensor) -> Card:
     """The card on which a kernel over `x` runs."""
     if _redirects:
         return _redirects[-1].card
-    return _gpu(x.get_device()) if x.is_cuda else INTERPRETER
+    return _gpu(x.get_device()) if x.is_cuda and not _INTERPRET_ALL else INTERPRETER
 
 
 @functools.cache
@@ -84,11 +87,11 @@ def launch(kernel: JITFunction, grid: Grid, like: Tensor) -> Callable[..., Any]:
         run = functools.partial(_redirects[-1].run, kernel, grid)
     elif type(like) is not Tensor and not has_values(like):
         return _skip
-    elif not like.is_cuda:
+    elif _INTERPRET_ALL or not like.is_cuda:
         from gradbook.runtime.interpreter import interpret
 
         return functools.partial(interpret, kernel, grid)
-    elif (device := like.get_device()) == torch._C._cuda_getDevice():
+    elif can_relaunch() and (device := like.get_device()) == torch._C._cuda_getDevice():
         run = functools.partial(relaunch, kernel, grid, device)
     else:
         run = functools.partial(_on_device, like.device, kernel[grid])

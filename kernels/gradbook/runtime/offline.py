@@ -24,9 +24,13 @@ class Target(NamedTuple):
 
 
 TARGETS = {
+    "sm75": Target(Card("sm75", 40, 32), GPUTarget("cuda", 75, 32), 64 * 1024),
     "sm80": Target(Card("sm80", 108, 32), GPUTarget("cuda", 80, 32), 163 * 1024),
+    "sm86": Target(Card("sm86", 82, 32), GPUTarget("cuda", 86, 32), 99 * 1024),
+    "sm89": Target(Card("sm89", 128, 32), GPUTarget("cuda", 89, 32), 99 * 1024),
     "sm90": Target(Card("sm90", 132, 32), GPUTarget("cuda", 90, 32), 227 * 1024),
     "sm100": Target(Card("sm100", 148, 32), GPUTarget("cuda", 100, 32), 227 * 1024),
+    "sm120": Target(Card("sm120", 170, 32), GPUTarget("cuda", 120, 32), 99 * 1024),
     "gfx942": Target(Card("gfx942", 304, 64), GPUTarget("hip", "gfx942", 64), 64 * 1024),
 }
 

@@ -3,15 +3,14 @@
 A small training step waits for the host, and `kernel[grid](...)` spends about a third of its time on settings
 and hooks that rarely change. Here Triton still sorts the arguments into their kinds (dtype, alignment,
 constants), so the same binary runs. The first launch of each kind, and any launch that a profiler hook or
-debug mode is watching, goes the long way. This takes private APIs, and `tests/runtime/test_relaunch.py` says
-so when Triton changes them.
+debug mode is watching, goes the long way. This takes private APIs, so `launch` comes here only if
+`compatibility.can_relaunch` finds them unchanged.
 """
 
 from typing import Any
 
 import torch
-from triton import knobs
-from triton.runtime.jit import JITFunction
+from triton import JITFunction, knobs
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 
