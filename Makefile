@@ -13,9 +13,14 @@ verify: .venv/.runtime
 
 # In CI, a test that lacks its tool (Chromium, say) fails instead of being skipped.
 test: export GRADBOOK_NO_SKIP := $(CI)
+ifneq ($(CI)$(shell command -v npm),)
 # The site's tests reuse what `docs` has built.
 test: export GRADBOOK_SITE := $(abspath site)
 test: lint docs unit notebooks
+else
+test: lint unit notebooks
+	@echo "Skipped: the site's build and its checks, which need Node.js and npm on PATH."
+endif
 
 test-full: test
 	$(PYTEST) -m slow
@@ -58,13 +63,14 @@ serve: .venv/.everything
 readme: .venv/.everything
 	PYTHONPATH=website $(BIN)/python -m book.front
 
-$(BIN)/python:
+# Not python, which a venv that failed half-way has too.
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.runtime: pyproject.toml | $(BIN)/python
+.venv/.runtime: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/.everything: pyproject.toml | $(BIN)/python
+.venv/.everything: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable ".[lessons,hf,docs,dev]"
 	touch $@ .venv/.runtime

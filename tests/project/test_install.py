@@ -7,10 +7,12 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from site_tools import ROOT, need_modules, need_program, run
 
@@ -103,3 +105,24 @@ def test_verify_and_a_lesson_run_outside_the_checkout(source, rows, tmp_path, mo
     ran = Path("ran.ipynb").read_text(encoding="utf-8")
     assert "✓ Correct" in ran
     assert "measured on" in ran and "No recorded results" not in ran, "the package lacks the results"
+
+
+def test_no_requirement_replaces_the_torch_or_the_triton_that_is_there():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    groups = project["dependencies"], *project["optional-dependencies"].values()
+    required = [Requirement(line) for group in groups for line in group]
+    (torch,) = [x for x in required if x.name == "torch"]
+    for version in "2.10.0+cu128", "2.11.0a0+nv26.2", "2.12.0+rocm7.2", "2.16.0", "3.0.0":
+        assert torch.specifier.contains(version, prereleases=True)
+    assert [x for x in required if "triton" in x.name] == []
+
+
+@pytest.mark.parametrize(
+    ("has_node", "ci", "builds"), [(True, "", True), (False, "", False), (False, "1", True)]
+)
+def test_make_test_skips_the_site_without_node_but_never_in_ci(has_node, ci, builds, tmp_path):
+    make = need_program("make")
+    if has_node:
+        (tmp_path / "npm").touch(0o755)
+    plan = run(make, "--dry-run", "test", cwd=ROOT, env={"PATH": str(tmp_path), "CI": ci})
+    assert "pytest" in plan and ("mkdocs build" in plan) == builds and ("Skipped" in plan) != builds
