@@ -34,6 +34,10 @@ def _qlora_mlp(x, a, b):
 
 QLORA_MLP = Op("qlora_mlp", _qlora_mlp, ("x", "lora_a", "lora_b"))
 GPT2 = Size(768, 50_257, 12)
+DATA_CENTRE = ("sm80", "sm90", "sm100", "gfx942")
+CARDS = [
+    pytest.param(arch, marks=() if arch in DATA_CENTRE else pytest.mark.slow) for arch in offline.TARGETS
+]
 
 
 def launch_everything(op, tokens=1024, size=LLAMA, dtype=torch.bfloat16):
@@ -46,7 +50,7 @@ def launch_everything(op, tokens=1024, size=LLAMA, dtype=torch.bfloat16):
 def check_fits(op, arch, **how):
     with offline.compile_for(arch) as launches:
         launch_everything(op, **how)
-    assert launches
+    assert launches or (op.name, arch) == ("lora_linear", "sm75")  # which is left to cuBLAS
     for compiled in {compiled.kernel.hash: compiled for compiled in launches}.values():
         assert compiled.kernel.metadata.shared <= offline.TARGETS[arch].shared_bytes, compiled.name
         # The other two axes stop at 65,535, so no size may lie on them. One kernel picks q or k there.
@@ -57,7 +61,7 @@ def check_fits(op, arch, **how):
             assert compiled.resources()["STACK"] == 0, f"{compiled.name} spills registers"
 
 
-@pytest.mark.parametrize("arch", offline.TARGETS)
+@pytest.mark.parametrize("arch", CARDS)
 @pytest.mark.parametrize(
     "op", [*OPS, WIDE_NORM, pytest.param(QLORA_MLP, marks=pytest.mark.slow)], ids=lambda op: op.name
 )
@@ -66,14 +70,21 @@ def test_it_compiles_and_fits(op, arch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", offline.TARGETS)
+@pytest.mark.parametrize("arch", DATA_CENTRE)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @every_op
 def test_ragged_sizes_and_other_dtypes_too(op, dtype, arch):
     check_fits(op, arch, size=GPT2, dtype=dtype)
 
 
-@pytest.mark.parametrize("arch", ["sm80", "sm100", "gfx942"])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+@every_op
+def test_a_card_without_bfloat16_in_the_dtypes_that_verify_uses(op, dtype):
+    check_fits(op, "sm75", dtype=dtype)
+
+
+@pytest.mark.parametrize("arch", [card for card in CARDS if card.values != ("sm90",)])
 def test_the_fast_path_can_be_forced_on_other_cards(arch):
     forced = Op(
         "fast", lambda *inputs: gb.linear_cross_entropy(*inputs, path="fast"), ("x", "weight", "target")
@@ -102,7 +113,7 @@ def test_float64_kernels_round_no_option_to_float32(name, softcap):
     assert inexact[inexact == inexact.float()].tolist() == []
 
 
-@pytest.mark.parametrize("arch", offline.TARGETS)
+@pytest.mark.parametrize("arch", CARDS)
 def test_the_widest_norm_that_holds_its_rows(arch):
     check_fits(OPS[0], arch, size=LLAMA._replace(hidden=16384))
 

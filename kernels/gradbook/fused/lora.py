@@ -18,6 +18,7 @@ from gradbook_reference.lora import Masks, Pair, Unit, operand_dtype
 from gradbook_reference.pieces import ceil_div
 
 MAX_RANK = 64
+_CUBLAS_ONLY = ("sm70", "sm75")  # `tl.dot` uses no tensor cores there, and these tiles would not fit
 # A tile's rows and columns, its warps, the loads in flight, and the programs to start for each SM.
 TILES = {
     "shrink": (64, 64, 4, 4, 3),
@@ -51,15 +52,16 @@ def _plan(name: str, n_rows: int, widths: tuple[int, ...], rank: int, gpu: Card)
 
 def _fits(wide: Tensor, a: Tensor) -> bool:
     """Whether a kernel serves that matrix and that stack."""
-    return wide.dtype == a.dtype and a.itemsize == 2 and 0 < a.shape[0] <= MAX_RANK and wide.numel() > 0
+    fits = wide.dtype == a.dtype and a.itemsize == 2 and 0 < a.shape[0] <= MAX_RANK and wide.numel() > 0
+    return fits and card(wide).arch not in _CUBLAS_ONLY
 
 
 @functools.lru_cache(maxsize=4096)
-def _stack(dtype: torch.dtype, *bs: tuple[torch.Size, torch.dtype]):
+def _stack(gpu: Card, dtype: torch.dtype, *bs: tuple[torch.Size, torch.dtype]):
     """Their widths, the ends of their ranks, the highest rank and their sizes, if a kernel serves them."""
     widths, ranks = zip(*[shape for shape, _ in bs], strict=True)
     fits = dtype.itemsize == 2 and all(operand_dtype(dtype, kind) == dtype for _, kind in bs)
-    if not (fits and min(*widths, *ranks) > 0 and max(ranks) <= MAX_RANK):
+    if gpu.arch in _CUBLAS_ONLY or not (fits and min(*widths, *ranks) > 0 and max(ranks) <= MAX_RANK):
         return None
     return widths, (0, *itertools.accumulate(ranks)), max(ranks), [shape.numel() for shape, _ in bs]
 
@@ -102,11 +104,11 @@ def expand(
     s: Tensor, bs: Sequence[Tensor], scales: Sequence[float], biases: Sequence[Tensor | None],
     ys: Sequence[Tensor],
 ) -> None:  # fmt: skip
-    n_rows, stack = s.shape
-    if not n_rows or (found := _stack(ys[0].dtype, *[(b.shape, b.dtype) for b in bs])) is None:
+    (n_rows, stack), gpu = s.shape, card(s)
+    if not n_rows or (found := _stack(gpu, ys[0].dtype, *[(b.shape, b.dtype) for b in bs])) is None:
         return cublas.expand(s, bs, scales, biases, ys)
     widths, ends, rank, _ = found
-    grid, _, _, last, warps = _plan("expand", n_rows, widths, rank, card(s))
+    grid, _, _, last, warps = _plan("expand", n_rows, widths, rank, gpu)
     given = None
     if any(bias is not None for bias in biases):
         given = _dense([ys[0].new_zeros(n) if x is None else x for x, n in zip(biases, widths, strict=True)])
@@ -119,11 +121,11 @@ def expand_backward(
     dys: Sequence[Tensor], s: Tensor, bs: Sequence[Tensor], scales: Sequence[float], need_ds: bool,
     need_db: bool,
 ) -> tuple[Tensor | None, Sequence[Tensor | None]]:  # fmt: skip
-    n_rows, stack = s.shape
-    if not n_rows or (found := _stack(dys[0].dtype, *[(b.shape, b.dtype) for b in bs])) is None:
+    (n_rows, stack), gpu = s.shape, card(s)
+    if not n_rows or (found := _stack(gpu, dys[0].dtype, *[(b.shape, b.dtype) for b in bs])) is None:
         return cublas.expand_backward(dys, s, bs, scales, need_ds, need_db)
     widths, ends, rank, sizes = found
-    grid, shares, most_strips, last, warps = _plan("expand_backward", n_rows, widths, rank, card(s))
+    grid, shares, most_strips, last, warps = _plan("expand_backward", n_rows, widths, rank, gpu)
     ds = s.new_empty((most_strips, n_rows, stack), dtype=torch.float32) if need_ds else None
     shape = bs[0].shape if len(bs) == 1 else (sum(sizes),)
     db = s.new_empty((shares, *shape), dtype=torch.float32) if need_db else None

@@ -1,4 +1,4 @@
-"""LoRA's thin products by cuBLAS, for what the kernels leave: high ranks, float32 and float64.
+"""LoRA's thin products by cuBLAS, for what the kernels leave: high ranks, float32, float64 and old cards.
 
 The functions are those of `gradbook_reference.lora`. Each product reads its wide operand again.
 """
