@@ -70,6 +70,10 @@ def statistics(z: Tensor, target: Tensor, classes: Classes, wanted: Wanted) -> S
     if wanted.total:
         weighted = u if classes.weights is None else classes.weights * u
         stats = stats._replace(total=weighted.where(allowed, 0).sum(1))  # (eq: total)
+    if wanted.gaps:
+        w = allowed.to(u.dtype) * (1 if classes.weights is None else classes.weights)
+        gaps = (w * (u - finite(top)[:, None])).where(allowed, 0).sum(1)  # (eq: total)
+        stats = stats._replace(gaps=gaps, mass=w.sum().repeat(len(z)))
     if wanted.moment:
         stats = stats._replace(moment=times(e, gap).sum(1))  # (eq: moment)
     if wanted.argmax:

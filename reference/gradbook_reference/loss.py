@@ -34,7 +34,7 @@ class Options(NamedTuple):
     @property
     def wanted(self) -> Wanted:
         return Wanted(
-            total=self.label_smoothing != 0,
+            gaps=self.label_smoothing != 0,
             argmax=self.return_stats or self.l2warp != 0,
             z_excluded=self.l2warp != 0 and self.excluded_class is not None,
         )
@@ -113,8 +113,11 @@ class Loss:
         if self.w_y is not None:
             loss = loss * self.w_y[rows]  # (eq: family)
         if smoothing:
-            assert stats.total is not None
-            smooth = self.mass * stats.logsumexp - stats.total  # (eq: family)
+            if stats.gaps is not None:  # top is taken out of both terms, or large logits would cancel
+                smooth = self.mass * stats.log_sum - stats.gaps  # (eq: family)
+            else:
+                assert stats.total is not None
+                smooth = self.mass * stats.logsumexp - stats.total  # (eq: family)
             loss = (1 - smoothing) * loss + self.share * smooth  # (eq: family)
         if z_loss:
             loss = loss + z_loss * stats.logsumexp.square()  # (eq: family)

@@ -45,6 +45,7 @@ class Wanted(NamedTuple):
     moment: bool = False
     argmax: bool = False  # with `best`
     z_excluded: bool = False
+    gaps: bool = False  # with `mass`
 
 
 class Statistics(NamedTuple):
@@ -61,6 +62,8 @@ class Statistics(NamedTuple):
     best: Tensor | None = None  # the largest raw logit z, the excluded class aside
     argmax: Tensor | None = None  # the first class that has it
     z_excluded: Tensor | None = None  # the excluded class's raw logit
+    gaps: Tensor | None = None  # Σ w[j] · (u[j] − top): `total`, without its cancellation against top
+    mass: Tensor | None = None  # Σ w[j]
 
     @classmethod
     def empty(cls, like: Tensor, wanted: Wanted) -> "Statistics":
@@ -73,6 +76,8 @@ class Statistics(NamedTuple):
             best=new() if wanted.argmax else None,
             argmax=new(dtype=torch.int64) if wanted.argmax else None,
             z_excluded=new() if wanted.z_excluded else None,
+            gaps=new() if wanted.gaps else None,
+            mass=new() if wanted.gaps else None,
         )  # fmt: skip
 
     @property
@@ -119,6 +124,10 @@ def merge(a: Statistics, b: Statistics) -> Statistics:
     both = Statistics(top, other_sum, torch.maximum(a.u_target, b.u_target))
     if a.total is not None and b.total is not None:
         both = both._replace(total=a.total + b.total)
+    if a.gaps is not None and b.gaps is not None:
+        assert a.mass is not None and b.mass is not None
+        gaps = a.gaps + a.mass * (finite(a.top) - shift) + b.gaps + b.mass * (finite(b.top) - shift)
+        both = both._replace(gaps=gaps, mass=a.mass + b.mass)
     if a.moment is not None and b.moment is not None:
         moment = times(keep_a, a.moment + a.other_sum * drop_a)
         both = both._replace(moment=moment + times(keep_b, b.moment + b.other_sum * drop_b))

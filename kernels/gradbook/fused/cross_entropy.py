@@ -56,6 +56,7 @@ def statistics_kernel(
     zero = tl.zeros_like(u_target)
     top, other_sum = u_target, zero
     total, moment, best, z_excluded, argmax = zero, zero, zero - INF, zero - INF, tl.zeros_like(y)
+    gaps, mass = zero, zero
     lane = tl.arange(0, BLOCK)[None, :]
     for start in range(0, width, BLOCK):
         col, allowed = start + lane, lane < width - start
@@ -69,6 +70,11 @@ def statistics_kernel(
         e = exp(gap)  # (eq: other-sum)
         if out.moment is not None:
             moment = times(exp(drop), moment + other_sum * drop) + tl.sum(times(e, gap), 1)  # (eq: online)
+        if out.gaps is not None:
+            w = tl.where(allowed, weighted(tl.full((1, BLOCK), 1, u.dtype), classes, col, width), 0)
+            below = tl.where(allowed, u - finite(new_top)[:, None], 0)
+            gaps += mass * (finite(top) - finite(new_top)) + tl.sum(w * below, 1)  # (eq: total)
+            mass += tl.sum(w, 1)
         top, other_sum = new_top, other_sum * exp(drop) + tl.sum(e, 1)  # (eq: other-sum)
         if out.total is not None:
             total += tl.sum(tl.where(allowed, weighted(u, classes, col, width), 0), 1)  # (eq: total)
@@ -78,7 +84,7 @@ def statistics_kernel(
             best, argmax = tl.maximum(best, high), tl.where(high > best, index, argmax)
         if out.z_excluded is not None:
             z_excluded = tl.maximum(z_excluded, tl.max(tl.where((col < width) & ~allowed, z, -INF), 1))
-    results = top, other_sum, u_target, total, moment, best, classes.first + argmax, z_excluded
+    results = top, other_sum, u_target, total, moment, best, classes.first + argmax, z_excluded, gaps, mass
     for i in tl.static_range(len(results)):
         if out[i] is not None:
             tl.store(out[i] + row, results[i], inside)
@@ -140,6 +146,12 @@ def merge_kernel(a, b, out, n_rows, ROWS: tl.constexpr):
     if out.total is not None:
         x, y = both(a.total, b.total, row, inside)
         tl.store(out.total + row, x + y, inside)
+    if out.gaps is not None:
+        x, y = both(a.gaps, b.gaps, row, inside)
+        mass_a, mass_b = both(a.mass, b.mass, row, inside)
+        gaps = x + mass_a * (finite(top_a) - finite(top)) + y + mass_b * (finite(top_b) - finite(top))
+        tl.store(out.gaps + row, gaps, inside)
+        tl.store(out.mass + row, mass_a + mass_b, inside)
     if out.moment is not None:
         x, y = both(a.moment, b.moment, row, inside)
         moment = times(exp(drop_a), x + sum_a * drop_a) + times(exp(drop_b), y + sum_b * drop_b)

@@ -124,6 +124,43 @@ def test_logits_far_above_the_target(device, row_loss, dtype):
     torch.testing.assert_close(dz.cpu(), want.to(dtype))
 
 
+@pytest.mark.parametrize("offset", [2.0**22, -(2.0**22)])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    "loss_of",
+    [directly, through_the_head, partial(through_the_head, schedule="recompute", workspace_bytes=2**13)],
+    ids=["logits", "head", "blocks"],
+)
+def test_smoothing_does_not_see_a_shift_of_every_logit(device, loss_of, offset, weighted):
+    z = (torch.randn(9000) * 4 + torch.linspace(0, 20, 9000)).round() / 2  # exact after the shift too
+    w = torch.rand(9000, dtype=torch.float64) + 0.5 if weighted else None
+    want = torch.nn.functional.cross_entropy(z.double(), torch.tensor(5), w, label_smoothing=0.3)
+    weights = None if w is None else w.float().to(device)
+    loss, _ = loss_of(leaf(z + offset, device), 5, label_smoothing=0.3, class_weights=weights)
+    assert loss.item() == pytest.approx(want.item(), rel=2e-6)
+
+
+def test_no_other_loss_sees_that_shift(device):
+    z, target = (torch.randn(300, device=device) * 4).round() / 2, torch.tensor([5], device=device)
+    head, ids = (z.new_zeros(1, 8), z.new_zeros(300, 8)), torch.tensor([[5, 9]], device=device)
+
+    probs = z.flip(0).softmax(0)
+
+    def losses(z):
+        return [
+            gb.cross_entropy(z, probs, label_smoothing=0.3),
+            gb.linear_logprobs(*head, target, bias=z),
+            gb.linear_token_stats(*head, target, bias=z).entropy,
+            gb.linear_soft_cross_entropy(*head, ids, ids / 14, bias=z),
+            *(
+                gb.linear_divergence(*head, *head, beta=b, bias=z, teacher_bias=z.flip(0))
+                for b in (0, 0.5, 1)
+            ),
+        ]
+
+    torch.testing.assert_close(losses(z + 2**22), losses(z))
+
+
 def test_the_cap_comes_before_the_softmax(device, row_loss):
     assert row_loss(leaf([100.0, 0.0], device), 1, softcap=30.0)[0].item() == pytest.approx(29.924, abs=1e-3)
 
