@@ -12,6 +12,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import gradbook as gb
 from every_op import assert_same_bits, every_op, leaves, run, upstream_for
 from gradbook import backends
+from gradbook.ops.adapted import Adapter, Projection, adapted
+from gradbook.ops.projections import projections
 
 BF16 = torch.bfloat16
 
@@ -126,9 +128,32 @@ def test_other_derivatives_raise(op):
     if op.name != "rope":  # its gradient does not depend on its input
         with pytest.raises(RuntimeError, match="no second derivative"):
             torch.autograd.grad(first.square().sum() + inputs[0].sum(), inputs[0])
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"gradbook.*\(jvp\)"):
         x, *others = (x.detach() for x in inputs)
         op(forward_ad.make_dual(x, torch.ones_like(x)), *others)
+
+
+@every_op
+def test_torch_func_and_batched_gradients_are_refused_by_name(kernel_device, op):
+    x, *others = op.make(kernel_device)
+    for transform in torch.func.grad, torch.func.jacrev, torch.func.jacfwd:
+        with pytest.raises(NotImplementedError, match=r"gradbook's \w+ does not support torch\.func"):
+            transform(lambda x: op(x, *others)[0].sum())(x)
+    with pytest.raises(NotImplementedError, match=r"does not support torch\.func"):
+        torch.vmap(lambda x: op(x, *others))(x[None])
+    y = op(x, *others)[0]
+    backward, batch = partial(torch.autograd.grad, y, x, retain_graph=True), y.new_ones(2, *y.shape)
+    for batched in partial(backward, is_grads_batched=True), torch.vmap(backward):
+        with pytest.raises(NotImplementedError, match="does not support batched gradients"):
+            batched(batch)
+
+
+def test_what_only_the_patch_calls_refuses_torch_func_too():
+    x, weight = torch.randn(2, 4), torch.randn(4, 4)
+    layer = Projection(weight, None, [Adapter(weight, weight, 1.0, 0.0)])
+    for call in lambda x: projections(x, [weight, None]), lambda x: adapted([layer], x.dtype, x):
+        with pytest.raises(NotImplementedError, match=r"gradbook's \w+ does not support torch\.func"):
+            torch.func.jacrev(call)(x)
 
 
 @every_op

@@ -16,6 +16,7 @@ from gradbook.backends import implementation, use_triton
 from gradbook.ops.autocast import no_autocast
 from gradbook.ops.binding import _as_stored, _FirstDerivative, _has_saved_tensor_hooks
 from gradbook.ops.lora_linear import as_adapter
+from gradbook.ops.transforms import hand_written
 from gradbook_reference.dropout import draw_seeds
 from gradbook_reference.four_bit import FourBit
 from gradbook_reference.lora import Masks, Unit, operand_dtype
@@ -136,6 +137,7 @@ class _Call:
         return gradients
 
 
+@hand_written("lora_linear")
 class _Adapted(torch.autograd.Function):
     """The last inputs are each layer's weight, bias and b."""
 

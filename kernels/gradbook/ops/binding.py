@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from gradbook.ops.checks import PLAIN, is_pending
 from gradbook.ops.layout import Layout
+from gradbook.ops.transforms import hand_written, refusal, transforms_are_active
 
 Tensors = Sequence[Any]  # each a Tensor, or None
 Flags = Any  # an op's `Inputs`, holding a bool in place of each tensor
@@ -104,15 +105,15 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         self.custom_op = self._bind_custom_op()
 
     def __call__(self, s: Settings, inputs: Inputs) -> Outputs:
+        if transforms_are_active():
+            raise refusal(self.name)
         tensors = self._inputs.flatten(inputs)
         if is_tracing() or (self.reuses_buffers and _is_checkpointing_selectively()):
             return self._outputs.build(_from_list(self.custom_op(*tensors, *self._settings.flatten(s))))
         if (stored := _as_stored(tensors)) is not tensors:
             inputs, tensors = self._inputs.unflatten(stored), tuple(stored)
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return self._outputs.unflatten(
-                self._function.apply((self.forward, s, inputs), *tensors)
-            )  # refuses
+        if forward_ad._current_level >= 0:  # `jvp` refuses, if an input has a tangent
+            return self._outputs.unflatten(self._apply((self.forward, s, inputs), *tensors))
         if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             for x in tensors:
                 if x is not None and x.requires_grad:
@@ -163,7 +164,8 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
             return None, *self._differentiate(self.eager_backward, ctx, ctx.needs_input_grad[1:], grads)
 
         members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        return type(type(self).__name__.lstrip("_"), (torch.autograd.Function,), members)
+        function = type(type(self).__name__.lstrip("_"), (torch.autograd.Function,), members)
+        return hand_written(self.name)(function)
 
     def _bind_custom_op(self) -> Any:
         n, settings, inputs = len(self._inputs.leaves), self._settings.unflatten, self._inputs.unflatten

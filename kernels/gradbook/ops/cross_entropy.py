@@ -17,9 +17,10 @@ from gradbook.ops.loss_checks import (
     saved_labels,
 )
 from gradbook.ops.loss_outputs import LossOutputs, fake_outputs, loss_outputs, result
+from gradbook.ops.sliced import Gapped, has_gaps
 from gradbook.ops.soft_targets import soft_cross_entropy
 from gradbook_reference.labels import Labels
-from gradbook_reference.loss import Loss, Options
+from gradbook_reference.loss import Loss, LossStats, Options
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.statistics import Statistics
 
@@ -86,6 +87,16 @@ class _CrossEntropy(Op[_Settings, _Inputs, LossOutputs, _Saved]):
 CROSS_ENTROPY = _CrossEntropy("cross_entropy", _Settings, _Inputs, LossOutputs, _Saved)
 
 
+def _across_gaps(s: _Settings, logits: Tensor, target: Tensor, weights: Weights) -> tuple[Tensor, LossStats]:
+    rows = Gapped(logits)
+    if weights.token_weights is not None:
+        weights = weights._replace(token_weights=rows.by_row(weights.token_weights, 0))
+    inputs = _Inputs(rows.matrix, rows.by_row(target, s.options.ignore_index), weights)
+    loss, report, *_ = CROSS_ENTROPY(s._replace(inplace_backward=False), inputs)  # the gaps are not ours
+    loss, *fields = [x if x is None or x.ndim == 0 else rows.by_token(x) for x in (loss, *report)]
+    return loss, LossStats(*fields)
+
+
 def cross_entropy(
     logits: Tensor,
     target: Tensor,
@@ -122,7 +133,8 @@ def cross_entropy(
             number of tokens. `excluded_class`, `l2warp` and `return_stats` need classes.
         inplace_backward: Let backward write the gradient over `logits`, which saves a buffer of their size.
             Anything that still needs them in backward, a second backward included, then raises. It has no
-            effect under `torch.compile`, or on logits whose rows overlap or have gaps within them.
+            effect under `torch.compile`, or on logits whose rows overlap, have gaps within them or are
+            unevenly spaced.
         ignore_index: A token with this target adds nothing, whatever its logits hold, NaN included.
         reduction: `"mean"`, `"sum"` or `"none"`. The mean divides by the number of counted tokens, or by the
             sum of their class weights. It is 0, with zero gradients, when nothing counts.
@@ -181,5 +193,7 @@ def cross_entropy(
     flat_target = check_target(op, target, "logits", logits)
     weights = check_weights(op, class_weights, token_weights, target, vocab)
     settings = _Settings(use_triton(logits), inplace_backward, options)
+    if has_gaps(logits) and not options.l2warp:  # L2Warp would read the gaps, as it does any ignored row
+        return result(*_across_gaps(settings, logits, flat_target, weights), options, target.shape)
     outputs = CROSS_ENTROPY(settings, _Inputs(logits.reshape(-1, vocab), flat_target, weights))
     return result(outputs.loss, outputs.report, options, target.shape)

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from gradbook.ops.autocast import is_autocasting, no_autocast, product_operands
+from gradbook.ops.transforms import hand_written
 from gradbook_reference import projections as reference
 
 
+@hand_written("projections")
 class _Projections(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
