@@ -4,6 +4,7 @@ python examples/distil.py book.txt --layers 10 --steps 100 --out student
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import torch
@@ -29,6 +30,9 @@ parser.add_argument("--batch", type=int, default=4, help="sequences in a step")
 parser.add_argument("--length", type=int, default=256, help="tokens in a sequence")
 parser.add_argument("--lr", type=float, default=2e-4)
 args = parser.parse_args()
+for name in "steps", "batch", "lr":
+    if not 0 < vars(args)[name] < math.inf:
+        parser.error(f"--{name} is {vars(args)[name]}, but must be above 0")
 if not 0 <= args.beta <= 1:
     parser.error(f"--beta is {args.beta}, but must be from 0 to 1")
 if args.out and any(path.is_file() for path in (args.out, *args.out.parents)):
@@ -63,18 +67,23 @@ for model in (student, teacher):
 
 torch.manual_seed(0)
 optimizer = torch.optim.AdamW(student.parameters(), lr=args.lr)
+# A GPU with no bf16, such as a T4, trains in float16, whose gradients underflow unless the loss is scaled.
+use_float16 = device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+scaler = torch.amp.GradScaler(device, enabled=use_float16)
 for step in range(1, args.steps + 1):
     ids = windows[torch.randint(len(windows), (args.batch,))].to(device)
-    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+    with torch.autocast(device, torch.float16 if use_float16 else torch.bfloat16, enabled=device == "cuda"):
         with torch.no_grad():
             teacher_hidden = teacher.model(ids, use_cache=False).last_hidden_state
         hidden = student.model(ids, use_cache=False).last_hidden_state
         loss = gb.linear_divergence(
             hidden, student.lm_head.weight, teacher_hidden, teacher.lm_head.weight, beta=args.beta
         )
-    loss.backward()
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
     torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
-    optimizer.step()
+    scaler.step(optimizer)
+    scaler.update()
     optimizer.zero_grad()
     if step in (1, args.steps) or step % 10 == 0:
         print(f"step {step}: divergence {loss.item():.3f}")

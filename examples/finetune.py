@@ -4,6 +4,7 @@ python examples/finetune.py book.txt --steps 100 --out tuned
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import torch
@@ -22,6 +23,9 @@ parser.add_argument("--batch", type=int, default=4, help="sequences in a step")
 parser.add_argument("--length", type=int, default=256, help="tokens in a sequence")
 parser.add_argument("--lr", type=float, default=5e-5)
 args = parser.parse_args()
+for name in "steps", "batch", "lr":
+    if not 0 < vars(args)[name] < math.inf:
+        parser.error(f"--{name} is {vars(args)[name]}, but must be above 0")
 if args.length < 2:
     parser.error(f"--length is {args.length}, but must be at least 2: each token predicts the next")
 if args.out and any(path.is_file() for path in (args.out, *args.out.parents)):
@@ -43,13 +47,18 @@ print(gradbook.hf.patch(model))  # the one line that differs from plain PyTorch
 
 torch.manual_seed(0)
 optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+# A GPU with no bf16, such as a T4, trains in float16, whose gradients underflow unless the loss is scaled.
+use_float16 = device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+scaler = torch.amp.GradScaler(device, enabled=use_float16)
 for step in range(1, args.steps + 1):
     ids = windows[torch.randint(len(windows), (args.batch,))].to(device)
-    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+    with torch.autocast(device, torch.float16 if use_float16 else torch.bfloat16, enabled=device == "cuda"):
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-    loss.backward()
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
+    scaler.step(optimizer)
+    scaler.update()
     optimizer.zero_grad()
     if step in (1, args.steps) or step % 10 == 0:
         print(f"step {step}: loss {loss.item():.3f}")

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import gradbook
-from gradbook.terminal import CommandError
+from gradbook.runtime import TritonUnusable
+from gradbook.terminal import CommandError, printable
 
 
 def _positive(text: str) -> int:
@@ -21,7 +22,9 @@ def _add_names(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
     """An option that may be repeated, or given several names with commas between them."""
 
     def split(text: str) -> list[str]:
-        return [name.strip() for name in text.split(",") if name.strip()]
+        if not (names := [name.strip() for name in text.split(",") if name.strip()]):
+            raise argparse.ArgumentTypeError(f"{text!r} holds no name")
+        return names
 
     parser.add_argument(flag, type=split, action="extend", default=[], metavar="A,B", help=help)
 
@@ -90,8 +93,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # the tables have × and ≤, which some encodings lack
     try:
         return importlib.import_module(f"gradbook.{arguments.command}.command").main(arguments)
-    except CommandError as error:
-        print(f"gradbook {arguments.command}: {error}", file=sys.stderr)
+    except (CommandError, TritonUnusable) as error:
+        print(f"gradbook {arguments.command}: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,10 +1,12 @@
 """What the commands share: consoles, tables, progress bars and error messages."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import monotonic
+from typing import Any
 
 import torch
 from rich import box
@@ -27,11 +29,21 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
 
 
+def printable(text: str) -> str:
+    """Control characters, which a terminal would obey, as escapes."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
 def new_console(stderr: bool = False) -> Console:
-    """A console that does not interpret markup. A pipe or a file gets 100 columns."""
+    """A console that obeys no markup and no control characters. A pipe or a file gets 100 columns."""
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() or "COLUMNS" in os.environ else 100
-    return Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
+    return _Console(stderr=stderr, width=width, markup=False, highlight=False, emoji=False)
 
 
 def new_table(labels: Sequence[str], figures: Sequence[str]) -> Table:
@@ -51,7 +63,8 @@ def mark(fault: str | None) -> Text:
 def progress(log: bool) -> Iterator[Report]:
     """A progress bar on standard error. Where that is no terminal, a line for each step if `log` is set."""
     console, start = new_console(stderr=True), monotonic()
-    columns = TimeElapsedColumn(), BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}")
+    description = TextColumn("{task.description}", markup=False)
+    columns = TimeElapsedColumn(), BarColumn(20), MofNCompleteColumn(), description
     # Drawn only between steps: a thread that redraws it would disturb the timings.
     with Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
@@ -59,7 +72,7 @@ def progress(log: bool) -> Iterator[Report]:
         task = bar.add_task("")
 
         def report(what: str, done: int, total: int) -> None:
-            bar.update(task, description=what, completed=done, total=total, refresh=True)
+            bar.update(task, description=printable(what), completed=done, total=total, refresh=True)
             if log and not console.is_terminal:
                 console.print(f"[{monotonic() - start:4.0f} s] {done}/{total} {what}")
 

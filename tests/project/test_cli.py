@@ -4,12 +4,16 @@ import sys
 
 import pytest
 import torch
+from rich.console import Console
 
 import gradbook as gb
 from gradbook.bench import runner
 from gradbook.bench.command import short_name
 from gradbook.cli import main
+from gradbook.measure import real_rows
+from gradbook.measure.accuracy import gaussian
 from gradbook.measure.results import Results, Row, Run, load, save
+from gradbook.terminal import progress
 
 TINY_ROPE = ["bench", "--tiny", "--suite", "layers", "--case", "rope", "--candidates", "gradbook,eager"]
 
@@ -65,6 +69,10 @@ def test_show_prints_each_target_beside_its_measurement(tmp_path, capsys, monkey
         ("bench --tiny --rows text", "was not written by"),
         ("bench --show text", "is damaged, or is not JSON"),
         ("bench --show missing.json", "cannot read missing.json"),
+        ("bench --show --candidates gradbook,lgier", "no candidate 'lgier'; they have .*liger"),
+        ("bench --show --suite head,lyers", "no suite 'lyers'"),
+        ("bench --show --suite head --case default,rope", "no case 'rope'"),
+        ("bench --show --shape 8192x4096x128256,1x1", "no shape '1x1'"),
         ("verify --op softmax", "no row's name contains 'softmax'"),
         ("verify --model some/model", "--model and --text go together"),
         ("verify --model some/model --text missing.txt", "cannot read missing.txt"),
@@ -81,6 +89,41 @@ def test_a_mistake_gets_one_line_that_names_it(arguments, message, tmp_path, mon
     assert main(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert re.search(message, line)
+
+
+TEXT = "runs[/old]/[bold]m:smile:\x1b[2J"
+
+
+def test_a_progress_bar_shows_a_name_as_it_is(monkeypatch, capsys):
+    monkeypatch.setattr(Console, "is_terminal", True)
+    monkeypatch.setenv("TERM", "xterm")
+    with progress(log=False) as report:
+        report(TEXT, 0, 1)
+    assert ascii(TEXT)[1:-1] in capsys.readouterr().err
+
+
+def test_a_result_file_is_shown_as_text(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
+    rows = Row(TEXT, TEXT, TEXT, TEXT, ms=1.0), Row(TEXT, "case", "shape", "peer", failure=TEXT)
+    save(Results((Run(TEXT, TEXT, {TEXT: TEXT}, TEXT, TEXT, TEXT),), rows), tmp_path / "r.json")
+    assert main(["bench", "--show", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.count(ascii(TEXT)[1:-1]) == 11
+    assert main(["bench", "--show", str(tmp_path), "--case", "other"]) == 2
+    assert ascii(TEXT)[1:-1] in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("width", "transposed"), [(12, False), (16, True)])
+def test_saved_rows_of_any_width_and_layout_pass(width, transposed, tmp_path, capsys):
+    hidden, weight, target, _ = gaussian(32, width, 200)
+    weight = weight.T.contiguous().T if transposed else weight
+    real_rows.save(real_rows.RealRows("a model", hidden, weight, target), tmp_path / "rows.pt")
+    rows = ["--rows", str(tmp_path / "rows.pt")]
+    assert main(["verify", "--op", "swiglu", *rows]) == 0
+    assert ("The fast path is left out" in capsys.readouterr().out) == (width == 12)
+    assert (
+        main(["bench", "--tiny", "--suite", "accuracy", "--case", "real", "--output", str(tmp_path), *rows])
+        == 0
+    )
 
 
 def test_the_commit_can_come_from_the_environment(monkeypatch):

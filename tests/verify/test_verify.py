@@ -1,11 +1,15 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import gradbook as gb
 from gradbook.backends import HAS_TRITON, implementation
 from gradbook.cli import main
+from gradbook.measure import real_rows
+from gradbook.measure.accuracy import gaussian
 from gradbook.measure.catalogue import ops
 from gradbook.verify import checks
 from gradbook.verify.checks import Machine
@@ -78,6 +82,46 @@ def test_memory_is_measured_and_more_than_eagers_fails():
 def test_speed_times_both():
     ours, eager, fault = checks.speed(BY_NAME["rope"], REFERENCE, checks.ROUNDED)
     assert ours > 0 and eager > 0 and fault is None
+
+
+def test_speed_does_not_force_the_fast_path(monkeypatch):
+    paths, head = [], gb.linear_cross_entropy
+    monkeypatch.setattr(gb, "linear_cross_entropy", lambda *a, **k: paths.append(k["path"]) or head(*a, **k))
+    for op in ops():
+        if op.name.endswith(("fast", "fast path", "softcap", "token weights")):
+            checks.speed(op, REFERENCE, checks.EXACT)
+    assert set(paths) == {"auto"}
+
+
+@pytest.mark.parametrize(
+    ("gib", "tokens"), [(7.6, 512), (14.7, 1024), (23.6, 2048), (79.2, 8192), (140, 8192)]
+)
+def test_timings_are_sized_to_the_card(gib, tokens, monkeypatch):
+    card = SimpleNamespace(total_memory=int(gib * 2**30))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    assert checks.timed_size() == checks.LLAMA_3_8B._replace(tokens=tokens)
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+def test_a_card_without_bf16_is_checked_in_float16(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    assert Machine.here().dtype == torch.float16
+    op = BY_NAME["swiglu"]._replace(ours=lambda gate, up: gb.swiglu(gate, up).bfloat16().half())
+    assert "in float16, output 1" in checks.rounding(op, REFERENCE._replace(dtype=torch.float16)).fault
+
+
+@pytest.mark.parametrize(
+    "rows", [["--op", "fast"], pytest.param([], marks=pytest.mark.slow)], ids=["fast", "all"]
+)
+def test_verify_passes_in_float16(rows, monkeypatch, tmp_path, capsys):
+    machine = Machine.here()._replace(dtype=torch.float16)
+    monkeypatch.setattr(Machine, "here", lambda: machine)
+    real_rows.save(real_rows.RealRows("a model", *gaussian(32, 16, 200)[:3]), tmp_path / "rows.pt")
+    assert main(["verify", *rows, "--rows", str(tmp_path / "rows.pt")]) == 0
+    out = capsys.readouterr().out
+    assert "error: in float16" in out and "Errors in float16" in out
 
 
 def test_without_triton_it_checks_the_reference_and_says_so():

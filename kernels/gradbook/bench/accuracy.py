@@ -24,6 +24,7 @@ class Accuracy:
     shape: str
     make_truth: Callable[[], Truth]
     settings: Settings
+    paths: tuple[str, ...] = tuple(PATHS)
 
     suite = "accuracy"
     compile_seconds = 6.0
@@ -32,15 +33,15 @@ class Accuracy:
 
     @property
     def names(self) -> list[Name]:
-        return [(self.case, c) for c in (*PATHS, "eager") if self.settings.wants(self.case, self.shape, c)]
+        candidates = (*self.paths, "eager")
+        return [(self.case, c) for c in candidates if self.settings.wants(self.case, self.shape, c)]
 
     def prepare(self) -> None:
         """Compiles on random rows of the same shape: the float64 logits would take too much GPU memory."""
         x, weight, target, _ = gaussian(*map(int, self.shape.split("x")), device=self.settings.device)
-        for keywords in PATHS.values():
-            gb.linear_cross_entropy(
-                x.requires_grad_(), weight.requires_grad_(), target, **keywords
-            ).backward()
+        x, weight = x.requires_grad_(), weight.requires_grad_()
+        for path in self.paths:
+            gb.linear_cross_entropy(x, weight, target, **PATHS[path]).backward()
 
     def measure(self, failures: Failures) -> list[Row]:
         truth = self.make_truth()
@@ -78,4 +79,6 @@ def accuracy(settings: Settings) -> Iterator[Accuracy]:
             yield Accuracy(make.__name__, str(shape), partial(truth, make, shape), settings)
     if settings.rows is not None:
         real = real_rows.load(settings.rows)
-        yield Accuracy("real", real.shape, partial(real.truth, settings.device), settings)
+        yield Accuracy(
+            "real", real.shape, partial(real.truth, settings.device), settings, tuple(real.paths())
+        )

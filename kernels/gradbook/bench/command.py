@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,6 +50,14 @@ def _show(arguments: argparse.Namespace) -> int:
         loaded = [results.load(file) for file in files] or list(results.recorded().by("suite").values())
     except results.ResultsError as error:
         raise CommandError(error) from error
+    rows = [row for suite in loaded for row in suite]
+    if not rows:
+        raise CommandError("the results hold no rows")
+    _check_names("the results", "suite", arguments.suite, [row.suite for row in rows])
+    rows = [row for row in rows if not arguments.suite or row.suite in arguments.suite]
+    asked = {"case": arguments.case, "shape": arguments.shape, "candidate": arguments.candidates}
+    for kind, wanted in asked.items():
+        _check_names("these suites", kind, wanted, [getattr(row, kind) for row in rows])
     filters = Settings(cases=arguments.case, shapes=arguments.shape, candidates=arguments.candidates)
     chosen = [
         replace(suite, rows=tuple(row for row in suite if filters.wants(row.case, row.shape, row.candidate)))
@@ -56,7 +65,7 @@ def _show(arguments: argparse.Namespace) -> int:
         if not arguments.suite or suite.run.suite in arguments.suite
     ]
     if not any(chosen):
-        raise CommandError("no rows match" if any(loaded) else "the results hold no rows")
+        raise CommandError("no rows match")
     for suite in chosen:
         report.show(suite, new_console())
     return 0
@@ -71,6 +80,10 @@ def _settings(arguments: argparse.Namespace) -> Settings:
             "here. `gradbook bench --show` prints the recorded H100 results, and `gradbook verify` checks "
             "every op on this machine."
         )
+    if not arguments.tiny:
+        from gradbook.runtime.compatibility import check_driver
+
+        check_driver()
     if arguments.rows is not None:
         real_rows.load(arguments.rows)  # a bad file should stop the run now, not minutes into it
     return Settings(
@@ -100,11 +113,15 @@ def _check_filters(settings: Settings) -> None:
         ("shape", settings.shapes, [job.shape for job in jobs]),
         ("candidate", settings.candidates, [candidate for job in jobs for _, candidate in job.names]),
     ):
-        if unknown := [name for name in wanted if name not in known]:
-            choices = ", ".join(dict.fromkeys(known))
-            raise CommandError(f"these suites have no {kind} {unknown[0]!r}; they have {choices}")
+        _check_names("these suites", kind, wanted, known)
     if not suites.plan(settings):
         raise CommandError("no row of the benchmark passes all of those filters")
+
+
+def _check_names(where: str, kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:
+    if unknown := [name for name in wanted if name not in known]:
+        choices = ", ".join(dict.fromkeys(known))
+        raise CommandError(f"{where} have no {kind} {unknown[0]!r}; they have {choices}")
 
 
 def _check_folder(folder: Path) -> None:

@@ -22,6 +22,11 @@ PATHS: dict[str, dict[str, Any]] = {
 }
 
 
+def loss_scale(dtype: torch.dtype) -> float:
+    """What a loss is multiplied by before backward, so that its float16 gradients do not underflow."""
+    return 2.0**12 if dtype == torch.float16 else 1.0
+
+
 def relative_error(got: Tensor, want: Tensor) -> float:
     """‖got − want‖ / ‖want‖, in float64."""
     error, size = (got.double() - want.double()).norm().item(), want.double().norm().item()
@@ -121,8 +126,9 @@ class Truth:
         """The errors in "dX" and "dW" of `loss(hidden, weight, target, bias=bias, **options, **keywords)`."""
         x, weight = self.rows.hidden.detach().requires_grad_(), self.rows.weight.detach().requires_grad_()
         value = loss(x, weight, self.rows.target, bias=self.rows.bias, **self.options, **keywords)
-        dx, dw = torch.autograd.grad(value.sum(), (x, weight))
-        return {"dX": self.compare("dX", dx), "dW": self.compare("dW", dw)}
+        scale = loss_scale(x.dtype)
+        dx, dw = torch.autograd.grad(value.sum() * scale, (x, weight))
+        return {"dX": self.compare("dX", dx.double() / scale), "dW": self.compare("dW", dw.double() / scale)}
 
     def compare(self, name: str, gradient: Tensor) -> Errors:
         """The errors of a gradient that has been computed already. `name` is "dX" or "dW"."""

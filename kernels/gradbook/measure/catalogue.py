@@ -65,6 +65,7 @@ class Op(NamedTuple):
         path: For the plain loss, the path whose three error limits apply.
         potential: A penalty whose gradient the op adds, though the loss does not include its value.
         make: Inputs for `gradbook verify`, in place of random ones.
+        unforced: `ours`, without insisting on the fast path or on precompute. Those do not take float16.
     """
 
     name: str
@@ -78,6 +79,7 @@ class Op(NamedTuple):
     path: str | None = None
     potential: Function | None = None
     make: Callable[[Size], list[Tensor]] | None = None
+    unforced: Function | None = None
 
     @property
     def function_name(self) -> str:
@@ -96,14 +98,16 @@ def with_options(loss: Function, tensors: Sequence[str], **options: Any) -> Func
 
 def _loss(name: str, *tensors: str, ours: dict[str, str] | None = None, **options: Any) -> Op:
     """`tensors` names the options that are tensors, and `ours` are keywords for gradbook alone."""
+    fused, ours = partial(with_options, gb.linear_cross_entropy, tensors, **options), ours or {}
     return Op(
         f"linear_cross_entropy: {name}",
         (*_HEAD, *tensors),
-        with_options(gb.linear_cross_entropy, tensors, **options, **(ours or {})),
+        fused(**ours),
         with_options(linear_cross_entropy.definition, tensors, **options),
         with_options(eager.linear_cross_entropy, tensors, **options),
         is_loss=True,
         has_matmuls=True,
+        unforced=fused(**{key: "auto" if x in ("fast", "precompute") else x for key, x in ours.items()}),
     )
 
 

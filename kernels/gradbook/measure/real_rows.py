@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradbook.measure.accuracy import Rows, Truth
+from gradbook.measure.accuracy import PATHS, Rows, Truth
 from gradbook.terminal import CommandError
 
 _FORMAT, _VERSION = "gradbook-rows", 1
@@ -31,8 +31,16 @@ class RealRows(NamedTuple):
     def shape(self) -> str:
         return f"{len(self.hidden)}x{self.weight.shape[1]}x{len(self.weight)}"
 
-    def truth(self, device: str) -> Truth:
-        rows = Rows(self.hidden, self.weight, self.target, self.bias).to(device)
+    def paths(self, dtype: torch.dtype = torch.bfloat16) -> dict[str, dict[str, Any]]:
+        """The `PATHS` that take this head. The fast one needs rows of a multiple of 16 bytes."""
+        if dtype == torch.float16:
+            return {name: PATHS[name] for name in ["gradbook_general_recompute"]}
+        fast = self.weight.shape[1] % 8 == 0
+        return {name: keywords for name, keywords in PATHS.items() if fast or keywords["path"] != "fast"}
+
+    def truth(self, device: str, dtype: torch.dtype = torch.bfloat16) -> Truth:
+        bias = None if self.bias is None else self.bias.to(dtype)
+        rows = Rows(self.hidden.to(dtype), self.weight.to(dtype).contiguous(), self.target, bias).to(device)
         return Truth(rows, logit_scale=self.logit_scale, softcap=self.softcap)
 
 

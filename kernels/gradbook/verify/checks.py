@@ -1,4 +1,4 @@
-"""What is measured for each row: two gradchecks, the error in bf16, memory and speed."""
+"""What is measured for each row: two gradchecks, the error in 16 bits, memory and speed."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +11,15 @@ from torch.autograd.gradcheck import GradcheckError
 
 from gradbook.backends import HAS_TRITON, Backend, backend
 from gradbook.measure import timing
-from gradbook.measure.accuracy import BESIDE_EAGER, LIMITS, Rows, Truth, relative_error, share_of_limit
+from gradbook.measure.accuracy import (
+    BESIDE_EAGER,
+    LIMITS,
+    Rows,
+    Truth,
+    loss_scale,
+    relative_error,
+    share_of_limit,
+)
 from gradbook.measure.catalogue import Function, Op
 from gradbook.measure.inputs import Size, draw
 from gradbook.measure.memory import measure, shapes_only
@@ -34,12 +42,20 @@ class Machine(NamedTuple):
 
     device: str
     backend: Backend
+    dtype: torch.dtype = torch.bfloat16  # the 16 bits that it trains in
 
     @classmethod
     def here(cls) -> "Machine":
         if not HAS_TRITON:
             return cls("cpu", "reference")
-        return cls("cuda", "triton") if torch.cuda.is_available() else cls("cpu", "interpret")
+        if not torch.cuda.is_available():
+            return cls("cpu", "interpret")
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return cls("cuda", "triton", torch.bfloat16 if has_bf16 else torch.float16)
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.dtype == torch.bfloat16 else "float16"
 
 
 class Pair(NamedTuple):
@@ -61,7 +77,7 @@ def _draw(kind: str, size: Size) -> Tensor:
 def _inputs(op: Op, size: Size, dtype: torch.dtype, device: str) -> list[Tensor]:
     """Small inputs are drawn on the CPU, so that every machine checks the same numbers."""
     torch.manual_seed(0)
-    with torch.device(device if size == LLAMA_3_8B else "cpu"):
+    with torch.device(device if size.vocab == LLAMA_3_8B.vocab else "cpu"):
         return cast(op.make(size) if op.make else [_draw(kind, size) for kind in op.inputs], dtype, device)
 
 
@@ -115,27 +131,37 @@ def gradcheck(op: Op, machine: Machine) -> str | None:
     return None
 
 
+def _in_16_bits(op: Op, machine: Machine) -> Op:
+    """In float16, the head always takes the general path and recomputes."""
+    if machine.dtype == torch.bfloat16 or op.unforced is None:
+        return op
+    return op._replace(ours=op.unforced, path=op.path and "general")
+
+
 def rounding(op: Op, machine: Machine) -> Pair:
-    """The worst relative error of an output or gradient in bf16, against float64 on the same inputs."""
-    inputs = _inputs(op, ROUNDED, torch.bfloat16, machine.device)
-    truth = _results(op.definition, cast(inputs, torch.float64, machine.device))
-    theirs = _results(op.eager, inputs)
+    """The worst relative error of an output or gradient in 16 bits, against float64 on the same inputs."""
+    op, scale = _in_16_bits(op, machine), loss_scale(machine.dtype)
+    inputs = _inputs(op, ROUNDED, machine.dtype, machine.device)
+    truth = _results(op.definition, cast(inputs, torch.float64, machine.device), scale)
+    theirs = _results(op.eager, inputs, scale)
     with backend(machine.backend):
-        ours = _results(op.ours, inputs)
+        ours = _results(op.ours, inputs, scale)
     errors, baseline = _errors(ours, truth), _errors(theirs, truth)
     pair = partial(Pair, max(errors.values()), max(baseline.values()))
+    finer = torch.finfo(machine.dtype).eps / torch.finfo(torch.bfloat16).eps
+    fixed = finer * (LIMITS.norm if op.has_matmuls else _ROUNDED_ONCE)
     for name, error in errors.items():
-        limit = max(LIMITS.norm if op.has_matmuls else _ROUNDED_ONCE, BESIDE_EAGER.norm * baseline[name])
+        limit = max(fixed, BESIDE_EAGER.norm * baseline[name])
         if not error <= limit:
-            return pair(f"in bf16, {name} has an error of {error:.1e}, but may have {limit:.1e}")
+            return pair(f"in {machine.precision}, {name} has an error of {error:.1e}, above {limit:.1e}")
     if op.path is not None:
         head = Truth(Rows(*inputs))
         found = [
             dict(zip(("dX", "dW"), list(results.values())[1:], strict=True)) for results in (ours, theirs)
         ]
-        measures = [{name: head.compare(name, x) for name, x in gradients.items()} for gradients in found]
+        measures = [{name: head.compare(name, x.double() / scale) for name, x in d.items()} for d in found]
         if (share := share_of_limit(measures[0], measures[1], op.path)) > 1:
-            return pair(f"in bf16, an error is {share:.2f} times its limit: {measures[0]}")
+            return pair(f"in {machine.precision}, an error is {share:.2f} times its limit: {measures[0]}")
     return pair()
 
 
@@ -148,25 +174,35 @@ def memory(op: Op, machine: Machine) -> Pair:
 
     A kernel must not need more than eager. The reference may: it holds its intermediates in float32.
     """
+    op = _in_16_bits(op, machine)
     with shapes_only(), backend(machine.backend):
-        inputs = _inputs(op, memory_size(machine), torch.bfloat16, machine.device)
+        inputs = _inputs(op, memory_size(machine), machine.dtype, machine.device)
         gradients = sum(x.numel() * x.element_size() for x in inputs if x.requires_grad)
         ours, eager = (measure(f, *inputs).peak - gradients for f in (op.ours, op.eager))
     fails = ours > eager and machine.backend != "reference"
     return Pair(ours, eager, "it needs more memory than eager" if fails else None)
 
 
-def speed(op: Op, machine: Machine, size: Size = LLAMA_3_8B) -> Pair | None:
-    """The GPU time in ms for forward and backward. None if the GPU has too little memory."""
+def timed_size() -> Size:
+    """Llama 3 8B, on fewer tokens where the card has less memory: such a card is slower too."""
+    fit = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory // 2**23
+    return LLAMA_3_8B._replace(tokens=min(1 << fit.bit_length() - 1, LLAMA_3_8B.tokens))
+
+
+def speed(op: Op, machine: Machine, size: Size | None = None) -> Pair | None:
+    """The GPU time in ms for forward and backward. None if the GPU has too little memory.
+
+    The fast path is never forced: on a card that it is not tuned for, no user would run it.
+    """
 
     def call(function: Function) -> None:
         torch.autograd.grad(tensors_in(function(*inputs)), [x for x in inputs if x.requires_grad], upstream)
 
     times = defaultdict(list)
-    functions = {"ours": op.ours, "eager": op.eager}
+    functions = {"ours": op.unforced or op.ours, "eager": op.eager}
     try:
-        inputs = _inputs(op, size, torch.bfloat16, machine.device)
-        upstream = [torch.randn_like(y) for y in tensors_in(op.ours(*inputs))]
+        inputs = _inputs(op, size or timed_size(), machine.dtype, machine.device)
+        upstream = [torch.randn_like(y) for y in tensors_in(functions["ours"](*inputs))]
         for name in timing.interleave(dict.fromkeys(functions, 1), rounds=4):
             times[name].append(timing.device_ms(partial(call, functions[name]), machine.device))
     except torch.OutOfMemoryError:

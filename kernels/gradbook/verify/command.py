@@ -10,6 +10,7 @@ from rich.text import Text
 
 from gradbook.measure import real_rows
 from gradbook.measure.catalogue import Op, ops
+from gradbook.runtime import TritonUnusable
 from gradbook.terminal import CommandError, describe, mark, new_console, new_table, progress
 from gradbook.verify import checks
 from gradbook.verify.checks import Machine, Pair
@@ -111,11 +112,20 @@ def _check_ops(chosen: list[Op], machine: Machine, console: Console) -> list[str
     size = checks.memory_size(machine)
     for note in (
         "gradcheck: in float64, against autograd on the definition and against finite differences.",
-        "error: in bf16, the worst relative error of an output or a gradient, against float64.",
+        f"error: in {machine.precision}, the worst relative error of an output or a gradient, against "
+        "float64.",
         f"MiB: the peak above inputs and gradients ({size.tokens:,} tokens, hidden {size.hidden:,}, "
         f"vocabulary {size.vocab:,}).",
     ):
         console.print(note, style="dim")
+    if machine.device == "cuda":
+        tokens = checks.timed_size().tokens
+        note = f"times faster: on {tokens:,} tokens. A fast row is timed on the path that `auto` takes here."
+        console.print(note, style="dim")
+    if machine.dtype == torch.float16:
+        console.print(
+            "In float16, losses are scaled, and the head recomputes on the general path.", style="dim"
+        )
     if machine.backend == "reference":
         console.print(
             "The reference's layers hold float32 intermediates that the kernels do not.", style="dim"
@@ -129,6 +139,8 @@ def _cells(op: Op, machine: Machine, faults: list[str]) -> list[Text | str]:
     def attempt(title: str, check: Callable[[Op, Machine], Any], where: Machine) -> Any:
         try:
             result = check(op, where)
+        except TritonUnusable:  # it would fail every row
+            raise
         except Exception as error:
             result = describe(error)
         if fault := result.fault if isinstance(result, Pair) else result:
@@ -143,7 +155,7 @@ def _cells(op: Op, machine: Machine, faults: list[str]) -> list[Text | str]:
 
     derivation = mark(attempt("derivation", checks.gradcheck, Machine("cpu", "reference")))
     kernel = "-" if machine.backend == "reference" else mark(attempt("kernel", checks.gradcheck, machine))
-    error = attempt("bf16 error", checks.rounding, machine)
+    error = attempt(f"{machine.precision} error", checks.rounding, machine)
     memory = attempt("memory", checks.memory, machine)
     cells = [derivation, kernel, *figures(error, lambda p: f"{p.ours:.1e}", lambda p: f"{p.eager:.1e}")]
     cells += figures(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from rich.console import Console
 from torch import Tensor
@@ -11,6 +12,7 @@ import gradbook as gb
 from gradbook.measure import eager
 from gradbook.measure.accuracy import BESIDE_EAGER, LIMITS, PATHS, Errors, Truth, share_of_limit
 from gradbook.measure.real_rows import RealRows
+from gradbook.runtime import TritonUnusable
 from gradbook.terminal import describe, mark, new_table, progress
 from gradbook.verify.checks import Machine
 
@@ -23,15 +25,16 @@ def check_real_rows(real: RealRows, machine: Machine, console: Console) -> list[
     """Print the table, and return the faults."""
     titles = [f"{gradient}\n{kind}" for gradient in ("dX", "dW") for kind in ("norm", "along", "row")]
     table, faults = new_table(["\npath, schedule"], [*titles, ""]), []
+    paths = real.paths(machine.dtype)
     with progress(log=False) as report, gb.backend(machine.backend):
-        report("float64 and eager, on the real rows", 0, len(PATHS))
-        truth = real.truth(machine.device)
+        report("float64 and eager, on the real rows", 0, len(paths))
+        truth = real.truth(machine.device, machine.dtype)
         baseline = _measure(
             truth, eager.linear_cross_entropy if machine.device == "cuda" else _eager_on_a_cpu
         )
-        for done, keywords in enumerate(PATHS.values()):
+        for done, keywords in enumerate(paths.values()):
             name = ", ".join(keywords.values())
-            report(name, done, len(PATHS))
+            report(name, done, len(paths))
             errors, fault = _check_path(truth, keywords, *baseline)
             table.add_row(name, *_cells(errors), mark(fault))
             if fault is not None:
@@ -42,9 +45,12 @@ def check_real_rows(real: RealRows, machine: Machine, console: Console) -> list[
     console.print(f"\nThe head of {real.model}", style="bold")
     console.print(f"{_summary(real)}, loss {truth.loss:.4f}")
     console.print(table)
+    if machine.dtype == torch.bfloat16 and paths != PATHS:
+        console.print("The fast path is left out: it needs a hidden size that is a multiple of 8.")
     console.print(
-        "Errors in bf16 against float64: in the norm, along the true gradient, and in the worst row. The "
-        f"general path rounds its logits as eager does, and may instead have {BESIDE_EAGER.norm}, "
+        f"Errors in {machine.precision} against float64: in the norm, along the true gradient, and in the "
+        "worst row. "
+        f"The general path rounds its logits as eager does, and may instead have {BESIDE_EAGER.norm}, "
         f"{BESIDE_EAGER.projection} and {BESIDE_EAGER.row} times eager's.",
         style="dim",
     )
@@ -56,6 +62,8 @@ def _check_path(
 ) -> tuple[Gradients, str | None]:
     try:
         errors, loss = _measure(truth, gb.linear_cross_entropy, **keywords)
+    except TritonUnusable:
+        raise
     except Exception as error:
         return {}, describe(error)
     if (share := share_of_limit(errors, baseline, keywords["path"])) > 1:
@@ -82,7 +90,7 @@ def _eager_on_a_cpu(
 ) -> Tensor:
     """It rounds where eager does, but multiplies in float32, which most CPUs do far faster than bf16."""
     logits = F.linear(hidden.float(), weight.float(), None if bias is None else bias.float())
-    return eager.cross_entropy(logits.bfloat16(), target, **options)
+    return eager.cross_entropy(logits.to(hidden.dtype), target, **options)
 
 
 def _summary(real: RealRows) -> str:
