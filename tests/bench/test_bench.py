@@ -172,6 +172,27 @@ def test_every_kernel_suite_runs():
     assert 0 < results.one(case="confident")["share_of_limit"] < 1
 
 
+def test_the_heads_that_need_no_gpu_agree_with_eager():
+    candidates = ("gradbook_fp32", "compile_chunked", "liger_sm90")
+    rows = {row.candidate: row for row in run(suites=("head",), cases=("default",), candidates=candidates)}
+    assert rows["gradbook_fp32"].failure is None
+    assert rows["compile_chunked"].failure in (None, f"torch {torch.__version__} has no auto-chunker")
+    assert (
+        peers.installed("cutlass") or rows["liger_sm90"].failure == "liger-kernel[cutedsl] is not installed"
+    )
+
+
+@pytest.mark.gpu
+def test_the_auto_chunker_is_switched_on():
+    if not hasattr(peers.load("torch._inductor.config"), "auto_chunker"):
+        pytest.skip("this torch has no auto-chunker")
+    x, weight, target, _ = gaussian(4096, 128, 32768, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    peers.AutoChunkedHead()(x.requires_grad_(), weight.requires_grad_(), target).backward()
+    assert torch.cuda.max_memory_allocated() - before < 2 * 4096 * 32768  # less than the logits
+
+
 def test_a_bug_in_an_op_is_recorded_as_one(monkeypatch):
     monkeypatch.setattr(gb, "swiglu", lambda gate, up: gate.relu() * up)
     results = run(suites=("layers",), cases=("swiglu",), candidates=("gradbook", "eager"))

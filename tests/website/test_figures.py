@@ -2,6 +2,7 @@
 
 import html
 import logging
+from dataclasses import replace
 
 import pytest
 
@@ -9,10 +10,12 @@ from gradbook.bench.targets import verdicts
 from gradbook.measure.results import Results, Row, Run, recorded
 from site_tools import need_modules, need_program
 
-need_modules("mkdocs", "matplotlib")
+need_modules("mkdocs", "matplotlib", "bs4", "pymdownx")
+from bs4 import BeautifulSoup  # noqa: E402
+from markdown import markdown  # noqa: E402
 from mkdocs.exceptions import PluginError  # noqa: E402
 
-from book import benchmarks, drawn, equations, front, shortfalls, vendor  # noqa: E402
+from book import benchmarks, drawn, equations, front, held, shortfalls, vendor  # noqa: E402
 
 
 def contest(**candidates):
@@ -45,7 +48,50 @@ def test_a_win_is_no_loss_but_a_failure_of_ours_is_listed():
     won = contest(gradbook={"ms": 1.0, "memory_mib": 1.0}, eager={"ms": 2.0, "memory_mib": 9.0})
     assert shortfalls.slower(won) == shortfalls.larger(won) == []
     failed = contest(gradbook={"failure": "out of memory"}, eager={"ms": 2.0})
-    assert "**gradbook failed** on `logsumexp` at 8 × 8: out of memory" in shortfalls.listed(failed)
+    assert "**gradbook failed** on <code>logsumexp</code> at 8 × 8: out of memory" in shortfalls.listed(
+        failed
+    )
+
+
+@pytest.mark.parametrize(
+    ("ms", "spread", "score"),
+    [(36.5, 0.05, (0, 1, 0)), (35.0, 0.05, (0, 1, 0)), (36.5, 0.005, (1, 0, 0)), (35.0, 0.005, (0, 0, 1))],
+)
+def test_a_difference_within_the_spread_is_a_tie_whoever_leads(ms, spread, score):
+    results = contest(gradbook={"ms": 35.7}, compile={"ms": ms, "spread": spread}, eager={"ms": 50.0})
+    assert "fastest in {}, tie in {} and are slower in {}.".format(*score) in shortfalls.score(results)
+
+
+def test_the_headline_compares_like_with_like_and_names_what_did_not_run():
+    figures = {"gradbook": 35.7, "compile": 36.5, "liger": 66.1, "liger_tuned": 39.7, "fla": 202, "cce": 162}
+    shape, old = "8192x4096x128256", recorded()
+    rows = [Row("head", "default", shape, who, ms, 0.05, memory_mib=ms) for who, ms in figures.items()]
+    rows.append(Row("head", "default", shape, "torch_chunked", failure="too old"))
+    results = Results(old.runs, (*rows, *(row for row in old if row.suite != "head")))
+    assert "| 35.7 ms | 36.5 ms (tie) | 66.1 ms, or 39.7 ms |" in front.headlines(results)
+    assert "Cut" not in front.description(results) and "fla" not in front.description(results)
+    absent = benchmarks.not_run(results, "head")
+    assert absent["PyTorch, chunked"] == "too old" and "Liger, sm90" in absent and "Liger" not in absent
+
+
+def test_a_result_files_words_stay_text():
+    words = '<b>x</b> *y* `z` [a](b) $c$ "d" | {: .e} &amp;\n\n# f'
+    old, new = recorded(), ("case", "shape", "candidate")
+    rows = [
+        replace(row, **{key: words}) for row in old.select(suite="head").measured().rows[:1] for key in new
+    ]
+    rows += [replace(rows[0], candidate="eager", ms=1.0), replace(rows[0], shape="1", failure=words)]
+    rows.append(replace(old.select(suite="accuracy").rows[0], case=words))
+    runs = [Run(run.suite, words, {words: words}, words, words, words) for run in old.runs]
+    results = Results(tuple(runs), (*old.rows, *rows))
+    extensions = ["attr_list", "md_in_html", "tables", "pymdownx.arithmatex", "pymdownx.tabbed"]
+    for draw in (
+        benchmarks.method, benchmarks.accuracy, benchmarks.head, shortfalls.listed, front.headlines,
+        lambda results: benchmarks.comparison(results, "head"),
+    ):  # fmt: skip
+        page = BeautifulSoup(held.release(markdown(draw(results), extensions=extensions)), "html.parser")
+        assert words.partition("\n")[0] in page.get_text()
+        assert page.select("b, em, a, h1, .e, .arithmatex") == []
 
 
 def test_every_target_is_shown_and_every_miss_is_listed_as_a_loss():

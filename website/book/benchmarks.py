@@ -1,13 +1,13 @@
 """The benchmarks page: each function turns the recorded results into one part of it, as Markdown."""
 
-import html
 import textwrap
 from collections import defaultdict
 
 from book import cells, held
-from book.wording import look, memory, name, size, spaced, table, time
+from book.wording import code, look, memory, name, shape, size, table, text, time
 from gradbook import lab
 from gradbook.bench import suites
+from gradbook.bench.job import Settings
 from gradbook.bench.targets import Verdict, verdicts
 from gradbook.lab.output import Output
 from gradbook.measure.results import Results, Row
@@ -16,7 +16,7 @@ from gradbook.measure.results import Results, Row
 def head(results: Results) -> str:
     """Time against memory, with a tab for each shape."""
     shapes = _suite(results, "head").select(case="default").values("shape")
-    return _tabs({spaced(shape): _picture(lab.plot_head(shape, results=results)) for shape in shapes})
+    return _tabs({shape(sizes): _picture(lab.plot_head(sizes, results=results)) for sizes in shapes})
 
 
 def copy_rate(results: Results, suite: str) -> str:
@@ -29,8 +29,8 @@ def training(results: Results) -> str:
     steps = dict.fromkeys((row.case, row.shape) for row in _suite(results, "train"))
     return _tabs(
         {
-            f"{case}, {spaced(shape)}": _picture(lab.plot_training(case, shape, results=results))
-            for case, shape in steps
+            f"{text(case)}, {shape(batch)}": _picture(lab.plot_training(case, batch, results=results))
+            for case, batch in steps
         }
     )
 
@@ -38,7 +38,7 @@ def training(results: Results) -> str:
 def comparison(results: Results, suite: str) -> str:
     """Every timed row of a suite, folded."""
     rows = [
-        [f"`{row.case}`" * first, spaced(row.shape) * first, *_figures(row)]
+        [code(row.case) * first, shape(row.shape) * first, *_figures(row)]
         for of_case in _suite(results, suite).by("case").values()
         if any(row.ms or row.failure for row in of_case)
         for candidates in of_case.by("shape").values()
@@ -52,7 +52,11 @@ def accuracy(results: Results) -> str:
     """The errors of the head's gradients."""
     metrics = [f"{gradient}.{kind}" for gradient in ("dX", "dW") for kind in ("norm", "projection", "row")]
     rows = [
-        [row.case, name(row), *("failed" if row.failure else f"{row[metric]:.1e}" for metric in metrics)]
+        [
+            text(row.case),
+            name(row),
+            *("failed" if row.failure else f"{row[metric]:.1e}" for metric in metrics),
+        ]
         for row in _suite(results, "accuracy")
     ]
     return table(["data", "candidate", *(">" + metric.replace(".", " ") for metric in metrics)], rows)
@@ -65,7 +69,7 @@ def targets(results: Results) -> str:
         found = verdicts(rows)
         counted = [verdict.met for verdict in found if not verdict.stretch]
         parts.append(
-            _folded(f"<code>{suite}</code>: {counted.count(True)} of {len(counted)} met", target_table(found))
+            _folded(f"{code(suite)}: {counted.count(True)} of {len(counted)} met", target_table(found))
         )
     return "\n\n".join(parts)
 
@@ -74,8 +78,8 @@ def target_table(found: list[Verdict]) -> str:
     """Some targets, each with its outcome."""
 
     def line(verdict: Verdict) -> list[str]:
-        what, shape, *figures = verdict.cells("**missed**")
-        return [verdict.suite, what, spaced(shape), *figures]
+        what, where, *figures = verdict.cells("**missed**")
+        return [verdict.suite, what, shape(where), *figures]
 
     return table(["suite", "target", "shape", ">measured", ">goal", "outcome"], map(line, found))
 
@@ -86,17 +90,38 @@ def method(results: Results) -> str:
     for suite, rows in _in_order(results):
         run = rows.run
         versions = ", ".join(f"{library} {version}" for library, version in run.versions.items())
-        text = f"{run.method}\n\n{run.card}, {run.date}, commit `{run.commit}`. {versions}."
+        body = f"On {text(run.card)}, {text(run.date)}, commit {code(run.commit)}, with {text(versions)}."
+        body += f"\n\n**Method.** {text(run.method)}"
         failures = defaultdict(list)
         for row in rows:
             if row.failure:
-                failures[row.candidate, row.failure].append(f"`{row.case}` at {spaced(row.shape)}")
+                failures[row.candidate, row.failure].append(f"{code(row.case)} at {shape(row.shape)}")
         for (candidate, reason), places in failures.items():
             everywhere = len(places) == len(rows.select(candidate=candidate))
             where = "" if everywhere else f" for {', '.join(places)}"
-            text += f"\n\n**No result from {look(candidate)[0]}**{where}: {html.escape(reason)}"
-        parts.append((suite, text))
+            body += f"\n\n**No result from {text(look(candidate)[0])}**{where}: {text(reason)}"
+        parts.append((text(suite), body))
     return _tabs(dict(parts))
+
+
+def not_run(results: Results, suite: str) -> dict[str, str]:
+    """The peers that the suite knows but that have no measurement at all, each with the reason."""
+    rows = _suite(results, suite)
+    planned = [name for job in suites.plan(Settings(suites=(suite,))) for _, name in job.names]
+    reasons = {row.candidate: row.failure for row in rows}
+    return {
+        text(look(peer)[0]): text(reasons.get(peer) or "not in the recorded run")
+        for peer in planned
+        if not peer.startswith("gradbook") and not rows.select(candidate=peer).measured()
+    }
+
+
+def absent(results: Results) -> str:
+    """`not_run` for each suite, as a table."""
+    rows = [
+        [code(suite), *peer] for suite, _ in _in_order(results) for peer in not_run(results, suite).items()
+    ]
+    return table(["suite", "peer", "why"], rows) if rows else "Every peer that the benchmark knows has run."
 
 
 def _suite(results: Results, suite: str) -> Results:

@@ -39,6 +39,7 @@ _FROM_THE_RESULTS: dict[str, Callable[..., str]] = {
     "accuracy": benchmarks.accuracy,
     "targets": benchmarks.targets,
     "method": benchmarks.method,
+    "not-run": benchmarks.absent,
     "shortfalls": shortfalls.listed,
 }
 

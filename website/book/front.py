@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from book import ROOT, shortfalls
-from book.wording import look, memory, name, size, spaced, table, time
+from book import ROOT, benchmarks, shortfalls
+from book.wording import look, memory, size, spaced, table, text, time
 from gradbook import lab
 from gradbook.lab.figures import canvas
 from gradbook.lab.plots import label_rows
@@ -14,6 +14,9 @@ README, PICTURE = ROOT / "README.md", ROOT / "docs/assets/head.svg"
 _SHAPE = "8192x4096x128256"  # Llama 3 8B
 _MODEL, _BATCHES = "llama-3.2-1b", ("8x2048", "1x2048")
 _COLUMNS = ("gradbook", "compile", "liger", "eager")
+# These do other work than ours, so they are on the benchmarks page alone: Cut Cross-Entropy skips tiles on a
+# trained model, but none on random data, and the other two sum dW in float32.
+_UNLIKE = ("cce", "fla", "gradbook_fp32")
 _BLOCK = re.compile(
     r"(?<=<!-- headlines: written by `make readme` -->\n\n).*?(?=\n\n<!-- end -->)", re.DOTALL
 )
@@ -22,12 +25,12 @@ _BLOCK = re.compile(
 def description(results: Results) -> str:
     """The picture in words, with every figure that it shows."""
     rows = _head(results)
-    figures = "; ".join(f"{name(row)} {time(row)}, {size(memory(row))}" for row in rows)
+    figures = "; ".join(f"{look(row.candidate)[0]} {time(row)}, {size(memory(row))}" for row in rows)
     return f"{_caption(results)}: {figures}."
 
 
 def picture(results: Results) -> str:
-    """The head's time and memory beside every peer's, as SVG."""
+    """The head's time and memory beside those of the peers that do the same work, as SVG."""
     rows = _head(results)
     colors = [lab.BLUE if row.candidate == "gradbook" else f"{lab.GRAY}88" for row in rows]
     panels = {
@@ -39,49 +42,57 @@ def picture(results: Results) -> str:
             ax.bar_label(ax.barh(range(len(rows)), lengths, 0.62, color=colors), labels, padding=4, size=9)
             ax.set(title=title, xticks=[], xlim=(0, 1.38 * max(lengths)))
             ax.spines["bottom"].set_visible(False)
-            label_rows(ax, [name(row) for row in rows])
+            label_rows(ax, [look(row.candidate)[0] for row in rows])
         drawing.figure.supxlabel(_caption(results).replace(" on ", "\non "), size=8.5, alpha=0.75)
     return drawing.output.svg or ""
 
 
 def headlines(results: Results) -> str:
-    """A small table and two sentences, in Markdown."""
+    """A small table and its notes, in Markdown."""
     rows = results.measured()
     head = rows.select(suite="head", case="default", shape=_SHAPE)
     shares = [row.share_of_floor for row in rows.select(suite="layers", candidate="gradbook") if row.floor_ms]
 
-    def line(title: str, candidates: Results, figure: Callable[[Row], str]) -> list[str]:
+    def line(title: str, candidates: Results, figure: Callable[[Row], str], timed: bool = False) -> list[str]:
         figures = {row.candidate: figure(row) for row in candidates}
+        for ours in candidates.select(candidate="gradbook") if timed else ():
+            for row in candidates:
+                figures[row.candidate] += " (tie)" * (row is not ours and shortfalls.is_tie(ours, row))
+        if "liger" in figures and "liger_tuned" in figures:
+            figures["liger"] += f", or {figures['liger_tuned']}"
         return [title, *(figures.get(candidate, "no result") for candidate in _COLUMNS)]
 
     lines = [
-        line("Llama 3 8B's head and loss: time", head, time),
+        line("Llama 3 8B's head and loss: time", head, time, timed=True),
         line("its extra memory", head, lambda row: size(memory(row))),
     ]
     for batch in _BATCHES:
         step = rows.select(suite="train", case=_MODEL, shape=batch)
         title = f"Training Llama 3.2 1B on {spaced(batch)}: tokens/s"
-        lines.append(line(title, step, lambda row: f"{row['tokens_per_s']:,.0f}"))
+        lines.append(line(title, step, lambda row: f"{row['tokens_per_s']:,.0f}", timed=True))
         lines.append(line("its peak memory", step, lambda row: size(memory(row))))
+    absent = "; ".join(benchmarks.not_run(results, "head"))
     return (
-        table([f"bf16, on an {head.run.card}", *(">" + look(column)[0] for column in _COLUMNS)], lines)
+        table([f"bf16, on an {text(head.run.card)}", *(">" + look(column)[0] for column in _COLUMNS)], lines)
+        + "\n\nA tie is within the spread of the timings. Liger's head is given at its default chunk size, "
+        "then at one that takes about our memory."
+        + f" Heads that were not run: {absent}." * bool(absent)
         + f"\n\nThe layers run at {min(shares):.0%} to {max(shares):.0%} of the card's copy rate. "
-        f"We do not always win: of {len(list(shortfalls.comparisons(results)))} comparisons, some peer is "
-        f"faster in {len(shortfalls.slower(results))} and smaller in {len(shortfalls.larger(results))}."
+        + shortfalls.score(results)
     )
 
 
 def readme(results: Results) -> str:
     """The README, with its headline figures taken from the results."""
-    text, count = _BLOCK.subn(lambda _: headlines(results), README.read_text(encoding="utf-8"))
+    page, count = _BLOCK.subn(lambda _: headlines(results), README.read_text(encoding="utf-8"))
     if count != 1:
         raise LookupError(f"README.md has {count} blocks of headlines, but must have one")
-    return text
+    return page
 
 
 def _head(results: Results) -> list[Row]:
     rows = results.select(suite="head", case="default", shape=_SHAPE).measured()
-    return sorted(rows, key=lambda row: row["ms"])
+    return sorted((row for row in rows if row.candidate not in _UNLIKE), key=lambda row: row["ms"])
 
 
 def _caption(results: Results) -> str:

@@ -1,15 +1,14 @@
 """Where gradbook loses, found in the results so that no loss can be left out."""
 
-import html
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from book.benchmarks import target_table
-from book.wording import memory, name, size, spaced, table, time
+from book.wording import code, memory, name, shape, size, table, text, time
 from gradbook.bench.targets import verdicts
 from gradbook.measure.results import Results, Row
 
-MARGIN = 0.01  # a peer that is ahead by less counts as a tie
+MARGIN = 0.01  # a smaller difference is a tie, however steady the timings
 
 
 class Loss(NamedTuple):
@@ -26,14 +25,35 @@ def comparisons(results: Results) -> Iterator[tuple[Row, list[Row]]]:
             yield ours, peers
 
 
+def is_tie(a: Row, b: Row) -> bool:
+    """Whether two times differ by no more than the spread of either."""
+    quick, slow = sorted([a["ms"], b["ms"]])
+    return slow - quick <= quick * max(MARGIN, a.spread or 0, b.spread or 0)
+
+
 def slower(results: Results) -> list[Loss]:
-    """The comparisons in which a peer takes less time."""
-    return _losses(results, lambda row: row["ms"], least=0)
+    """The comparisons in which a peer takes less time, ties aside."""
+    return _losses(results, lambda row: row["ms"], is_tie)
+
+
+def score(results: Results) -> str:
+    """The wins, ties and losses, as a sentence."""
+    every = list(comparisons(results))
+    won = sum(all(ours["ms"] < x["ms"] and not is_tie(ours, x) for x in peers) for ours, peers in every)
+    lost = len(slower(results))
+    return (
+        f"Of {len(every)} comparisons, we are the fastest in {won}, tie in {len(every) - won - lost} and are "
+        f"slower in {lost}. Some peer needs less memory in {len(larger(results))}."
+    )
 
 
 def larger(results: Results) -> list[Loss]:
     """The comparisons in which a peer takes less memory, by a MiB or more."""
-    return _losses(results, lambda row: memory(row) or 0, least=1)
+
+    def mib(row: Row) -> float:
+        return memory(row) or 0
+
+    return _losses(results, mib, lambda ours, peer: mib(ours) - mib(peer) <= max(MARGIN * mib(peer), 1))
 
 
 def listed(results: Results) -> str:
@@ -52,13 +72,11 @@ def listed(results: Results) -> str:
         ("faster", slower(results), time, in_time),
         ("smaller", larger(results), lambda row: size(memory(row)), in_memory),
     ):
-        parts.append(
-            f"**A peer is {word}** by more than {MARGIN:.0%} in {len(losses)} of {total} comparisons."
-        )
+        parts.append(f"**A peer is {word}** in {len(losses)} of {total} comparisons.")
         rows = [
             [
-                f"{ours.suite}: `{ours.case}`",
-                spaced(ours.shape),
+                f"{text(ours.suite)}: {code(ours.case)}",
+                shape(ours.shape),
                 figure(ours),
                 "<br>".join(describe(ours, peer) for peer in ahead),
             ]
@@ -68,7 +86,7 @@ def listed(results: Results) -> str:
     for row in results:
         if row.failure and row.candidate.startswith("gradbook"):
             parts.append(
-                f"**{name(row)} failed** on `{row.case}` at {spaced(row.shape)}: {html.escape(row.failure)}"
+                f"**{name(row)} failed** on {code(row.case)} at {shape(row.shape)}: {text(row.failure)}"
             )
     counted = [verdict for verdict in verdicts(results) if not verdict.stretch]
     unmet = [verdict for verdict in counted if not verdict.met]
@@ -76,9 +94,9 @@ def listed(results: Results) -> str:
     return "\n\n".join(parts + [target_table(unmet)] * bool(unmet))
 
 
-def _losses(results: Results, cost: Callable[[Row], float], least: float) -> list[Loss]:
+def _losses(results: Results, cost: Callable[[Row], float], ties: Callable[[Row, Row], bool]) -> list[Loss]:
     def beats(peer: Row, ours: Row) -> bool:
-        return cost(ours) - cost(peer) > max(MARGIN * cost(peer), least)
+        return cost(peer) < cost(ours) and not ties(ours, peer)
 
     found = [
         Loss(ours, sorted((peer for peer in peers if beats(peer, ours)), key=cost))

@@ -1,16 +1,32 @@
 """How the benchmark's names and figures are written on a page."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from gradbook.lab.benchmarks import look, spaced
 from gradbook.measure.results import Row
 
-__all__ = ["look", "memory", "name", "size", "spaced", "table", "time"]
+__all__ = ["code", "look", "memory", "name", "shape", "size", "spaced", "table", "text", "time"]
+
+
+def text(words: str) -> str:
+    """Words from a result file, on one line, in which neither Markdown nor HTML finds any markup."""
+    return re.sub(r"[^\w ,.×]|_", lambda match: f"&#{ord(match[0])};", " ".join(words.split()))
+
+
+def code(words: str) -> str:
+    """`text`, set as code."""
+    return f"<code>{text(words)}</code>"
 
 
 def name(row: Row) -> str:
     """The candidate, as the lab's pictures label it."""
-    return look(row.candidate)[0]
+    return text(look(row.candidate)[0])
+
+
+def shape(sizes: str) -> str:
+    """A row's shape."""
+    return text(spaced(sizes))
 
 
 def time(row: Row) -> str:

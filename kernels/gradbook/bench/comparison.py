@@ -119,7 +119,7 @@ class Comparison:
 
     @property
     def compile_seconds(self) -> float:
-        return sum({"compile": 4, "eager": 0}.get(candidate, 1.5) for _, candidate in self.names)
+        return sum({"compile": 4, "compile_chunked": 8, "eager": 0}.get(name, 1.5) for _, name in self.names)
 
     def prepare(self) -> None:
         inputs = self.make_inputs()

@@ -14,10 +14,13 @@ class _Built(Exception):
 _building: list[bool] = []
 
 
-def _backend(graph: Any, inputs: list[Any]) -> Callable[..., Any]:
+def _backend(graph: Any, inputs: list[Any], options: dict[str, Any] | None = None) -> Callable[..., Any]:
     # Inductor on a CPU needs a C++ compiler and many seconds, and CPU runs only test the harness.
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs)
-    run = torch._dynamo.lookup_backend("inductor" if on_gpu else "aot_eager")(graph, inputs)
+    if on_gpu:
+        run = torch._dynamo.lookup_backend("inductor")(graph, inputs, config_patches=options)  # type: ignore[call-arg]
+    else:
+        run = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     def call(*args: Any) -> Any:
         if _building:
@@ -31,15 +34,15 @@ OPTIONS: dict[str, Any] = {"backend": _backend, "dynamic": False}
 
 
 class Compiled:
-    """`torch.compile(function)` in its default mode, as one graph with static shapes."""
+    """`torch.compile(function)` as one graph with static shapes. `options` are Inductor's."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any] | None = None) -> None:
+        self._function, self._options = function, options
         self._compiled: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any) -> Any:
         if self._compiled is None:
-            self._compiled = torch.compile(self._function, fullgraph=True, **OPTIONS)
+            self._compiled = torch.compile(self._function, fullgraph=True, options=self._options, **OPTIONS)
         return self._compiled(*args)
 
 

@@ -1,4 +1,6 @@
-"""Other libraries' ops, behind our signatures. Each is imported on first use and runs at its defaults."""
+"""Other libraries' ops, behind our signatures. Each is imported on first use and runs at its defaults,
+unless its name says otherwise.
+"""
 
 import functools
 import importlib
@@ -11,8 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gradbook as gb
+from gradbook.bench.compiler import Compiled
+from gradbook.measure import eager
 
-DISTRIBUTIONS = ("peft", "bitsandbytes", "unsloth", "liger-kernel", "fla-core", "cut-cross-entropy", "trl")
+DISTRIBUTIONS = (
+    "peft", "bitsandbytes", "unsloth", "liger-kernel", "nvidia-cutlass-dsl", "fla-core", "cut-cross-entropy",
+    "trl",
+)  # fmt: skip
 
 
 class Unavailable(Exception):
@@ -38,8 +45,16 @@ def liger(name: str, *last: Any, **options: Any) -> Callable[..., Any]:
     return lambda *tensors: getattr(load(module), function)(*tensors, *last, **options)
 
 
-def fla_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    return load("fla.modules").FusedLinearCrossEntropyLoss()(hidden[None], target[None], weight)
+def liger_sm90_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """Liger's head for Hopper, which is written in CuTe DSL."""
+    if not installed("cutlass"):
+        raise Unavailable("liger-kernel[cutedsl] is not installed")
+    module = load("liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90")
+    return module.LigerFusedLinearCrossEntropySM90Function.apply(hidden, weight, target)
+
+
+def fla_head(hidden: Tensor, weight: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return load("fla.modules").FusedLinearCrossEntropyLoss(**options)(hidden[None], target[None], weight)
 
 
 def cce_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -51,6 +66,28 @@ def torch_chunked_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor
     if options is None:
         raise Unavailable(f"torch {torch.__version__} has no chunked linear_cross_entropy")
     return load("torch.nn.functional").linear_cross_entropy(hidden, weight, target, options=options())
+
+
+class AutoChunkedHead(Compiled):
+    """The eager head, compiled with Inductor's auto-chunker."""
+
+    def __init__(self) -> None:
+        super().__init__(eager.linear_cross_entropy, {"auto_chunker.enable": True})
+
+    def __call__(self, *args: Any) -> Any:
+        if not hasattr(load("torch._inductor.config"), "auto_chunker"):
+            raise Unavailable(f"torch {torch.__version__} has no auto-chunker")
+        return super().__call__(*args)
+
+
+def trl_logprobs(hidden: Tensor, weight: Tensor, target: Tensor, outputs: tuple[str, ...]) -> Tensor:
+    utils = load("trl.trainer.utils")
+    function, chunk = utils._ChunkedLogProbFunction, utils._CHUNKED_LOGPROB_CHUNK_SIZE
+    return function.apply(hidden, weight, None, target, 1.0, chunk, None, 1.0, outputs)[0]
+
+
+def trl_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return -trl_logprobs(hidden, weight, target, ("log_probs",)).mean()
 
 
 def trl_divergence(
@@ -93,8 +130,14 @@ BY_OP: dict[str, dict[str, Callable[..., Any]]] = {
     "linear_cross_entropy": {
         "liger": liger("fused_linear_cross_entropy"),
         "liger_tuned": liger("fused_linear_cross_entropy", chunk_mem_const=8),  # faster, in more memory
+        "liger_sm90": liger_sm90_head,
         "torch_chunked": torch_chunked_head,
+        "compile_chunked": AutoChunkedHead(),
+        "trl": trl_head,
+        # fla sums dW in float32 by default, and we do not. So each is also timed at the other's precision.
         "fla": fla_head,
+        "gradbook_fp32": functools.partial(gb.linear_cross_entropy, accumulate_fp32=True),
+        "fla_bf16": functools.partial(fla_head, accumulate_grad_in_fp32=False),
         "cce": cce_head,
     },
 }

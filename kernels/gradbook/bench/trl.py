@@ -18,14 +18,6 @@ def _ours(hidden: Tensor, weight: Tensor, target: Tensor, summed: bool) -> Tenso
     return token_values(hidden, weight, None, target, {}, {}, summed).logprob
 
 
-def _theirs(hidden: Tensor, weight: Tensor, target: Tensor, outputs: tuple[str, ...]) -> Tensor:
-    utils = peers.load("trl.trainer.utils")
-    chunk = utils._CHUNKED_LOGPROB_CHUNK_SIZE
-    return utils._ChunkedLogProbFunction.apply(hidden, weight, None, target, 1.0, chunk, None, 1.0, outputs)[
-        0
-    ]
-
-
 def _case(name: str, weight: str, upstream: tuple[str, ...], outputs: tuple[str, ...]) -> Case:
     summed = upstream == ("d_loss",)
 
@@ -34,7 +26,7 @@ def _case(name: str, weight: str, upstream: tuple[str, ...], outputs: tuple[str,
 
     candidates = (
         Candidate("gradbook", reduced(partial(_ours, summed=summed))),
-        Candidate("trl", reduced(partial(_theirs, outputs=outputs))),
+        Candidate("trl", reduced(partial(peers.trl_logprobs, outputs=outputs))),
     )
     floor = Floor(head.three_matmuls if upstream else head.one_matmul)
     return Case(

@@ -25,6 +25,11 @@ _CANDIDATES = {
     "torch_native": ("PyTorch, native", RED),
     "gradbook_inplace": ("gradbook, in place", TEAL),
     "fla": ("fla", PURPLE),
+    "fla_bf16": ("fla, bf16 dW", PURPLE),
+    "gradbook_fp32": ("gradbook, float32 dW", TEAL),
+    "liger_sm90": ("Liger, sm90", GREEN),
+    "compile_chunked": ("torch.compile, chunked", ORANGE),
+    "trl": ("TRL", GRAY),
     "cce": ("Cut Cross-Entropy", PINK),
 }
 
@@ -74,7 +79,7 @@ def plot_head(
     alt = f"Time against memory for the head at {spaced(shape)} on {rows.run.card}: " + "; ".join(
         f"{look(row.candidate)[0]} {row['ms']:.1f} ms, {row['memory_mib']:,.0f} MiB" for row in rows
     )
-    with canvas(alt + ".", 3.7, stamp=_stamp(rows)) as drawing:
+    with canvas(alt + ".", max(3.7, 0.42 * len(rows)), stamp=_stamp(rows)) as drawing:
         ax = drawing.axes
         for row, marker in zip(
             sorted(rows, key=lambda row: -row["ms"]), "osD^vP<X>p" * len(rows), strict=False
