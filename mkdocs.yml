@@ -18,7 +18,7 @@ nav:
       - Distillation: distillation.md
       - Models: models.md
       - Several GPUs: several-gpus.md
-      - Coming from Liger, fla or PyTorch: migrating.md
+      - Coming from Liger, fla, torchtitan or PyTorch: migrating.md
       - Numerics and limits: numerics.md
       - Benchmarks: benchmarks.md
       - Commands: commands.md

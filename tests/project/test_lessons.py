@@ -196,4 +196,4 @@ def test_it_runs_to_its_end_without_triton_outside_the_checkout(path, tmp_path, 
     )
     assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-1000:]
     if any("have_triton()" in source for source in sources):
-        assert "needs Triton, which runs on Linux only" in run.stdout
+        assert "needs Triton, which is not installed" in run.stdout

@@ -71,12 +71,12 @@ def headlines(results: Results) -> str:
         title = f"Training Llama 3.2 1B on {spaced(batch)}: tokens/s"
         lines.append(line(title, step, lambda row: f"{row['tokens_per_s']:,.0f}", timed=True))
         lines.append(line("its peak memory", step, lambda row: size(memory(row))))
-    absent = "; ".join(benchmarks.not_run(results, "head"))
+    absent = ", ".join(re.sub(", (.*)", r" (\1)", peer) for peer in benchmarks.not_run(results, "head"))
     return (
         table([f"bf16, on an {text(head.run.card)}", *(">" + look(column)[0] for column in _COLUMNS)], lines)
         + "\n\nA tie is within the spread of the timings. Liger's head is given at its default chunk size, "
         "then at one that takes about our memory."
-        + f" Heads that were not run: {absent}." * bool(absent)
+        + f" Not run on this head: {absent}." * bool(absent)
         + f"\n\nThe layers run at {min(shares):.0%} to {max(shares):.0%} of the card's copy rate. "
         + shortfalls.score(results)
     )

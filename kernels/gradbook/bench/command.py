@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -103,7 +104,8 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 def _default_jobs() -> int:
     """A process for each core, if the GPU has about 5 GB for each."""
     memory = torch.cuda.get_device_properties(0).total_memory
-    return max(1, min(len(os.sched_getaffinity(0)), memory // (5 * 10**9), 16))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, min(cores, memory // (5 * 10**9), 16))
 
 
 def _check_filters(settings: Settings) -> None:

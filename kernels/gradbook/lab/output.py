@@ -78,5 +78,5 @@ def have_triton() -> bool:
     Write `if lab.have_triton():` round everything that defines or runs a kernel.
     """
     if not HAS_TRITON:
-        verdict("note", "Skipped: this part needs Triton, which runs on Linux only. The lesson goes on.")
+        verdict("note", "Skipped: this part needs Triton, which is not installed. The lesson goes on.")
     return HAS_TRITON

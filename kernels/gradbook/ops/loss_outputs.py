@@ -24,6 +24,8 @@ class LossOutputs(NamedTuple):
 def loss_outputs(loss: Loss, stats: Statistics, n_counted: Tensor | None = None) -> LossOutputs:
     value = loss.value(stats)
     report = loss.report(stats) if loss.options.return_stats else NO_REPORT
+    if stats.mass is not None:  # only a merge needs it, so it is not saved
+        stats = stats._replace(mass=None)
     return LossOutputs(value, report, loss.target, stats, n_counted)
 
 

@@ -127,6 +127,13 @@ def rope(
         >>> cos, sin = torch.zeros(1, 2), torch.ones(1, 2)  # a quarter turn
         >>> gb.rope(q, q, cos, sin)[0]
         tensor([[[[-2.,  1.]]]])
+
+        A complex table, such as torchtitan's `freqs_cis`, has a column for each pair of neighbours. Without
+        `rotary_dim`, only the first half of each head would turn.
+
+        >>> q, freqs_cis = torch.tensor([[[[1.0, 2.0, 3.0, 4.0]]]]), torch.tensor([[1j, 1j]])
+        >>> gb.rope(q, q, freqs_cis.real, freqs_cis.imag, interleaved=True, heads_dim=2, rotary_dim=4)[0]
+        tensor([[[[-2.,  1., -4.,  3.]]]])
     """
     heads_dim = check_operands("rope", q, k, cos, sin, heads_dim)
     dim, width, strides = q.shape[3], cos.shape[-1], q.stride()
