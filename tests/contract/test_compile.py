@@ -32,7 +32,8 @@ def test_opcheck(kernel_device, op):
 
 
 def check_compiled(op, device, backend):
-    compiled = torch.compile(lambda *inputs: op(*inputs), fullgraph=True, dynamic=True, backend=backend)
+    call = type(op).__call__  # torch 2.10 cannot trace the call of a NamedTuple
+    compiled = torch.compile(lambda *inputs: call(op, *inputs), fullgraph=True, dynamic=True, backend=backend)
     for tokens, stance in (7, "default"), (3, "fail_on_recompile"), (19, "fail_on_recompile"):
         inputs = op.make(device, torch.bfloat16, tokens)
         with torch.compiler.set_stance(stance):

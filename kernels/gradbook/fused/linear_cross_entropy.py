@@ -49,8 +49,7 @@ def exp_tiles_kernel(
     ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     slots = tl.cast(n_rows, tl.int64)  # of each tile, in SUMS and SHIFTS
-    if LIVE is not None:
-        n_rows = tl.minimum(n_rows, tl.load(LIVE).to(tl.int32))
+    n_rows = tl.minimum(n_rows, tl.load(LIVE).to(tl.int32))
     pairs = pair_count(n_rows, width, ROWS, TILE)
     for p in tl.range(tl.program_id(0), pairs, tl.num_programs(0), flatten=True):
         m, n = pair_corner(p, n_rows, width, ROWS, TILE)
@@ -92,9 +91,7 @@ def add_tiles_kernel(
     ROWS: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, tiles = these_rows(ROWS), tl.cdiv(width, TILE)
-    inside = row < n_rows
-    if LIVE is not None:
-        inside &= row < tl.load(LIVE)
+    inside = (row < n_rows) & (row < tl.load(LIVE))
     u_target = tl.load(out.u_target + row, inside, 0)
     top, other_sum = u_target, tl.zeros_like(u_target)
     for start in range(0, tiles, BLOCK):  # the online-logsumexp merge, over tiles
@@ -150,6 +147,8 @@ def exp_product(
     live: Tensor | None = None,
 ) -> Statistics:  # fmt: skip
     n_rows, (width, hidden) = len(x), weight.shape
+    if live is None:  # one binary serves both, so a CUDA graph's capture needs none that its warm-up did not
+        live = target.new_full((), n_rows)
     stats, operand_strides = Statistics.empty(x, Wanted()), (x.stride(), weight.stride())
     grid, settings = along_rows(x)
     launch(target_logit_kernel, grid, x)(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from gradbook.hf import adapter
+from gradbook.hf.budget import MemoryPlan
 from gradbook.hf.override import Override
 from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import Tally
@@ -17,7 +18,8 @@ class Finding(NamedTuple):
     """The state of one layer.
 
     Attributes:
-        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`.
+        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`; or, if that was asked for,
+            `"pack"` and `"replay"` for the decoder and `"memory"` for each of its layers.
         name: The layer's name in the model when it was patched.
         fused: Whether it runs a gradbook op. Once the model has run, that is what its latest call did.
         detail: The op, or the reason why not.
@@ -46,10 +48,16 @@ class Patch:
         return self._tally.calls
 
     @property
+    def memory(self) -> MemoryPlan | None:
+        """What the latest training step kept and recomputed, under `activation_bytes` or `offload`."""
+        layers: list[Any] = [outcome for kind, _, outcome in self._layers if kind == "memory"]
+        return layers[0].budget.latest if layers else None
+
+    @property
     def findings(self) -> list[Finding]:
         """Each layer that was considered, as things stand now: an adapter added after patching shows here."""
         modules = self._modules()
-        found = [Finding(kind, name, *_state(outcome, modules)) for kind, name, outcome in self._layers]
+        found = [Finding(kind, name, *_state(kind, outcome, modules)) for kind, name, outcome in self._layers]
         for prefix, model in self._models.items() if self._tally.adapters else ():
             layers = [
                 (name, module) for name, module in model.named_modules() if adapter.is_candidate(module)
@@ -87,9 +95,13 @@ class Patch:
             if not found and kind not in ("experts", "adapter"):
                 lines.append(f"  {kind:<8}{'not fused':<11}{'none found' if on else 'switched off'}")
         if self.calls:
-            kinds = dict.fromkeys([*(kind for kind, *_ in groups), *self.calls])
+            kinds = {*(kind for kind, *_ in groups), *self.calls} - {"pack", "replay", "memory"}
             counts = [f"{kind} {self.calls[kind]:,}" for kind in self._switches if kind in kinds]
             lines.append(f"  {'fused calls':<19}{', '.join(counts)}")
+        if (memory := self.memory) is not None:
+            sizes = {"kept": memory.kept, "budget": memory.budget, "offloaded": memory.offloaded or None}
+            sizes_shown = [f"{name} {size:,}" for name, size in sizes.items() if size is not None]
+            lines.append(f"  {'activation bytes':<19}{', '.join(sizes_shown)}")
         return "\n".join(lines)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -119,12 +131,12 @@ def _refuse_data_parallel() -> None:
     )
 
 
-def _state(outcome: Override | str, modules: dict[Override, nn.Module]) -> tuple[bool, str]:
+def _state(kind: str, outcome: Override | str, modules: dict[Override, nn.Module]) -> tuple[bool, str]:
     if isinstance(outcome, str):
         return False, outcome
     if outcome not in modules:
         return False, "it has left the model, or has been patched again"
-    return outcome.state(modules[outcome])
+    return outcome.finding(kind, modules[outcome])
 
 
 def _abbreviate(names: list[str]) -> str:
