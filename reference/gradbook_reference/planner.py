@@ -43,25 +43,43 @@ class Problem(NamedTuple):
 
     @property
     def tile_bytes(self) -> int:
-        return 2 * max(self.logit_bytes, 4) if self.fast else 0
+        return costs(self).tile_bytes
 
     @property
     def token_bytes(self) -> int:
-        """The scratch memory that precompute needs for each token of a chunk."""
-        return self.row_stride * self.logit_bytes + ceil_div(self.vocab, TILE) * self.tile_bytes
+        return costs(self).token_bytes
 
     @property
     def fp32_dw_bytes(self) -> int:
-        return 4 * self.vocab * self.hidden
+        return costs(self).fp32_dw_bytes
 
     @property
     def narrowest_block_bytes(self) -> int:
-        return self.tokens * NARROWEST * self.logit_bytes
+        return costs(self).narrowest_block_bytes
 
     @property
     def least_chunk(self) -> int:
-        """The smallest chunk that keeps a 16-bit dW within its partial sums."""
-        return 1 if self.partial_sums is None else max(ceil_div(self.tokens, self.partial_sums), 1)
+        return costs(self).least_chunk
+
+
+class Costs(NamedTuple):
+    tile_bytes: int
+    token_bytes: int  # the scratch memory that precompute needs for each token of a chunk
+    fp32_dw_bytes: int
+    narrowest_block_bytes: int
+    least_chunk: int  # the smallest that keeps a 16-bit dW within its partial sums
+
+
+def costs(p: Problem) -> Costs:
+    """The problem's properties, for code that is compiled: torch 2.10 cannot trace those of a NamedTuple."""
+    tile_bytes = 2 * max(p.logit_bytes, 4) if p.fast else 0
+    return Costs(
+        tile_bytes,
+        token_bytes=_round_up(p.vocab, 64) * p.logit_bytes + ceil_div(p.vocab, TILE) * tile_bytes,
+        fp32_dw_bytes=4 * p.vocab * p.hidden,
+        narrowest_block_bytes=p.tokens * NARROWEST * p.logit_bytes,
+        least_chunk=1 if p.partial_sums is None else max(ceil_div(p.tokens, p.partial_sums), 1),
+    )
 
 
 class Plan(NamedTuple):
@@ -87,8 +105,8 @@ def choose(problem: Problem, workspace_bytes: int | None = None, schedule: str =
     """The schedule alone. Without a workspace it ignores the sizes, so compiled code can too."""
     if workspace_bytes is None:
         return "precompute" if schedule == "auto" else schedule
-    one_block = problem.narrowest_block_bytes
-    one_chunk = min(problem.least_chunk * problem.token_bytes, problem.fp32_dw_bytes + problem.token_bytes)
+    _, token_bytes, fp32_dw_bytes, one_block, least_chunk = costs(problem)
+    one_chunk = min(least_chunk * token_bytes, fp32_dw_bytes + token_bytes)
     least = {"auto": min(one_block, one_chunk), "recompute": one_block, "precompute": one_chunk}[schedule]
     if workspace_bytes < least:
         raise ValueError(f"workspace_bytes is {workspace_bytes}, but this call needs at least {least}")
@@ -108,16 +126,17 @@ def statistics_step(problem: Problem, recompute: Plan) -> int:
 
 def _largest_chunk(problem: Problem, workspace_bytes: int | None) -> tuple[int, bool]:
     """The most tokens that a chunk may have, and whether dW then needs its float32 copy."""
+    _, token_bytes, fp32_dw_bytes, _, least_chunk = costs(problem)
     if workspace_bytes is None:
         doubled = problem.vocab * problem.hidden < SMALL or problem.tokens >= LONG
         chunk = CHUNK // 8 if problem.on_cpu else CHUNK * (2 if doubled else 1)
-        if (problem.least_chunk - chunk) * problem.token_bytes > problem.fp32_dw_bytes:
+        if (least_chunk - chunk) * token_bytes > fp32_dw_bytes:
             return chunk, True
-        return max(chunk, problem.least_chunk), False
-    fits = workspace_bytes // problem.token_bytes
-    if fits >= problem.least_chunk:
+        return max(chunk, least_chunk), False
+    fits = workspace_bytes // token_bytes
+    if fits >= least_chunk:
         return fits, False
-    return (workspace_bytes - problem.fp32_dw_bytes) // problem.token_bytes, True
+    return (workspace_bytes - fp32_dw_bytes) // token_bytes, True
 
 
 def _recompute(problem: Problem, workspace_bytes: int | None) -> Plan:

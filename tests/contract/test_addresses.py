@@ -100,6 +100,7 @@ def test_a_kernel_is_launched_on_the_device_of_its_tensors(monkeypatch):
     """With mocks of two GPUs. `test_on_a_gpu.py` does the same where there are real ones."""
     calls, x = MagicMock(), MagicMock(is_cuda=True, device=torch.device("cuda:1"), get_device=lambda: 1)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
+    monkeypatch.setattr("gradbook.runtime.launch.can_relaunch", lambda: True)
     monkeypatch.setattr(torch.cuda, "device", calls.device)
     launch({(1,): calls.kernel}, (1,), x)("argument")
     names = [name for name, *_ in calls.mock_calls]

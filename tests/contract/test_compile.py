@@ -52,6 +52,21 @@ def test_inductor_on_both_backends(device, op):
     check_compiled(op, device, "inductor")
 
 
+@pytest.mark.parametrize("trains", [True, False])
+def test_every_head_takes_a_workspace(trains):
+    def losses(x, weight, ids):
+        room, probs = {"workspace_bytes": 2**20}, torch.ones(ids.shape)
+        return (
+            gb.linear_cross_entropy(x, weight, ids[:, 0], **room)
+            + gb.linear_logprobs(x, weight, ids[:, 0], **room).sum()
+            + gb.linear_soft_cross_entropy(x, weight, ids, probs, **room)
+            + gb.linear_divergence(x, weight, x.detach() * 2, weight.detach(), **room)
+        )
+
+    inputs = torch.randn(4, 8, requires_grad=trains), torch.randn(16, 8), torch.arange(8).view(4, 2)
+    assert_same_bits(torch.compile(losses, fullgraph=True, backend="eager")(*inputs), losses(*inputs))
+
+
 def test_the_only_output_in_use_needs_no_gradient():
     q, k, table = torch.ones(1, 1, 2, 4, requires_grad=True), torch.ones(1, 1, 2, 4), torch.ones(2, 4)
 

@@ -78,7 +78,7 @@ def _add(total: Any, part: Tensor | None) -> Any:
     return part.to(compute_dtype(part.dtype)) if total is None else total.add_(part)
 
 
-@hand_written("gated_mlp")
+@hand_written("tiled_mlp")
 class _Tiled(torch.autograd.Function):
     """Forward leaves its output to be filled, so that a recomputation stops before any matmul."""
 

@@ -123,5 +123,6 @@ def precomputes(op: str, s: HeadSettings, head: Head, options: Options, needs: N
     sizes = problem(s, head, head.hidden.shape[0], needs.dw)
     choice = planner.choose(sizes, s.workspace_bytes, schedule)
     if not any(needs):  # statistics alone cost the same either way, and blocks take less memory
-        return s.workspace_bytes is not None and s.workspace_bytes < sizes.narrowest_block_bytes
+        room = s.workspace_bytes
+        return room is not None and room < planner.costs(sizes).narrowest_block_bytes
     return choice == "precompute"
