@@ -64,7 +64,8 @@ def test_every_head_takes_a_workspace(trains):
         )
 
     inputs = torch.randn(4, 8, requires_grad=trains), torch.randn(16, 8), torch.arange(8).view(4, 2)
-    assert_same_bits(torch.compile(losses, fullgraph=True, backend="eager")(*inputs), losses(*inputs))
+    compiled = torch.compile(losses, fullgraph=True, dynamic=True, backend="eager")
+    assert_same_bits(compiled(*inputs), losses(*inputs))
 
 
 def test_the_only_output_in_use_needs_no_gradient():

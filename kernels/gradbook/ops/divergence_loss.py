@@ -19,6 +19,7 @@ from gradbook.ops.head_loss import Precomputing
 from gradbook.ops.loss_checks import saved_labels
 from gradbook_reference.divergence import Statistics
 from gradbook_reference.linear_cross_entropy import Gradients
+from gradbook_reference.planner import costs
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.statistics import IGNORED
 
@@ -63,15 +64,17 @@ def share_of(s: HeadSettings, head: Head) -> HeadSettings:
     """The settings for the loop. It gets more than half the workspace if that lets it precompute."""
     if s.workspace_bytes is None:
         return s
-    sizes, half = problem(s, head, head.hidden.shape[0], True), s.workspace_bytes // 2
+    sizes, half = costs(problem(s, head, head.hidden.shape[0], True)), s.workspace_bytes // 2
     needed = sizes.least_chunk * sizes.token_bytes
-    spare = s.workspace_bytes - divergence.TILE * divergence.token_bytes(sizes.vocab, head.hidden.dtype)
+    spare = s.workspace_bytes - divergence.TILE * divergence.token_bytes(
+        head.weight.shape[0], head.hidden.dtype
+    )
     return s._replace(workspace_bytes=needed if half < needed <= spare else half)
 
 
 def least_workspace(s: HeadSettings, head: Head) -> int:
     """Room for one token's logits, and for the narrowest block of G."""
-    block = problem(s, head, head.hidden.shape[0], False).narrowest_block_bytes
+    block = costs(problem(s, head, head.hidden.shape[0], False)).narrowest_block_bytes
     return 2 * max(block, divergence.token_bytes(head.weight.shape[0], head.hidden.dtype))
 
 
