@@ -34,15 +34,20 @@ OPTIONS: dict[str, Any] = {"backend": _backend, "dynamic": False}
 
 
 class Compiled:
-    """`torch.compile(function)` as one graph with static shapes. `options` are Inductor's."""
+    """`torch.compile(function)` as one graph, with static shapes unless `dynamic`.
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any] | None = None) -> None:
-        self._function, self._options = function, options
+    `inductor` holds the settings that differ from Inductor's defaults.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], dynamic: bool = False, inductor: dict[str, Any] | None = None
+    ) -> None:
+        self._function, self._options = function, OPTIONS | {"dynamic": dynamic, "options": inductor}
         self._compiled: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any) -> Any:
         if self._compiled is None:
-            self._compiled = torch.compile(self._function, fullgraph=True, options=self._options, **OPTIONS)
+            self._compiled = torch.compile(self._function, fullgraph=True, **self._options)
         return self._compiled(*args)
 
 

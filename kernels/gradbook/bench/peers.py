@@ -72,7 +72,7 @@ class AutoChunkedHead(Compiled):
     """The eager head, compiled with Inductor's auto-chunker."""
 
     def __init__(self) -> None:
-        super().__init__(eager.linear_cross_entropy, {"auto_chunker.enable": True})
+        super().__init__(eager.linear_cross_entropy, inductor={"auto_chunker.enable": True})
 
     def __call__(self, *args: Any) -> Any:
         if not hasattr(load("torch._inductor.config"), "auto_chunker"):
