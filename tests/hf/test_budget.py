@@ -45,7 +45,8 @@ def saved_bytes(model, ids=INPUTS["input_ids"]):
         lambda x: seen.add(x.untyped_storage()) or x.detach(), lambda x: x
     ):
         model.get_decoder()(input_ids=ids)
-    return sum(storage.nbytes() for storage in seen - weights)
+    rng = torch.get_rng_state().nbytes  # torch 2.10 saves this state too, in a compiled checkpoint
+    return sum(storage.nbytes() for storage in seen - weights if storage.nbytes() != rng)
 
 
 def held_bytes(model, ids=INPUTS["input_ids"]):

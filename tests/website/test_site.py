@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import gradbook as gb
-from site_tools import ROOT, built_site, need_modules, page_paths, run
+from site_tools import ROOT, built_site, need_modules, need_program, page_paths, run
 
 need_modules("bs4")
 from bs4 import BeautifulSoup  # noqa: E402
@@ -117,5 +117,5 @@ def test_the_search_index_holds_words_and_no_markup(site):
 def test_no_third_party_file_is_committed():
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
-    tracked = run("git", "ls-files", cwd=ROOT).splitlines()
+    tracked = run(need_program("git"), "ls-files", cwd=ROOT).splitlines()
     assert not [path for path in tracked if re.search(r"node_modules|\.min\.|\.(woff2?|ttf|otf)$", path)]

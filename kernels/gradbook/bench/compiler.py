@@ -42,7 +42,8 @@ class Compiled:
     def __init__(
         self, function: Callable[..., Any], dynamic: bool = False, inductor: dict[str, Any] | None = None
     ) -> None:
-        self._function, self._options = function, OPTIONS | {"dynamic": dynamic, "options": inductor}
+        self._function = function
+        self._options: dict[str, Any] = OPTIONS | {"dynamic": dynamic, "options": inductor}
         self._compiled: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any) -> Any:
