@@ -38,6 +38,7 @@ _STEPS = [
 _COLUMNS = {
     "rows": _COPIES,
     "layers": _COPIES,
+    "ladder": _COPIES,
     "adapters": _STEPS,
     "host": _STEPS,
     "sft": [_column("ms", "ms", "#.4g"), _column("tokens/s", "tokens_per_s", ",.0f"), _ERROR],

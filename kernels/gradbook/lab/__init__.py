@@ -4,7 +4,7 @@ In a notebook, each call shows its result where it is made. Matplotlib and Trito
 calls that use them, and IPython never.
 """
 
-from gradbook.lab.benchmarks import benchmark_table, plot_copy_rate, plot_head, plot_training
+from gradbook.lab.benchmarks import benchmark_table, plot_copy_rate, plot_head, plot_times, plot_training
 from gradbook.lab.checks import (
     expect_backward,
     expect_bytes,
@@ -12,9 +12,12 @@ from gradbook.lab.checks import (
     gradcheck,
     rounding_errors,
 )
+from gradbook.lab.compiled import compile_kernels
+from gradbook.lab.contract import Contract, check_op
 from gradbook.lab.drawing import diagram
 from gradbook.lab.exercises import Exercise, breaks, estimate
 from gradbook.lab.figures import INK, figure
+from gradbook.lab.gpu import run_kernel
 from gradbook.lab.memory import MemoryMeter, measure, shapes_only
 from gradbook.lab.naming import GiB, KiB, MiB, format_bytes
 from gradbook.lab.output import BLUE, GRAY, GREEN, ORANGE, PALETTE, PURPLE, RED, have_triton
@@ -22,8 +25,10 @@ from gradbook.lab.plots import plot_bars, plot_memory, plot_programs, plot_saved
 from gradbook.lab.roofline import H100, plot_roofline
 from gradbook.lab.source import panes
 from gradbook.lab.tables import Noisy, table
+from gradbook.lab.timeline import plot_timeline, recorded_timeline
 from gradbook.measure.accuracy import relative_error
-from gradbook.measure.traffic import run_kernel, trace
+from gradbook.measure.profiles import profile
+from gradbook.measure.traffic import trace
 
 __all__ = [
     "BLUE",
@@ -35,6 +40,7 @@ __all__ = [
     "PALETTE",
     "PURPLE",
     "RED",
+    "Contract",
     "Exercise",
     "GiB",
     "KiB",
@@ -43,6 +49,8 @@ __all__ = [
     "Noisy",
     "benchmark_table",
     "breaks",
+    "check_op",
+    "compile_kernels",
     "diagram",
     "estimate",
     "expect_backward",
@@ -61,8 +69,12 @@ __all__ = [
     "plot_programs",
     "plot_roofline",
     "plot_saved",
+    "plot_timeline",
+    "plot_times",
     "plot_traffic",
     "plot_training",
+    "profile",
+    "recorded_timeline",
     "relative_error",
     "rounding_errors",
     "run_kernel",
