@@ -32,7 +32,8 @@ def test_opcheck(kernel_device, op):
 
 
 def check_compiled(op, device, backend):
-    compiled = torch.compile(lambda *inputs: op(*inputs), fullgraph=True, dynamic=True, backend=backend)
+    call = type(op).__call__  # torch 2.10 cannot trace the call of a NamedTuple
+    compiled = torch.compile(lambda *inputs: call(op, *inputs), fullgraph=True, dynamic=True, backend=backend)
     for tokens, stance in (7, "default"), (3, "fail_on_recompile"), (19, "fail_on_recompile"):
         inputs = op.make(device, torch.bfloat16, tokens)
         with torch.compiler.set_stance(stance):
@@ -49,6 +50,22 @@ def test_one_graph_serves_every_length_with_the_same_bits(kernel_device, op):
 @every_op
 def test_inductor_on_both_backends(device, op):
     check_compiled(op, device, "inductor")
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_every_head_takes_a_workspace(trains):
+    def losses(x, weight, ids):
+        room, probs = {"workspace_bytes": 2**20}, torch.ones(ids.shape)
+        return (
+            gb.linear_cross_entropy(x, weight, ids[:, 0], **room)
+            + gb.linear_logprobs(x, weight, ids[:, 0], **room).sum()
+            + gb.linear_soft_cross_entropy(x, weight, ids, probs, **room)
+            + gb.linear_divergence(x, weight, x.detach() * 2, weight.detach(), **room)
+        )
+
+    inputs = torch.randn(4, 8, requires_grad=trains), torch.randn(16, 8), torch.arange(8).view(4, 2)
+    compiled = torch.compile(losses, fullgraph=True, dynamic=True, backend="eager")
+    assert_same_bits(compiled(*inputs), losses(*inputs))
 
 
 def test_the_only_output_in_use_needs_no_gradient():

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradbook.ops.adapted import Projection, _Call, prepare
 from gradbook.ops.autocast import no_autocast
 from gradbook.ops.binding import _as_stored, _FirstDerivative
+from gradbook.ops.transforms import hand_written
 from gradbook_reference.lora import Unit
 from gradbook_reference.pieces import as_rows, spans
 from gradbook_reference.precision import compute_dtype
@@ -77,6 +78,7 @@ def _add(total: Any, part: Tensor | None) -> Any:
     return part.to(compute_dtype(part.dtype)) if total is None else total.add_(part)
 
 
+@hand_written("tiled_mlp")
 class _Tiled(torch.autograd.Function):
     """Forward leaves its output to be filled, so that a recomputation stops before any matmul."""
 

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from gradbook.ops.autocast import is_autocasting, no_autocast, product_operands
 from gradbook.ops.rebuilt import Source, rebuild, source_of
+from gradbook.ops.transforms import hand_written
 from gradbook_reference import projections as reference
 
 
+@hand_written("projections")
 class _Projections(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Source, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
