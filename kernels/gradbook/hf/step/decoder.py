@@ -74,7 +74,7 @@ class FusedDecoder(Override):
             log.note(pack=reason, replay=reason)
             return stock(module, *args, **kwargs)
         packing = self._read(module, given, log)
-        if packing is not None and (packing.index is not None or self._has_graphs(packing.positions)):
+        if packing is not None and (packing.source is not None or self._has_graphs(packing.positions)):
             output = self._packed(module, stock, packing, given)
         elif self._may_replay(module, given):
             output = self._as_it_is(module, stock, given)
@@ -86,7 +86,7 @@ class FusedDecoder(Override):
         return self.replay is not None and graphs.has_graphs(x.device)
 
     def _read(self, module: Any, given: Keywords, log: Log) -> Packing | None:
-        x, mask, positions = _batch(given), given.get("attention_mask"), given.get("position_ids")
+        x, mask, positions = obstacles.batch_of(given), given.get("attention_mask"), given.get("position_ids")
         try:
             if (reason := self._obstacle_to_packing(module)) is not None:
                 raise Unpackable(reason)
@@ -142,7 +142,7 @@ class FusedDecoder(Override):
         reason = (
             "the call has output_hidden_states"
             if given["output_hidden_states"]
-            else self._obstacle_to_replay(_batch(given))
+            else self._obstacle_to_replay(obstacles.batch_of(given))
         )
         if reason is not None:
             self.log.note(replay=reason)
@@ -197,10 +197,6 @@ class FusedDecoder(Override):
         reason = self._obstacle_to_packing(module) if kind == "pack" else self._obstacle_to_replay(weight)
         reason = self._snapshot.compiled or reason
         return reason is None, reason or "in training steps"
-
-
-def _batch(given: Keywords) -> Tensor:
-    return given["input_ids"] if "input_ids" in given else given["inputs_embeds"]
 
 
 def _embeddings(decoder: Any, given: Keywords) -> Tensor:

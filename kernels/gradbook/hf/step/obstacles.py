@@ -30,6 +30,11 @@ _ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_at
 _HARMLESS_HOOK = "output_capturing_hook"  # transformers' own, which is idle unless outputs are asked for
 
 
+def batch_of(given: Keywords) -> Tensor:
+    """The call's ids, or its embeddings."""
+    return given["input_ids"] if "input_ids" in given else given["inputs_embeds"]
+
+
 def of_call(decoder: Any, given: Keywords) -> str | None:
     """For both. `given` has all the call's arguments that are not None, by name."""
     known = (*INPUTS, *_FOR_THE_LOSS, *(_FROM_A_COLLATOR if "position_ids" in given else ()))
@@ -42,7 +47,7 @@ def of_call(decoder: Any, given: Keywords) -> str | None:
             return f"the call has {name}"
     if ("input_ids" in given) == ("inputs_embeds" in given):
         return "the call needs one of input_ids and inputs_embeds"
-    x = given.get("input_ids", given.get("inputs_embeds"))
+    x = batch_of(given)
     for name in INPUTS:
         value, dims = given.get(name), 3 if name == "inputs_embeds" else 2
         if value is None:

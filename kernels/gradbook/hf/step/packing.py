@@ -48,21 +48,21 @@ class Packing(NamedTuple):
 
     shape: torch.Size  # of the batch: [rows, length]
     real: int  # how many tokens are not padding
-    index: Tensor | None  # where each packed token was in the flattened batch; None if nothing moves
+    source: Tensor | None  # where each packed token was in the flattened batch; None if nothing moves
     positions: Tensor  # [1, tokens]
     rows: Rows
 
     def pack(self, x: Tensor) -> Tensor:
         """From [rows, length, width] to [1, tokens, width]."""
         x = x.flatten(0, 1)
-        return (x if self.index is None else x.index_select(0, self.index))[None]
+        return (x if self.source is None else x.index_select(0, self.source))[None]
 
     def unpack(self, x: Tensor) -> Tensor:
         """Back again, with zeros for padding."""
         if self.real == self.shape.numel():
             return x[0, : self.real].unflatten(0, self.shape)
-        assert self.index is not None
-        return _Unpack.apply(x[0], self.index[: self.real], self.shape)
+        assert self.source is not None
+        return _Unpack.apply(x[0], self.source[: self.real], self.shape)
 
 
 def whole_rows(shape: torch.Size, positions: Tensor, bucketed: bool) -> Packing:

@@ -14,6 +14,7 @@ from gradbook.runtime import graphs
 
 MOST_GRAPHS = 64
 _PAID_OFF = 8  # replays for each capture
+_RARE = 32  # steps for each of that size
 _NO_ROOM = "graphs of this size would take too much of the free memory"
 
 
@@ -67,6 +68,7 @@ class Replay:
             calls: The patch's counts, to which a replay adds the calls that it stands for.
         """
         key = settings, *((x.shape, x.dtype, x.device, x.requires_grad) for x in inputs)
+        self._seen[key] += 1
         if key not in self._graphs:
             tokens = inputs[0].shape[:2].numel()
             try:
@@ -96,10 +98,11 @@ class Replay:
             raise Eager(f"{MOST_GRAPHS} other shapes have graphs already")
         if self._shared is None:
             self._shared = Shared(graphs.pool_for(device), modules, calls)
-        self._seen[key] += 1
         if self._seen[key] <= self._patience:
             change, self._change = self._change, None
             raise Eager(change or "its shape was new")
+        if tokens > self._largest > 0 and _RARE * self._seen[key] < self._seen.total():
+            raise Eager("its size was too rare to grow the pool for")
 
     def _make_room(self, tokens: int) -> None:
         """An eager step cannot use the pool's memory."""
@@ -107,6 +110,8 @@ class Replay:
             pool = self._shared.pool
             if 2 * pool.nbytes * tokens / self._largest > pool.free_bytes():
                 self._release()
+            elif tokens <= MOST_TOKENS:  # or its blocks add to those that the last eager step left cached
+                torch.cuda.empty_cache()
 
     def _capture(self, key: Hashable, tokens: int, function: Function, inputs: Sequence[Tensor]) -> None:
         assert self._shared is not None
