@@ -5,6 +5,7 @@ import gc
 import pickle
 import re
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gradbook as gb
 import gradbook.hf
 from gradbook.hf import FusionLostWarning
+from gradbook.hf.budget import Budget, Pass
 from gradbook.measure.memory import MemoryMeter, measure
 from gradbook_reference import budget, tiled_mlp
 from tiny_adapters import Watch, adapt, quantise
@@ -325,6 +327,26 @@ def test_auto_and_offload_on_a_cpu(checkpointing):
     gb.hf.patch(model, activation_bytes="auto")
     assert_same(step(model, INPUTS), expected)
     assert re.search("keeps everything.*no limit", str(patch))
+
+
+def test_auto_counts_a_shape_again_only_when_room_is_short(monkeypatch):
+    def counted_step(room, inputs=INPUTS):
+        monkeypatch.setattr(Budget, "room", lambda self, x: (room, 0))
+        with mock.patch.object(Pass, "count", autospec=True, side_effect=Pass.count) as count:
+            return step(model, inputs), count.called
+
+    model = deep()
+    expected, (_, most), patch = (
+        step(model, INPUTS),
+        limits(model),
+        gb.hf.patch(model, activation_bytes="auto"),
+    )
+    for room, counts in (AMPLE, True), (AMPLE, False), (most, True), (AMPLE, False):
+        got, counted = counted_step(room)
+        assert_same(got, expected)
+        assert counted == counts and (patch.memory.kept == most) == (room == AMPLE)
+        assert patch.memory.kept <= patch.memory.budget
+    assert counted_step(AMPLE, batch(2, 20, DEVICE))[1]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gradbook.hf import free_memory
 from gradbook.hf.held import Held, Offloaded
 from gradbook.hf.recompute import Recording
+from gradbook.ops.autocast import product_dtype
 from gradbook_reference.budget import KEEP, LAYER, LEVELS, MLP, Cost, ends_bytes, plan
 
 
@@ -37,6 +38,7 @@ class Budget:
     Attributes:
         uncounted: How many modules outside the layers save hidden states, such as an unfused final norm.
             Each is allowed three float32 copies.
+        whole: Under "auto", the plan and the workspace of each form of batch that has kept everything.
     """
 
     def __init__(self, model: nn.Module, layers: int, limit: Any, offload: bool, uncounted: int) -> None:
@@ -45,9 +47,10 @@ class Budget:
         self.latest: MemoryPlan | None = None
         self.on_gpu = True
         self._rooms: dict[Any, tuple[int, int]] = {}
+        self.whole: dict[Any, tuple[MemoryPlan, int]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"model": self.model(), "_rooms": {}}
+        return vars(self) | {"model": self.model(), "_rooms": {}, "whole": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, model=weakref.ref(state["model"] or nn.Module()))
@@ -68,9 +71,13 @@ class Pass:
 
     Tensors are dropped only while the layers so far exceed the budget. Which to drop is planned for the
     whole decoder, with the layers to come taken to be like the latest.
+
+    Attributes:
+        ample: The plan of an earlier batch of this form, if "auto" has room for twice what it kept. The
+            layers then run unrecorded, which spares the host about a tenth of its time.
     """
 
-    def __init__(self, budget: Budget, x: Tensor) -> None:
+    def __init__(self, budget: Budget, x: Tensor, others: list[Tensor]) -> None:
         self.budget, self.index, self.shape = budget, -1, tuple(x.shape[:-1])
         (self._room, self._workspace), self._offloaded = budget.room(x), 0
         self._fixed = ends_bytes(x.shape[:-1].numel(), x.nbytes) + budget.uncounted * 12 * x.numel()
@@ -81,6 +88,12 @@ class Pass:
         self._latest: Cost | None = None
         self._last_offloaded: Any = lambda: None
         budget.on_gpu = x.is_cuda
+        self._form = x.dtype, product_dtype(x), x.shape, *(y.shape for y in others)
+        self.ample, workspace = budget.whole.get(self._form, (None, 0))
+        if self.ample is not None and 2 * self.ample.kept <= self._room - workspace:
+            self._workspace = workspace
+        else:
+            self.ample = None
 
     @property
     def _spare(self) -> float:
@@ -161,4 +174,9 @@ class Pass:
                 recording.settle()
         names = tuple(("nothing", "mlp", "layer")[level] for level in self._levels)
         bound = None if limit == math.inf else max(int(limit), 0)
-        self.budget.latest = MemoryPlan(names, self._fixed + self._total(KEEP), bound, least, self._offloaded)
+        latest = self.ample or MemoryPlan(
+            names, self._fixed + self._total(KEEP), bound, least, self._offloaded
+        )
+        self.budget.latest = latest._replace(budget=bound)
+        if self.budget.limit == "auto" and not self.budget.offload and not any(self._levels):
+            self.budget.whole[self._form] = latest, self._workspace

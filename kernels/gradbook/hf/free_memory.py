@@ -31,6 +31,15 @@ def free_bytes(device: torch.device) -> int:
     return min(free + reserved, cap) - allocated
 
 
+def _trained(model: nn.Module) -> list[Tensor]:
+    """`parameters()` builds every name, which takes milliseconds of each step."""
+    modules: list[Any] = [model]
+    for module in modules:
+        modules += filter(lambda child: child is not None, module._modules.values())
+    found = {id(p): p for module in modules for p in module._parameters.values() if p is not None}
+    return [p for p in found.values() if p.requires_grad]
+
+
 def unborn_bytes(model: nn.Module) -> int:
     """The gradients that do not exist yet, and Adam's two moments for each weight not yet stepped."""
     stepped = {
@@ -38,8 +47,7 @@ def unborn_bytes(model: nn.Module) -> int:
     }
     return sum(
         getattr(p, "_local_tensor", p).nbytes * ((p.grad is None) + 2 * (id(p) not in stepped))
-        for p in model.parameters()
-        if p.requires_grad
+        for p in _trained(model)
     )
 
 

@@ -76,11 +76,14 @@ class BudgetedLayer(Override):
         if forward is None or not forward.goes_on(self.budget, self.index):
             if self._may_recompute(module) and caches.is_filled(args, kwargs):
                 return self.decline(_CACHED, module, stock, args, kwargs)
-            forward = Pass(self.budget, x)
+            forward = Pass(self.budget, x, _tensors(args, kwargs))
         self.lost, forward.index = None, self.index
         if self._may_recompute(module):
             args, kwargs = caches.without(args, kwargs, forward)
-        output = self._record(forward, module, stock, x, args, kwargs)
+        if forward.ample:
+            output = stock(module, *args, **kwargs)
+        else:
+            output = self._record(forward, module, stock, x, args, kwargs)
         if self.index == self.budget.layers - 1:
             forward.finish()
         else:
@@ -93,7 +96,7 @@ class BudgetedLayer(Override):
         """Run the layer, and add what it saved to the pass."""
         # The recording must not refer to x, which it may offload.
         others = args[1:], {name: y for name, y in kwargs.items() if args or name != "hidden_states"}
-        forward.share([y for y in tree_leaves(others) if isinstance(y, Tensor)])
+        forward.share(_tensors(*others))
 
         checkpointed = self.budget.limit is None and self._may_recompute(module)
         tokens, size = x.shape[:-1].numel(), product_dtype(x).itemsize
@@ -156,6 +159,10 @@ class BudgetedLayer(Override):
                 "inputs are offloaded" if budget.on_gpu else "offload does nothing without a CUDA GPU"
             )
         return "; ".join(notes)
+
+
+def _tensors(args: Arguments, kwargs: Keywords) -> list[Tensor]:
+    return [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
 
 
 def _refusal(x: Any) -> str | None:
