@@ -89,11 +89,9 @@ class Pass:
         self._last_offloaded: Any = lambda: None
         budget.on_gpu = x.is_cuda
         self._form = x.dtype, product_dtype(x), x.shape, *(y.shape for y in others)
-        self.ample, workspace = budget.whole.get(self._form, (None, 0))
-        if self.ample is not None and 2 * self.ample.kept <= self._room - workspace:
-            self._workspace = workspace
-        else:
-            self.ample = None
+        self.ample: MemoryPlan | None = None
+        if (known := budget.whole.get(self._form)) and 2 * known[0].kept <= self._room - known[1]:
+            self.ample, self._workspace = known
 
     @property
     def _spare(self) -> float:
