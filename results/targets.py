@@ -187,6 +187,8 @@ def _adapters(judge: _Judge) -> Iterator[Verdict]:
                 yield from judge(f"{case}{how}: memory / compile's", shapes, memory, "≤ 1")
         with_dropout = judge.over("lora-dropout", ours, peer_case="lora", ours=ours)
         yield from judge(f"lora, dropout 0.05{how}: time / without", small, with_dropout, "≤ 1.08")
+    auto = judge.speed_over_peers("lora-8b-auto", _REPLAY, "lora-8b")
+    yield from judge('lora-8b, "auto" and replayed: speed / best checkpointed peer\'s', large, auto, "≥ 1.45")
     error = judge.over("lora-gradients", "eager", "error")
     yield from judge("bf16 gradients: error / PEFT's", ["1x1024"], error, "≤ 1.1")
 

@@ -45,5 +45,5 @@ def pair(model="llama", **options):
 
 
 def finding(patch, kind):
-    (found,) = [f for f in patch.findings if f.kind == kind]
+    (found,) = [f for f in patch.step_findings if f.kind == kind]
     return found

@@ -21,6 +21,7 @@ HF, PARALLEL = "kernels/gradbook/hf/", "kernels/gradbook/parallel/"
 DIVERGENCE = "ops/losses/test_divergence.py::test_"
 LORA, ADAPTERS = "ops/test_lora_linear.py::test_", "hf/test_adapters.py::test_"
 STYLES, BUDGET = "parallel/test_styles.py::test_", "hf/test_budget.py::test_"
+STEP, PACKING, REPLAY = HF + "step/", "hf/step/test_packing.py::test_", "hf/step/test_replay.py::test_"
 
 # fmt: off
 BUGS = [
@@ -183,9 +184,24 @@ BUGS = [
     Bug("hf: a replaced helper goes unnoticed", HF + "code.py",
         "self._globals.append((scope, name, value))", "pass",
         "hf/test_report.py::test_a_replaced_helper_is_never_bypassed"),
-    Bug("hf: a prepared model's copy runs the original", HF + "head.py",
+    Bug("hf: a prepared model's copy runs the original", HF + "root.py",
         "forward.__func__ if is_method else", "forward.__func__ if False else",
         "hf/test_sharing.py::test_a_copy_of_a_prepared_model_is_independent"),
+    Bug("pack: the last of the left padding is not scored", STEP + "batch.py",
+        "return counts | F.pad(counts[:, 1:], (0, 1))", "return counts",
+        PACKING + "a_batch_that_packing_would_change_runs_padded"),
+    Bug("pack: a window is a token too long", STEP + "attention.py",
+        "triu(1 - window)", "triu(-window)", PACKING + "padding_is_dropped_and_nothing_else_changes"),
+    Bug("replay: a second forward's activations are used", STEP + "captured.py",
+        "if shared.holder is not ctx.step:", "if False:",
+        REPLAY + "dropout_and_two_forwards_before_two_backwards"),
+    Bug("replay: a checkpoint draws new masks", STEP + "captured.py",
+        "generator.set_state(random_state)  # a", "pass  # a",
+        REPLAY + "dropout_and_two_forwards_before_two_backwards"),
+    Bug("replay: the output is not copied", STEP + "captured.py",
+        "captured.output.clone()", "captured.output.detach()", REPLAY + "results_outlive_the_next_replay"),
+    Bug("replay: new storage goes unnoticed", STEP + "snapshot.py",
+        "return x.data_ptr(), x.dtype", "return x.dtype", REPLAY + "a_change_to_the_model_is_never_stale"),
     Bug("hf: the head is swapped in shared state", HF + "head.py",
         "if opaque or torch.compiler.is_compiling():", "if True:",
         "hf/test_sharing.py::test_a_hook_may_call_the_head_for_an_early_exit_loss"),

@@ -1,6 +1,5 @@
 """The suite `adapters`: a whole AdamW step of LoRA and of QLoRA, and the accuracy of their gradients."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from gradbook.bench import train
 from gradbook.bench.job import Settings
 from gradbook.bench.recipes import LARGE, SMALL, Recipe, build
-from gradbook.bench.tuning import OURS, Tuning
+from gradbook.bench.tuning import OURS, Tuning, with_their_stock
 from gradbook.measure.results import Row
 
 METHOD = (
@@ -17,6 +16,7 @@ METHOD = (
     "autocast; qlora has bitsandbytes' NF4 with double quantisation. Each candidate starts from the same "
     "weights, and times consecutive steps after two to warm up. Its first loss and gradient are checked "
     "against stock PEFT's, which is `eager`. `compile` is torch.compile on each layer and on the loss. "
+    'lora-8b-auto has activation_bytes="auto" in place of checkpointing. '
     "gradbook_replay has pack and replay, and its peak includes its graphs' pool. "
     "gpu_ms is the sum of a step's kernels. lora-frozen has no adapters, lora-dropout has dropout 0.05, and "
     "lora-gradients is the mean relative error of the adapters' gradients against a float32 model's."
@@ -27,7 +27,9 @@ COMPARED = {
     "qlora-8b": Recipe(LARGE, 2, checkpointing=True, four_bit=True),
 }
 OURS_ALONE = {"lora-frozen": Recipe(SMALL, 4, rank=0), "lora-dropout": Recipe(SMALL, 4, dropout=0.05)}
+BUDGETED = "lora-8b-auto"
 GRADIENTS = "lora-gradients"
+_STOCK = {name: name for name in COMPARED} | {BUDGETED: "lora-8b"}
 CANDIDATES: tuple[str, ...] = ("eager", "liger", "compile", "unsloth", "gradbook", "gradbook_replay")
 
 
@@ -45,20 +47,24 @@ class Gradients(Tuning):
         return replace(row, metrics={"error": torch.stack(errors).mean().item()})
 
 
-def adapters(settings: Settings) -> Iterator[Tuning]:
+def adapters(settings: Settings) -> list[Tuning]:
     """Stock PEFT runs whenever another candidate does, because it is what they are checked against."""
-    plan = [(name, recipe, CANDIDATES) for name, recipe in COMPARED.items()]
-    plan[1:1] = [(name, recipe, OURS) for name, recipe in OURS_ALONE.items()]  # beside `lora` in time
-    for name, recipe, candidates in [*plan, (GRADIENTS, Recipe(SMALL, 1, 1024), ("eager", "gradbook"))]:
-        kind, recipe = (
-            Gradients if name == GRADIENTS else Tuning,
-            recipe.shrunk() if settings.tiny else recipe,
-        )
-        jobs = [kind("adapters", name, recipe, candidate, settings) for candidate in candidates]
-        if wanted := [job for job in jobs if settings.wants(name, job.shape, job.candidate)]:
-            yield from (job for job in jobs if job.candidate == "eager" or job in wanted)
+    plan = [
+        ("lora", COMPARED["lora"], CANDIDATES),
+        *((name, recipe, OURS) for name, recipe in OURS_ALONE.items()),  # beside `lora` in time
+        ("lora-8b", COMPARED["lora-8b"], CANDIDATES),
+        (BUDGETED, COMPARED["lora-8b"]._replace(activation_bytes="auto"), OURS[1:]),
+        ("qlora-8b", COMPARED["qlora-8b"], CANDIDATES),
+        (GRADIENTS, Recipe(SMALL, 1, 1024), ("eager", "gradbook")),
+    ]
+    jobs = [
+        (Gradients if name == GRADIENTS else Tuning)("adapters", name, recipe, candidate, settings)
+        for name, recipe, candidates in plan
+        for candidate in candidates
+    ]
+    return with_their_stock(jobs, _STOCK | {GRADIENTS: GRADIENTS})
 
 
 def checked(rows: list[Row]) -> list[Row]:
     """`train.checked`, for the recipes that stock PEFT runs too."""
-    return train.checked_against(rows, {name: name for name in COMPARED})
+    return train.checked_against(rows, _STOCK)

@@ -1,7 +1,6 @@
 """The suite `host`: small and padded steps, with and without `pack` and `replay`."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from gradbook.bench import train
 from gradbook.bench.job import Settings
 from gradbook.bench.recipes import SMALL, Recipe
-from gradbook.bench.tuning import GIB, OURS, Loop, Tuning
+from gradbook.bench.tuning import GIB, OURS, Loop, Tuning, with_their_stock
 from gradbook.hf.subclass import override_of
 from gradbook.measure.results import Row
 from gradbook.measure.timing import synchronize
@@ -29,7 +28,7 @@ CHAT = Recipe(SMALL, 8, checkpointing=True, lengths="padded")
 _PEERS = ("eager", "liger", "compile")
 CASES = {
     "chat": (CHAT, (*_PEERS, "unsloth", *OURS)),
-    "chat-flat": (CHAT._replace(lengths="flat"), (*_PEERS, "unsloth", "gradbook_replay")),
+    "chat-flat": (CHAT._replace(lengths="flat"), (*_PEERS[1:], "unsloth", "gradbook_replay")),
     "chat-300": (CHAT, ("gradbook_replay",)),
     "small": (
         Recipe(train.MODELS["qwen3-0.6b"] | {"tie_word_embeddings": True}, 1, 1024, rank=0, full=True),
@@ -63,18 +62,13 @@ class ColdStart(Tuning):
         return replace(row, ms=seconds / len(batches) * 1e3, rounds=len(batches), metrics=metrics)
 
 
-def host(settings: Settings) -> Iterator[Tuning]:
-    """The stock model runs whenever a case that is checked against it does."""
+def host(settings: Settings) -> list[Tuning]:
     jobs = [
-        (ColdStart if name == "chat-300" else Tuning)(
-            "host", name, recipe.shrunk() if settings.tiny else recipe, candidate, settings
-        )
+        (ColdStart if name == "chat-300" else Tuning)("host", name, recipe, candidate, settings)
         for name, (recipe, candidates) in CASES.items()
         for candidate in candidates
     ]
-    wanted = [job for job in jobs if settings.wants(job.name, job.shape, job.candidate)]
-    stock = {(_STOCK[job.name], "eager") for job in wanted}
-    yield from (job for job in jobs if job in wanted or job.names[0] in stock)
+    return with_their_stock(jobs, _STOCK)
 
 
 def checked(rows: list[Row]) -> list[Row]:

@@ -1,6 +1,5 @@
 """The suite `memory`: a whole step's time against its peak memory, with budgets and with offloading."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import torch
 from gradbook.bench import peers, train
 from gradbook.bench.job import Settings, release_memory
 from gradbook.bench.recipes import LARGE, SMALL, Recipe
-from gradbook.bench.tuning import GIB, Loop, Tuning
+from gradbook.bench.tuning import GIB, Loop, Tuning, with_their_stock
 from gradbook.measure.results import Row
 
 METHOD = (
@@ -66,6 +65,7 @@ CASES = {
         steps=1,
     ),
 }
+_STOCK = {name: case.stock for name, case in CASES.items()}
 
 
 @dataclass
@@ -125,18 +125,15 @@ class Budgeted(Tuning):
         return replace(row, metrics=row.metrics | shares)
 
 
-def memory(settings: Settings) -> Iterator[Budgeted]:
-    """The stock model runs whenever a case that is checked against it does."""
+def memory(settings: Settings) -> list[Tuning]:
     jobs = [
-        Budgeted("memory", name, case.recipe.shrunk() if settings.tiny else case.recipe, candidate, settings)
+        Budgeted("memory", name, case.recipe, candidate, settings)
         for name, case in CASES.items()
         for candidate in case.candidates
     ]
-    wanted = [job for job in jobs if settings.wants(job.name, job.shape, job.candidate)]
-    stock = {(job.case.stock, "eager") for job in wanted}
-    yield from (job for job in jobs if job in wanted or job.names[0] in stock)
+    return with_their_stock(jobs, _STOCK)
 
 
 def checked(rows: list[Row]) -> list[Row]:
     """`train.checked`, with each row beside the stock model of its case."""
-    return train.checked_against(rows, {name: case.stock for name, case in CASES.items()})
+    return train.checked_against(rows, _STOCK)

@@ -27,6 +27,7 @@ class Recipe(NamedTuple):
     Attributes:
         full: Train every weight in bf16 instead, without autocast.
         lengths: "equal"; or conversations of many lengths, "padded", or "flat" in one row.
+        activation_bytes: For gradbook's patch.
     """
 
     options: dict[str, Any]
@@ -38,6 +39,7 @@ class Recipe(NamedTuple):
     dropout: float = 0.0
     full: bool = False
     lengths: str = "equal"
+    activation_bytes: int | str | None = None
 
     def shrunk(self) -> "Recipe":
         return self._replace(options=self.options | _TINY_MODEL, batch=2, length=16)

@@ -2,13 +2,12 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gradbook.bench import peers, recipes
 from gradbook.bench.host import CHAT
 from gradbook.bench.job import Settings
-from gradbook.bench.tuning import Tuning
+from gradbook.bench.tuning import Tuning, with_their_stock
 from gradbook.measure.results import Row
 from gradbook.measure.timing import synchronize
 
@@ -47,12 +46,11 @@ class UnderTrainer(Tuning):
         return replace(row, ms=seconds / steps * 1e3, rounds=steps, metrics=metrics)
 
 
-def sft(settings: Settings) -> Iterator[Tuning]:
-    """The stock trainer runs whenever ours does."""
-    recipe = CHAT.shrunk() if settings.tiny else CHAT
-    jobs = [UnderTrainer("sft", "chat", recipe, name, settings) for name in ("eager", "gradbook_replay")]
-    if wanted := [job for job in jobs if settings.wants(job.name, job.shape, job.candidate)]:
-        yield from (job for job in jobs if job.candidate == "eager" or job in wanted)
+def sft(settings: Settings) -> list[Tuning]:
+    jobs = [
+        UnderTrainer("sft", "chat", CHAT, candidate, settings) for candidate in ("eager", "gradbook_replay")
+    ]
+    return with_their_stock(jobs, {"chat": "chat"})
 
 
 def checked(rows: list[Row]) -> list[Row]:

@@ -207,7 +207,7 @@ class Training:
 def _require_fused(findings: list[Any]) -> None:
     """A partly patched model gives correct results, but its time is not gradbook's."""
     for finding in findings:
-        if not finding.fused and finding.kind != "replay":  # that is checked in the steps that are timed
+        if not finding.fused:
             raise RuntimeError(f"the patch did not fuse {finding.name}: {finding.detail}")
     if missing := {"norm", "rope", "mlp", "head"} - {finding.kind for finding in findings}:
         raise RuntimeError(f"the patch found no {' or '.join(sorted(missing))}")

@@ -1,6 +1,7 @@
 """A job that times whole AdamW steps of one recipe, for one candidate."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -46,12 +47,14 @@ class Loop:
         probed = [p.grad for p in (layer.input_layernorm.weight, *layer.parameters()) if p.requires_grad]
         values = probed[0].flatten()[: len(train._PROBES)].tolist() if probed else []
         if self.patch is not None:
-            train._require_fused(self.patch.findings)
+            train._require_fused(
+                [*self.patch.findings, *(f for f in self.patch.step_findings if f.kind == "pack")]
+            )
         return {"loss": loss.item(), **dict(zip(train._PROBES, values, strict=False))}
 
     def is_replaying(self) -> bool:
         """Whether the latest step ran from graphs."""
-        return self.patch is not None and any(f.fused for f in self.patch.findings if f.kind == "replay")
+        return self.patch is not None and any(f.fused for f in self.patch.step_findings if f.kind == "replay")
 
 
 @dataclass
@@ -94,7 +97,8 @@ class Tuning:
         return compiler.strictly() if self.candidate == "compile" else nullcontext()
 
     def patch_options(self) -> dict[str, Any]:
-        return dict.fromkeys(("pack", "replay"), self.candidate == "gradbook_replay")
+        replays = self.candidate == "gradbook_replay"
+        return {"pack": replays, "replay": replays, "activation_bytes": self.recipe.activation_bytes}
 
     def batches(self, count: int) -> list[Batch]:
         made = recipes.batches(self.recipe, count)
@@ -176,6 +180,14 @@ class Tuning:
         if self.candidate == "gradbook_replay":
             metrics["replayed"] = float(loop.is_replaying())
         return replace(row, **summary._asdict(), metrics=metrics)
+
+
+def with_their_stock(jobs: Sequence[Tuning], stock: Mapping[str, str | None]) -> list[Tuning]:
+    """The jobs that the settings ask for, and the `eager` of each case that `stock` checks them against."""
+    jobs = [replace(job, recipe=job.recipe.shrunk()) if job.settings.tiny else job for job in jobs]
+    wanted = [job for job in jobs if job.settings.wants(job.name, job.shape, job.candidate)]
+    needed = {(stock.get(job.name), "eager") for job in wanted}
+    return [job for job in jobs if job in wanted or job.names[0] in needed]
 
 
 def real_tokens(batch: Batch) -> int:

@@ -191,7 +191,7 @@ def fuse(
             record._layers.append((kind, prefix + name, outcome))
     adapters.adopt(model.modules(), record._tally, late=False)
     for name, step in fuse_decoders(model, record._tally, settings.pack, settings.replay):
-        record._layers += [
+        record._steps += [
             (kind, prefix + name, step) for kind in ("pack", "replay") if kind in settings.switches
         ]
 

@@ -18,8 +18,8 @@ class Finding(NamedTuple):
     """The state of one layer.
 
     Attributes:
-        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`; or, if that was asked for,
-            `"pack"` and `"replay"` for the decoder and `"memory"` for each of its layers.
+        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`; or `"memory"`, under a
+            budget. In `Patch.step_findings` it is `"pack"` or `"replay"`.
         name: The layer's name in the model when it was patched.
         fused: Whether it runs a gradbook op. Once the model has run, that is what its latest call did.
         detail: The op, or the reason why not.
@@ -38,6 +38,7 @@ class Patch:
         self.model = model
         self._models: dict[str, nn.Module] = {}  # by the prefix of their layers' names, such as "ref_model."
         self._layers: list[tuple[str, str, Override | str]] = []
+        self._steps: list[tuple[str, str, Override | str]] = []
         self._switches: dict[str, bool] = {}
         self._tally = Tally()
         self._undo_trainer: list[Callable[[], Any]] = []
@@ -65,6 +66,12 @@ class Patch:
             found += [Finding("adapter", prefix + name, *adapter.state_of(module)) for name, module in layers]
         return found
 
+    @property
+    def step_findings(self) -> list[Finding]:
+        """For each decoder, `pack` and `replay` if they are on: whether the latest training step used them."""
+        modules = self._modules()
+        return [Finding(kind, name, *_state(kind, outcome, modules)) for kind, name, outcome in self._steps]
+
     def undo(self) -> None:
         """Give the model its own code back. Undoing twice is harmless."""
         tallies = {override.tally for override in self._modules()}
@@ -73,7 +80,7 @@ class Patch:
                 strip(model)
         while self._undo_trainer:
             self._undo_trainer.pop()()
-        self._models, self._layers, self._switches = {}, [], {}
+        self._models, self._layers, self._steps, self._switches = {}, [], [], {}
 
     def _modules(self) -> dict[Override, nn.Module]:
         modules = (module for model in self._models.values() for module in model.modules())
@@ -84,7 +91,7 @@ class Patch:
         if not self._switches:
             return f"{title}: undone"
         groups = defaultdict(list)
-        for kind, name, fused, detail in self.findings:
+        for kind, name, fused, detail in self.findings + self.step_findings:
             groups[kind, fused, detail].append(name)
         lines = [title]
         for kind, on in self._switches.items():

@@ -135,7 +135,7 @@ def _patching_new_models(record: Patch, trainer: Any, settings: Settings) -> Any
     stock = trainer.call_model_init
 
     def call_model_init(*args: Any, **kwargs: Any) -> nn.Module:
-        record.model, record._models, record._layers = stock(*args, **kwargs), {}, []
+        record.model, record._models, record._layers, record._steps = stock(*args, **kwargs), {}, [], []
         _fuse_models(record, trainer, record.model, settings)
         return record.model
 

@@ -276,6 +276,15 @@ def test_a_large_batch_runs_eagerly_and_takes_the_pools_memory_if_it_must():
     assert "more than 64 tokens" in str(patch) and override_of(model.model).replay._shared is None
 
 
+def test_a_rare_large_size_does_not_grow_the_pool():
+    model, _, patch = replayed()
+    with mock.patch.object(replay, "_RARE", 2):
+        for expected in False, False, True:  # it is captured once it is half of all steps
+            step(model, padded((40, 39, 9), 40))
+            assert finding(patch, "replay").fused is expected
+    assert "too rare" in str(patch)
+
+
 def test_a_model_that_keeps_changing_stops_being_captured():
     model, _, _ = replayed()
     for i in range(18):
