@@ -15,7 +15,7 @@ from bs4 import BeautifulSoup  # noqa: E402
 from markdown import markdown  # noqa: E402
 from mkdocs.exceptions import PluginError  # noqa: E402
 
-from book import benchmarks, drawn, equations, front, held, shortfalls, vendor  # noqa: E402
+from book import benchmarks, drawn, equations, front, held, recipes, shortfalls, vendor  # noqa: E402
 
 
 def contest(**candidates):
@@ -72,6 +72,23 @@ def test_the_headline_compares_like_with_like_and_names_what_did_not_run():
     assert "Cut" not in front.description(results) and "fla" not in front.description(results)
     absent = benchmarks.not_run(results, "head")
     assert absent["PyTorch, chunked"] == "too old" and "Liger, sm90" in absent and "Liger" not in absent
+
+
+def test_a_peer_gets_the_faster_of_the_padded_and_the_flattened_batch():
+    speeds = {("chat", "gradbook_replay"): 50, ("chat", "gradbook"): 10, ("chat-flat", "gradbook_replay"): 60}
+    speeds |= {
+        ("chat", "compile"): 18,
+        ("chat-flat", "compile"): 12,
+        ("chat", "liger"): 11,
+        ("chat-flat", "liger"): 14,
+    }
+    rows = [
+        Row("host", case, "8xany", who, 1 / x, metrics={"tokens_per_s": 1e3 * x})
+        for (case, who), x in speeds.items()
+    ]
+    results = Results((Run("host", "card", {}, "commit", "date", "method"),), tuple(rows))
+    assert "| 50.0 | 10.0 | 18.0 | not run | 14.0 | not run |" in recipes.steps(results, "chat")
+    assert shortfalls.slower(results) == []
 
 
 def test_a_result_files_words_stay_text():

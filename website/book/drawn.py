@@ -9,7 +9,7 @@ from unittest import mock
 
 from mkdocs.exceptions import PluginError
 
-from book import benchmarks, cells, front, held, lessons, shortfalls
+from book import benchmarks, cells, front, held, lessons, recipes, shortfalls
 from gradbook import cli, lab
 from gradbook.measure.results import ResultsError, recorded
 
@@ -36,6 +36,7 @@ _FROM_THE_RESULTS: dict[str, Callable[..., str]] = {
     "copy-rate": benchmarks.copy_rate,
     "training": benchmarks.training,
     "budget": benchmarks.budget,
+    "steps": recipes.steps,
     "comparison": benchmarks.comparison,
     "accuracy": benchmarks.accuracy,
     "targets": benchmarks.targets,

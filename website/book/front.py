@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable
 
-from book import ROOT, benchmarks, shortfalls
-from book.wording import look, memory, size, spaced, table, text, time
+from book import ROOT, benchmarks, recipes, shortfalls
+from book.wording import look, memory, size, table, text, time
 from gradbook import lab
 from gradbook.lab.figures import canvas
 from gradbook.lab.plots import label_rows
@@ -12,7 +12,6 @@ from gradbook.measure.results import Results, Row, recorded
 
 README, PICTURE = ROOT / "README.md", ROOT / "docs/assets/head.svg"
 _SHAPE = "8192x4096x128256"  # Llama 3 8B
-_MODEL, _BATCHES = "llama-3.2-1b", ("8x2048", "1x2048")
 _COLUMNS = ("gradbook", "compile", "liger", "eager")
 # These do other work than ours, so they are on the benchmarks page alone: Cut Cross-Entropy skips tiles on a
 # trained model, but none on random data, and the other two sum dW in float32.
@@ -48,7 +47,7 @@ def picture(results: Results) -> str:
 
 
 def headlines(results: Results) -> str:
-    """A small table and its notes, in Markdown."""
+    """Two small tables and their notes, in Markdown."""
     rows = results.measured()
     head = rows.select(suite="head", case="default", shape=_SHAPE)
     shares = [row.share_of_floor for row in rows.select(suite="layers", candidate="gradbook") if row.floor_ms]
@@ -66,14 +65,14 @@ def headlines(results: Results) -> str:
         line("Llama 3 8B's head and loss: time", head, time, timed=True),
         line("its extra memory", head, lambda row: size(memory(row))),
     ]
-    for batch in _BATCHES:
-        step = rows.select(suite="train", case=_MODEL, shape=batch)
-        title = f"Training Llama 3.2 1B on {spaced(batch)}: tokens/s"
-        lines.append(line(title, step, lambda row: f"{row['tokens_per_s']:,.0f}", timed=True))
-        lines.append(line("its peak memory", step, lambda row: size(memory(row))))
     absent = ", ".join(re.sub(", (.*)", r" (\1)", peer) for peer in benchmarks.not_run(results, "head"))
     return (
-        table([f"bf16, on an {text(head.run.card)}", *(">" + look(column)[0] for column in _COLUMNS)], lines)
+        recipes.steps(results, *recipes.RECIPES, plain=False)
+        + "\n\nWhole AdamW steps, with `pack=True, replay=True` up to 8,192 tokens. Padding is not "
+        "counted. The lead on small steps depends on the host's CPU, which the method names.\n\n"
+        + table(
+            [f"bf16, on an {text(head.run.card)}", *(">" + look(column)[0] for column in _COLUMNS)], lines
+        )
         + "\n\nA tie is within the spread of the timings. Liger's head is given at its default chunk size, "
         "then at one that takes about our memory."
         + f" Not run on this head: {absent}." * bool(absent)

@@ -17,9 +17,14 @@ class Loss(NamedTuple):
 
 
 def comparisons(results: Results) -> Iterator[tuple[Row, list[Row]]]:
-    """Each timed case and shape that has a peer: our row, and theirs."""
+    """Each timed case and shape that has a peer: our row, replayed if that was run, and theirs."""
     rows = results.measured()
-    for ours in rows.select(candidate="gradbook"):
+    ours_by_case = {
+        (row.suite, row.case, row.shape): row
+        for candidate in ("gradbook", "gradbook_replay")
+        for row in rows.select(candidate=candidate)
+    }
+    for ours in ours_by_case.values():
         candidates = rows.select(suite=ours.suite, case=ours.case, shape=ours.shape)
         if ours.ms and (peers := [row for row in candidates if not row.candidate.startswith("gradbook")]):
             yield ours, peers

@@ -18,6 +18,7 @@ from gradbook.measure.results import Results, ResultsError, Row, recorded
 
 _CANDIDATES = {
     "gradbook": ("gradbook", BLUE),
+    "gradbook_replay": ("gradbook, packed and replayed", TEAL),
     "gradbook_compile": ("gradbook + compile", TEAL),
     "eager": ("eager", GRAY),
     "compile": ("torch.compile", ORANGE),
