@@ -7,6 +7,7 @@ import re
 import weakref
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
@@ -376,3 +377,38 @@ def test_under_trainer(tmp_path):
     got, patch = train(activation_bytes=sum(limits(deep())) // 2)
     assert_same(got, train()[0])
     assert len(set(patch.memory.recomputed)) > 1
+
+
+@pytest.mark.parametrize("level", ["mlp", "layer"])
+def test_recomputation_runs_the_hooks_that_forward_ran(level):
+    def gradients(model):
+        gate = model.model.layers[0].mlp.gate_proj
+        model.zero_grad()
+        with gate.register_forward_hook(lambda module, args, y: y + 1):
+            loss = model(**INPUTS).loss
+        loss.backward()
+        assert not gate._forward_hooks
+        return {name: p.grad for name, p in model.named_parameters()}
+
+    model, stock = deep(), deep()
+    least, kept = limits(model)
+    patch = gb.hf.patch(model, activation_bytes=least if level == "layer" else kept - 1)
+    assert_same(gradients(model), gradients(stock))
+    assert patch.memory.recomputed[0] == level
+
+
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LNTuningConfig(task_type="CAUSAL_LM"),
+        peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[5], init_lora_weights=False),
+    ],
+    ids=["norms", "alora"],
+)
+def test_other_peft_methods(config):
+    model, stock = (peft.get_peft_model(deep(), copy.deepcopy(config)).train() for _ in range(2))
+    inputs = INPUTS | {"input_ids": INPUTS["input_ids"].index_fill(1, torch.tensor([3], device=DEVICE), 5)}
+    patch = gb.hf.patch(model, activation_bytes=limits(model, inputs)[0])
+    assert_same(step(model, inputs), step(stock, inputs))
+    assert patch.memory.recomputed[0] == "layer"

@@ -14,7 +14,7 @@ from gradbook.hf.budget import Budget, Pass
 from gradbook.hf.held import Offloaded
 from gradbook.hf.mlp import FusedMLP, is_candidate, tiled
 from gradbook.hf.override import Arguments, Keywords, Override, Stock
-from gradbook.hf.recompute import Recording
+from gradbook.hf.recompute import Recording, hooks_below
 from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import report_compiled
 from gradbook.hf.view import view
@@ -103,7 +103,7 @@ class BudgetedLayer(Override):
         mlp_bytes = tokens * size * self._gated_width(module) if is_long(tokens, default_tile(x)) else 0
         in_tiles = mlp_bytes > 0 and (checkpointed or forward.drops_next_mlp(x, mlp_bytes))
         run = functools.partial(self._run, module, stock, others, bool(args), in_tiles)
-        recording = Recording(run, x, held := forward.hold(x))
+        recording = Recording(run, x, held := forward.hold(x), hooks_below(module))
         with recording.hooks():
             output = run(x, recording)
         if isinstance(held, Offloaded):
@@ -172,6 +172,6 @@ def _refusal(x: Any) -> str | None:
 
 
 def _weights(module: Any) -> int:
-    if hasattr(module, "in_features") and hasattr(module, "out_features"):
+    if getattr(module, "in_features", None) and getattr(module, "out_features", None):
         return module.in_features * module.out_features
     return sum(map(_weights, module.children()))

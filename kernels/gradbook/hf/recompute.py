@@ -22,6 +22,25 @@ from gradbook_reference.budget import KEEP, LAYER, MLP
 
 _DIFFERS = "gradbook.hf.patch: a layer saved other tensors when it was recomputed than in its forward pass"
 
+Hooks = list[tuple[dict[int, Any], dict[int, Any]]]  # modules' tables of hooks, each with a copy
+
+
+def hooks_below(layer: nn.Module) -> Hooks:
+    """The forward hooks in a layer. They may be gone by backward: PEFT passes some arguments that way."""
+    modules: list[Any] = [layer]
+    tables = []
+    for m in modules:  # `modules()` builds every name, which takes several times as long
+        modules += [child for child in m._modules.values() if child is not None]
+        if m is not layer and (m._forward_pre_hooks or m._forward_hooks):
+            tables += [m._forward_pre_hooks, m._forward_pre_hooks_with_kwargs]
+            tables += [m._forward_hooks, m._forward_hooks_with_kwargs]
+    return [(table, table.copy()) for table in tables]
+
+
+def _refill(table: dict[int, Any], hooks: dict[int, Any]) -> None:
+    table.clear()
+    table.update(hooks)
+
 
 class _Slot:
     """One saved tensor, which the graph owns. It is `held`, or else `again` once it has been recomputed."""
@@ -39,9 +58,12 @@ class _Done(Exception):
 
 
 class _Region:
-    """A call that can be repeated with the same random numbers, autocast and backend."""
+    """A call that can be repeated with the same random numbers, autocast, backend and hooks."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Held | None], like: Tensor) -> None:
+    def __init__(
+        self, function: Callable[..., Any], inputs: Sequence[Held | None], like: Tensor, hooks: Hooks
+    ) -> None:
+        self.hooks = hooks
         self.function, self.inputs, self.requires_grad = function, inputs, like.requires_grad
         self.slots: list[weakref.ref[_Slot]] = []
         self.device = kind = like.device.type
@@ -59,6 +81,9 @@ class _Region:
             stack.enter_context(torch.autocast(self.device, *self.autocast))
             stack.enter_context(backends.backend(self.backend))
             stack.enter_context(torch.enable_grad())
+            for table, hooks in self.hooks:
+                stack.callback(_refill, table, table.copy())
+                _refill(table, hooks)
             yield
 
     def repeat(self) -> None:
@@ -86,9 +111,9 @@ class Recording:
         level: KEEP, MLP or LAYER: what has been dropped.
     """
 
-    def __init__(self, layer: Callable[[Tensor], Any], x: Tensor, held: Held) -> None:
+    def __init__(self, layer: Callable[[Tensor], Any], x: Tensor, held: Held, hooks: Hooks) -> None:
         self.level, self._x, self._outer_hooks = KEEP, weakref.ref(x), top_hooks()
-        self._layer = _Region(lambda grad, x: layer(x.requires_grad_(grad)), [held], x)
+        self._layer = _Region(lambda grad, x: layer(x.requires_grad_(grad)), [held], x, hooks)
         self._mlps: list[_Region] = []
         self._inside: int | None = None
 
@@ -110,7 +135,8 @@ class Recording:
             mlp(x)
 
         self._inside = len(self._mlps)
-        self._mlps.append(_Region(again, [t if t is None else self._hold(t) for t in tensors], x))
+        inputs = [t if t is None else self._hold(t) for t in tensors]
+        self._mlps.append(_Region(again, inputs, x, self._layer.hooks))
         try:
             return mlp(x)
         finally:

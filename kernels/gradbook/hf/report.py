@@ -68,7 +68,7 @@ class Patch:
 
     @property
     def step_findings(self) -> list[Finding]:
-        """For each decoder, `pack` and `replay` if they are on: whether the latest training step used them."""
+        """For each decoder, `pack` and `replay` if on: whether the latest training step used them."""
         modules = self._modules()
         return [Finding(kind, name, *_state(kind, outcome, modules)) for kind, name, outcome in self._steps]
 

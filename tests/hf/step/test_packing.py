@@ -1,7 +1,9 @@
 """`pack=True`: loss and gradients are the padded ones, or the batch runs padded and the report says why."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -111,6 +113,7 @@ BATCHES = {
     "padding between its tokens": with_hole,
     "the call has use_cache": lambda: padded() | {"use_cache": True},
     "the call has is_causal": lambda: padded() | {"is_causal": False},
+    "are not integers": lambda: padded() | {"position_ids": torch.arange(12, device=DEVICE)[None] / 2},
     "of 2 dimensions": lambda: padded() | {"attention_mask": torch.ones(3, 1, 12, 12, device=DEVICE).bool()},
 }
 
@@ -197,6 +200,44 @@ def test_evaluation_copies_and_undo():
     patch.undo()
     assert [type(m) for m in model.modules()] == [type(m) for m in stock.modules()]
     assert error(step(model.train(), padded()), expected) < 1e-6
+
+
+def test_del_frees_the_weights_without_the_cycle_collector():
+    model, _, patch = pair(pack=True, replay=True)
+    step(model, padded())
+    weights = list(map(weakref.ref, model.parameters()))
+    gc.collect()
+    gc.disable()
+    try:
+        del model, patch
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_alora_runs_padded():
+    model, stock, patch = pair(with_lora(tiny("llama"), alora_invocation_tokens=[5]), pack=True)
+    inputs = padded()
+    inputs["input_ids"][:, 3] = 5
+    assert_same(step(model, inputs), step(stock, inputs))
+    assert "aLoRA" in finding(patch, "pack").detail
+
+
+def test_a_step_on_the_meta_device_runs_padded():
+    model = tiny("llama").to("meta")
+    model.set_attn_implementation("eager")
+    patch = gradbook.hf.patch(model, pack=True)
+    inputs = {name: x.to("meta") for name, x in padded().items() if name != "labels"}
+    assert model(**inputs).logits.is_meta and "meta device" in finding(patch, "pack").detail
+
+
+def test_the_probe_ignores_the_default_dtype():
+    _, _, patch = pair(pack=True)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert finding(patch, "pack").fused
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_classifier_is_left_alone():

@@ -49,6 +49,22 @@ def test_one_capture_serves_a_bucket_and_runs_no_python():
     assert patch.calls == {"norm": 35, "rope": 14, "mlp": 14, "head": 7}
 
 
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize(("pack", "positions"), [(True, (0, 1, 2, 20, 21, 22)), (False, (0, 1, 2, 0, 1, 2))])
+def test_positions_that_are_not_packed_mean_what_they_did(pack, positions, cache):
+    model, stock, _ = pair(tiny("llama", use_cache=cache), pack=pack, replay=True)
+    inputs = batch(1, 6, DEVICE) | {"position_ids": torch.tensor([positions], device=DEVICE)}
+    for _ in range(3):
+        assert_same(step(model, inputs), step(stock, inputs))
+
+
+def test_a_model_that_numbers_its_tokens_by_their_ids_is_given_those():
+    model = tiny("roberta", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    model, stock, patch = pair(model, pack=True, replay=True)
+    assert_same(step(model, padded(left=True)), step(stock, padded(left=True)))
+    assert "needs the token ids" in finding(patch, "replay").detail
+
+
 def test_buckets_take_turns_and_gradients_accumulate():
     model, stock, _ = pair(pack=True, replay=True)
     batches = [padded((n, 9, 30), 40, seed=n) for n in (4, 40, 5, 39, 3, 38, 6)]

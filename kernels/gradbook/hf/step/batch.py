@@ -43,12 +43,16 @@ def read(x: Tensor, mask: Tensor | None, positions: Tensor | None, pack: bool, b
     if mask is None and positions is None:
         return whole_rows(shape, torch.arange(shape[1], device=device), bucketed)
     positions = (torch.arange(shape[1], device=device) if positions is None else positions).expand(shape)
-    if mask is None:  # a collator may have joined sequences; a break in the positions starts the next
+    if mask is None:  # a collator may have joined sequences; the positions start again with each
         on_host = positions.cpu()
         real, first = (
             torch.ones(shape, dtype=torch.bool, device="cpu"),
             F.pad(on_host.diff() != 1, (1, 0), value=True),
         )
+        if (restarts := on_host[:, 1:][first[:, 1:]]).numel() and not pack:
+            raise Unpackable("pack is off")
+        if (restarts != on_host.min()).any():
+            raise Unpackable("position_ids jump, and do not start again")
     else:
         real, scored, on_host = torch.stack([mask != 0, _scored(mask), positions]).cpu()
         real = real.bool()

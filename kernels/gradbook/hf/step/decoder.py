@@ -70,13 +70,14 @@ class FusedDecoder(Override):
         log, named = self.log if trains else Log(), dict(zip(self.names, args, strict=False)) | kwargs
         given = {name: x for name, x in named.items() if x is not None}
         given.setdefault("output_hidden_states", module.config.output_hidden_states)
-        if (reason := (trains and self._snapshot.compiled) or obstacles.of_call(module, given)) is not None:
+        compiled = self._snapshot.compiled if trains else obstacles.of_modules(dict(module.named_modules()))
+        if (reason := compiled or obstacles.of_call(module, given)) is not None:
             log.note(pack=reason, replay=reason)
             return stock(module, *args, **kwargs)
         packing = self._read(module, given, log)
         if packing is not None and (packing.source is not None or self._has_graphs(packing.positions)):
             output = self._packed(module, stock, packing, given)
-        elif self._may_replay(module, given):
+        elif self._may_replay(module, given, obstacles.to_dropping_the_cache(module, given)):
             output = self._as_it_is(module, stock, given)
         else:
             return stock(module, *args, **kwargs)
@@ -135,14 +136,14 @@ class FusedDecoder(Override):
             module, layers, [_embeddings(module, given), *map(given.__getitem__, names)], names
         )
 
-    def _may_replay(self, module: Any, given: Keywords) -> bool:
+    def _may_replay(self, module: Any, given: Keywords, obstacle: str | None = None) -> bool:
         """If a training step may not, the log is told why."""
         if self.replay is None or not (module.training and torch.is_grad_enabled()):
             return False
         reason = (
             "the call has output_hidden_states"
             if given["output_hidden_states"]
-            else self._obstacle_to_replay(obstacles.batch_of(given))
+            else self._obstacle_to_replay(obstacles.batch_of(given)) or obstacle
         )
         if reason is not None:
             self.log.note(replay=reason)

@@ -47,7 +47,10 @@ def of_call(decoder: Any, given: Keywords) -> str | None:
             return f"the call has {name}"
     if ("input_ids" in given) == ("inputs_embeds" in given):
         return "the call needs one of input_ids and inputs_embeds"
-    x = batch_of(given)
+    if (x := batch_of(given)).is_meta:
+        return "the batch is on the meta device"
+    if "position_ids" in given and torch.is_floating_point(given["position_ids"]):
+        return "position_ids are not integers"
     for name in INPUTS:
         value, dims = given.get(name), 3 if name == "inputs_embeds" else 2
         if value is None:
@@ -82,6 +85,14 @@ def of_modules(modules: Mapping[str, nn.Module]) -> str | None:
     for name, module in modules.items():
         if module._compiled_call_impl is not None or hasattr(module, "_torchdynamo_orig_callable"):
             return f"{name} is compiled, and left to the compiler"
+    return None
+
+
+def to_dropping_the_cache(decoder: Any, given: Keywords) -> str | None:
+    """For the replay of a batch that is not packed. A graph fills no cache."""
+    caches = given.get("use_cache", getattr(decoder.config, "use_cache", False))
+    if caches and "position_ids" in given and "attention_mask" not in given:
+        return "transformers reads position_ids otherwise without a cache; pass use_cache=False"
     return None
 
 

@@ -5,6 +5,7 @@ in place of each projection, and windows so short that a few tokens cross them.
 """
 
 import copy
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ _MASK = ((1, 1, 1, 1, 1, 1, 1, 1, 1), (0, 0, 1, 1, 1, 1, 1, 1, 1), (1, 1, 1, 1, 
 _SPAN = re.compile(r"(window|window_size|chunk_size|local_attention)$")  # a setting in tokens
 _SHORT_SPAN = 3
 _MOST_ELEMENTS = 2**26  # in the weights that the miniature cannot leave out
+_randn = functools.partial(torch.randn, dtype=torch.float32)  # whatever the default dtype is
 
 
 class _Tokenwise(nn.Module):
@@ -35,16 +37,25 @@ class _Tokenwise(nn.Module):
 
     def forward(self, x: Tensor, *routing: Any, **named: Any) -> Tensor:
         generator, width = torch.Generator().manual_seed(self.seed), x.shape[-1]
-        down, up = (torch.randn(8, n, generator=generator) for n in (width, self.out_features or width))
+        down, up = (_randn(8, n, generator=generator) for n in (width, self.out_features or width))
         y = (x.float() @ down.T / width**0.5).tanh() @ up / 3
         for weights in (t for t in (*routing, *named.values()) if t.is_floating_point()):
             y = y * (1 + weights.square().sum(-1).reshape(*y.shape[:-1], 1))  # the router's part counts too
         return y
 
 
+class _Table(nn.Embedding):
+    """Stands in for the embedding, and takes any id."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input % self.num_embeddings)
+
+
 def _is_projection(module: Any) -> bool:
-    if adapter.is_candidate(module):  # of LoRA's variants, only aLoRA treats some positions differently
+    if adapter.is_candidate(module):
         variants = {type(variant).__name__ for variant in getattr(module, "lora_variant", {}).values()}
+        if any(name.startswith("ALora") for name in variants):  # hooks bring the offsets, unseen here
+            raise Unfusable("aLoRA treats the positions of each row differently")
         is_lora = hasattr(module, "lora_A") and all(name.startswith("Dora") for name in variants)
         return is_lora and _is_projection(module.get_base_layer())
     owner = next(kind for kind in stock_class(module).__mro__ if "forward" in vars(kind))
@@ -71,7 +82,7 @@ class _Miniature:
             return _Tokenwise(module, getattr(module, "nf", None) or getattr(module, "out_features", None))
         if module is self.embedding:  # it runs on the padded batch, so what it computes does not matter
             width = next(m.embedding_dim for m in module.modules() if hasattr(m, "embedding_dim"))
-            return nn.Embedding(16, width, dtype=torch.float32)
+            return _Table(16, width, dtype=torch.float32)
         result = probe.shallow_copy(module)
         result.__class__ = stock_class(module)
         self._shorten(vars(result))
@@ -89,11 +100,11 @@ class _Miniature:
 
     def _random(self, like: Tensor) -> Tensor:
         if like.dim() == 2 and len(like) > 4096:  # a table: few of its rows are read
-            return torch.randn(like.shape[1]).expand(like.shape) * 0.1
+            return _randn(like.shape[1]).expand(like.shape) * 0.1
         self.elements += like.numel()
         if self.elements > _MOST_ELEMENTS:
             raise Unfusable("it has large weights outside its linear layers, so it cannot be probed")
-        return torch.randn(like.shape) / (like.shape[-1] ** 0.5 if like.dim() > 1 else 1)
+        return _randn(like.shape) / (like.shape[-1] ** 0.5 if like.dim() > 1 else 1)
 
     def _shorten(self, attributes: dict[str, Any]) -> None:
         for key, value in attributes.items():
@@ -145,10 +156,9 @@ class Trial:
             builder = _Miniature(decoder)
             self.model, self.names = builder.of(decoder, "").eval(), builder.names
             self.real = torch.tensor(_MASK, dtype=torch.bool)
-            ids, rest = (
-                torch.randint(3, 16, self.real.shape),
-                {"attention_mask": self.real.long(), "use_cache": False},
-            )
+            pad = getattr(decoder.config, "pad_token_id", None) or 0  # RoBERTa's positions skip that id
+            ids = torch.randint(3, 16, self.real.shape).masked_fill(~self.real, pad)
+            rest = {"attention_mask": self.real.long(), "use_cache": False}
             self.expected, self.embeddings = (
                 self.model(input_ids=ids, **rest)[0],
                 self.model.get_input_embeddings()(ids),

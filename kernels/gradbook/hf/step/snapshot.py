@@ -6,6 +6,7 @@ and a weight with new storage all show in the same way. The comparison runs in C
 
 import functools
 import logging
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -15,7 +16,7 @@ from gradbook.hf.override import Override
 from gradbook.hf.probe import SCALARS
 from gradbook.hf.step import obstacles
 
-_OPAQUE = (ModuleType, logging.Logger, Override)  # they reach the whole process, or count calls
+_OPAQUE = (ModuleType, logging.Logger)  # they reach the whole process
 
 
 class _Same:
@@ -58,6 +59,8 @@ def _copy(value: Any, found: list[Any]) -> Any:
     """Something that equals `value` while that is unchanged. Objects with attributes are added to `found`."""
     if isinstance(value, (*SCALARS, nn.Module)):
         return value
+    if isinstance(value, Override):  # the decoder's owns the snapshot, and `del` cannot free a cycle
+        return weakref.proxy(value)
     if isinstance(value, dict):
         return {key: _copy(x, found) for key, x in value.items()}
     if type(value) in (list, tuple):
@@ -106,6 +109,6 @@ class Snapshot:
             for name, part, kind, attributes in self._parts:
                 if type(part) is not kind or attributes != part.__dict__:
                     return name
-        except (RuntimeError, ValueError):  # a number has become a tensor or an array
+        except (RuntimeError, ValueError, ReferenceError):  # a number is now a tensor, or an override gone
             return name
         return None
