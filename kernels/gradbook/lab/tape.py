@@ -69,7 +69,8 @@ def _generator_state() -> bytes:
 
 def _address(x: Tensor) -> Tensor:
     """The memory of `x`, which no later change to the object `x` affects."""
-    return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+    memory = x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+    return memory.conj() if x.is_conj() else memory
 
 
 class TapePool:

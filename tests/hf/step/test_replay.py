@@ -65,6 +65,12 @@ def test_a_model_that_numbers_its_tokens_by_their_ids_is_given_those():
     assert "needs the token ids" in finding(patch, "replay").detail
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="a test of tapes")
+def test_a_rotation_by_complex_numbers():
+    model, stock, _ = replayed(tiny("deepseek_v2", num_key_value_heads=2, first_k_dense_replace=2))
+    assert_same(step(model, padded(seed=1)), step(stock, padded(seed=1)))
+
+
 def test_buckets_take_turns_and_gradients_accumulate():
     model, stock, _ = pair(pack=True, replay=True)
     batches = [padded((n, 9, 30), 40, seed=n) for n in (4, 40, 5, 39, 3, 38, 6)]

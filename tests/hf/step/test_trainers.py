@@ -74,6 +74,18 @@ def test_patch_trainer_turns_both_on(name, settings, tmp_path):
     assert finding(patch, "replay").fused and "after 1 capture" in str(patch), str(patch)
 
 
+def test_a_reference_pass_leaves_compiled_layers_padded(tmp_path):
+    trainer, shapes = build("DPO", tmp_path), []
+    gradbook.hf.patch_trainer(trainer)
+    layer = trainer.model.get_decoder().layers[0]
+    layer.register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape[:2]))
+    with torch.no_grad():
+        trainer.model(**padded(), fused_lm_head=True)
+        trainer.model.get_decoder().norm.compile(backend="eager")
+        trainer.model(**padded(), fused_lm_head=True)
+    assert shapes == [(1, 32), (3, 12)]
+
+
 def test_ddp_reduces_replayed_gradients(tmp_path):
     backend = "nccl" if DEVICE == "cuda" else "gloo"
     dist.init_process_group(backend, store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
