@@ -82,7 +82,7 @@ function wholeStep(fields, scratchBytes) {
   const s = step(model, fields.training.value, tokens, length, card, fields.offload.checked, scratchBytes);
   const most = Math.max(s.total, card), [kept, mlps, whole] = [0, 1, 2].map((level) => s.levels.filter((x) => x === level).length);
   const verdict = s.total <= card
-    ? `<b>It fits.</b> Of the layers, ${kept} keep everything, ${mlps} recompute their MLP, and ${whole} are recomputed whole.`
+    ? `<b>It fits.</b> Layers kept whole: ${kept}. With the MLP recomputed: ${mlps}. Recomputed whole: ${whole}.`
     : `<b>It does not fit</b>, by ${bytes(s.total - card)}, even with every layer recomputed.`;
   return `${bar("Weights", s.weights, most, "gray")} ${bar("Gradients", s.gradients, most, "gray")}
     ${bar("AdamW's state", s.optimizer, most, "gray")} ${bar("Activations kept for backward", s.activations, most, "blue")}
