@@ -1,5 +1,8 @@
 """`check_op` passes a right op, and names the check that each kind of wrong op fails."""
 
+import re
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,6 +11,8 @@ pytest.importorskip("triton")
 import gradbook as gb
 from gradbook import lab
 from gradbook.lab import contract, gpu
+from gradbook.lab.clauses import Trial, _expanded
+from gradbook.lab.exercises import attempt
 from own_op import definition, make_inputs, op
 
 CHECKS = [*contract._VALUES, "memory", "compilation"]
@@ -42,7 +47,8 @@ def only(check, monkeypatch):
 def test_a_right_op_passes_every_check_and_leaves_no_trace():
     state = torch.get_rng_state()
     lines = lab.check_op(op(), definition, make_inputs).text.splitlines()[1:]
-    assert lines[: len(CHECKS)] == [f"{check} | ✓ | ~" for check in CHECKS]
+    assert [line.split(" | ")[:2] for line in lines[: len(CHECKS)]] == [[check, "✓"] for check in CHECKS]
+    assert re.search(r"`backward_kernel`: \d+ registers", lines[len(CHECKS) - 1])
     assert len(lines) == len(CHECKS) + 8 * gpu.present()
     assert torch.equal(state, torch.get_rng_state()) and not torch.are_deterministic_algorithms_enabled()
 
@@ -55,6 +61,28 @@ def test_a_wrong_op_fails_the_check_that_is_meant_for_it(bug, alone, monkeypatch
         only(check, monkeypatch)
     with pytest.raises(AssertionError, match=f"The check of {check} fails.*{message}"):
         lab.check_op(op(bug), definition, make_inputs)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 1e6])
+def test_a_gradient_that_cancels_for_an_expanded_dy_must_be_zero_up_to_rounding(size):
+    def softmax(x):
+        return size * x.softmax(-1)
+
+    def leaks(x):
+        return softmax(x) + 1e-4 * size * (x - x.detach())
+
+    trial = Trial(softmax, softmax, lambda shape: make_inputs(shape)[:1], {})
+    assert attempt(trial.strides) is None
+    wrong = replace(trial, op=leaks)
+    assert "`dx` is wrong" in attempt(lambda: wrong.compare(wrong.inputs((3, 37)), _expanded))
+
+
+def test_a_backward_pass_from_a_rounded_output_is_told_to_recompute():
+    def softmax(x):  # PyTorch's saves its output
+        return (16 * x).softmax(-1)
+
+    trial = Trial(softmax, softmax, lambda shape: make_inputs(shape)[:1], {})
+    assert re.search("`dx` has a relative error.*recompute it from the inputs", attempt(trial.dtypes))
 
 
 @pytest.mark.gpu

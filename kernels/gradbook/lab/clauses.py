@@ -101,9 +101,14 @@ class Trial:
         want, got = self.run(self.definition, exact, layout), self.run(self.op, inputs, layout)
         assert got.keys() == want.keys(), f"The op gives {list(got)}, but the definition {list(want)}."
         wrong = {hint: self.run(function, exact, layout) for hint, function in self.mistakes.items()}
+        usual = self.run(self.definition, exact) if layout is _expanded else None
         for name in want:
             if want[name].isnan().all() and got[name].shape == want[name].shape:
                 continue  # such as a mean over no rows
+            if usual and want[name].abs().max() < 1e-9 * (size := usual[name].abs().max().item()):
+                # A constant dy cancels in a softmax or a norm, and the truth is only float64's rounding.
+                expect_close(name, got[name], torch.zeros_like(want[name]), tolerance=1e-5 * size)
+                continue
             expect_close(name, got[name], want[name], mistakes={hint: wrong[hint][name] for hint in wrong})
 
     def values(self) -> None:
@@ -160,7 +165,8 @@ class Trial:
             error = relative_error(got[name], want)
             assert error <= max(limit, 1.1 * relative_error(want.to(got[name].dtype), want)), (
                 f"`{name}` has a relative error of {error:.2g}; one rounding gives at most {limit:.2g}. "
-                "Convert to float32 right after each load, and keep sums in float32 until the last store."
+                "Convert to float32 right after each load, and keep sums in float32 until the last store. "
+                "If backward reads a result that forward stored in 16 bits, recompute it from the inputs."
             )
 
     def extremes(self) -> None:

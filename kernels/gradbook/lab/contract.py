@@ -36,7 +36,8 @@ def check_op(op: Function, definition: Function, make_inputs: MakeInputs, *, scr
         definition: The same function in plain PyTorch, for autograd to differentiate. It computes in the
             dtype of its inputs, and its parameters give them their names in the messages.
         make_inputs: Takes a shape, such as `(5, 37)` or `(2, 3, 37)`, whose last dimension is the width.
-            Returns the arguments, with tensors on the CPU. Those that require grad have it checked.
+            Returns the arguments: tensors on the CPU, and any other values. Each tensor that requires grad
+            has its gradient checked.
         scratch: The memory that the op may allocate beside its outputs and gradients, as a multiple of its
             largest input.
 
@@ -56,15 +57,18 @@ def check_op(op: Function, definition: Function, make_inputs: MakeInputs, *, scr
         ...     return [torch.randn(shape, requires_grad=True) for _ in range(2)]
         >>> print(lab.check_op(gb.swiglu, definition, make_inputs))
         check | outcome | detail
-        values | ✓ | ~
-        gradients | ✓ | ~
+        values | ✓
+        gradients | ✓
         ...
+        memory | ✓ | Extra memory: ...
     """
     findings = Contract(definition, make_inputs, scratch=scratch).findings(op)
     shown = _show(findings)
     if fault := _fault(findings):
         raise AssertionError(fault)
-    return shown
+    # A notebook's plain form hides the details, which vary. In a script the text is all that there is.
+    lines = [f"{check} | ✓" + f" | {detail}" * bool(detail) for check, _, detail in findings]
+    return replace(shown, text="\n".join(["check | outcome | detail", *lines]))
 
 
 class Contract(Exercise):
