@@ -65,11 +65,12 @@ def headlines(results: Results) -> str:
         line("Llama 3 8B's head and loss: time", head, time, timed=True),
         line("its extra memory", head, lambda row: size(memory(row))),
     ]
+    cpu = results.select(suite="host").run.method.rpartition("CPU is ")[2]
     absent = ", ".join(re.sub(", (.*)", r" (\1)", peer) for peer in benchmarks.not_run(results, "head"))
     return (
         recipes.steps(results, *recipes.RECIPES, plain=False)
-        + "\n\nWhole AdamW steps, with `pack=True, replay=True` up to 8,192 tokens. Padding is not "
-        "counted. The lead on small steps depends on the host's CPU, which the method names.\n\n"
+        + "\n\nWhole AdamW steps, with `pack=True, replay=True` in all rows but the last. Padding is not "
+        f"counted. The lead on small steps depends on the host, whose CPU here is {text(cpu)}\n\n"
         + table(
             [f"bf16, on an {text(head.run.card)}", *(">" + look(column)[0] for column in _COLUMNS)], lines
         )

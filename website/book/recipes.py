@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from book.shortfalls import is_tie
 from book.wording import look, table, text
 from gradbook.measure.results import Results, Row
 
@@ -38,7 +39,10 @@ def steps(results: Results, *names: str, plain: bool = True) -> str:
             chosen.append(
                 min((row for row in rows if row.candidate == peer), key=lambda r: r["ms"], default=None)
             )
-        return [recipe.title, *map(_cell, chosen)]
+        ties = [False] * (1 + plain) + [
+            is_tie(chosen[0], row) if chosen[0] and row else False for row in chosen[1 + plain :]
+        ]
+        return [recipe.title, *(_cell(row) + ", a tie" * tie for row, tie in zip(chosen, ties, strict=True))]
 
     titles = ["gradbook", *["without pack and replay"] * plain, *(look(peer)[0] for peer in _PEERS)]
     card = text(results.select(suite=RECIPES[names[0]].suite).run.card)
