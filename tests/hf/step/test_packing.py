@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -243,6 +244,14 @@ def test_the_probe_ignores_the_default_dtype():
 def test_a_classifier_is_left_alone():
     model = transformers.LlamaForSequenceClassification(tiny("llama").config)
     assert "no language-model head" in str(gradbook.hf.patch(model, pack=True))
+
+
+def test_a_decoder_that_names_no_embedding_is_left_alone():
+    model = tiny("llama")
+    model.model.get_input_embeddings = mock.Mock(side_effect=NotImplementedError)
+    model, stock, patch = pair(model, pack=True, replay=True)
+    assert_same(step(model, padded()), step(stock, padded()))
+    assert "no decoder that can be called alone" in str(patch)
 
 
 def test_buckets_are_few_and_tight():

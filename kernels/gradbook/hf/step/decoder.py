@@ -124,17 +124,11 @@ class FusedDecoder(Override):
         names = tuple(name for name in ("attention_mask", "position_ids") if name in given)
 
         def layers(x: Tensor, *rest: Tensor) -> Any:
-            return stock(
-                module,
-                inputs_embeds=x,
-                **dict(zip(names, rest, strict=True)),
-                use_cache=False,
-                return_dict=True,
-            )
+            named = dict(zip(names, rest, strict=True))
+            return stock(module, inputs_embeds=x, **named, use_cache=False, return_dict=True)
 
-        return self._replayed(
-            module, layers, [_embeddings(module, given), *map(given.__getitem__, names)], names
-        )
+        inputs = [_embeddings(module, given), *(given[name] for name in names)]
+        return self._replayed(module, layers, inputs, names)
 
     def _may_replay(self, module: Any, given: Keywords, obstacle: str | None = None) -> bool:
         """If a training step may not, the log is told why."""
@@ -162,10 +156,8 @@ class FusedDecoder(Override):
             return output.last_hidden_state
 
         assert self.replay is not None
-        settings, modules = (
-            (settings, obstacles.global_settings(inputs[0])),
-            [module, *self._snapshot.modules],
-        )
+        settings = settings, obstacles.global_settings(inputs[0])
+        modules = [module, *self._snapshot.modules]
         try:
             y = self.replay.run(hidden, inputs, settings, modules, self.tally.calls)
         except Eager as reason:
@@ -201,6 +193,6 @@ class FusedDecoder(Override):
 
 
 def _embeddings(decoder: Any, given: Keywords) -> Tensor:
-    return (
-        decoder.get_input_embeddings()(given["input_ids"]) if "input_ids" in given else given["inputs_embeds"]
-    )
+    if "inputs_embeds" in given:
+        return given["inputs_embeds"]
+    return decoder.get_input_embeddings()(given["input_ids"])

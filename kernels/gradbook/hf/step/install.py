@@ -28,16 +28,28 @@ def fuse_decoders(
     for decoder, root in decoders.items():
         if root is not decoder and find_head(root) is None:
             yield names[decoder], "its output goes to no language-model head"
-        elif decoder not in names or not _is_decoder_only(decoder) or find_head(decoder) is not None:
+        elif decoder not in names or not _can_run_alone(decoder):
             yield names[root], "it has no decoder that can be called alone"
         elif override_of(decoder) is not None or hub.has_foreign_forward(decoder):
             yield names[decoder], REPLACED
         else:
             if root is not decoder and override_of(root) is None:
-                (shower := RootOverride(root)).shows_labels = True
-                shower.install(root, tally, True)
+                (above := RootOverride(root)).shows_labels = True
+                above.install(root, tally, True)
             (override := FusedDecoder(decoder, pack, replay)).install(decoder, tally, False)
             yield names[decoder], override
+
+
+def _can_run_alone(decoder: Any) -> bool:
+    """Whether it has an embedding to run before it, and no head."""
+    try:
+        return (
+            _is_decoder_only(decoder)
+            and find_head(decoder) is None
+            and isinstance(decoder.get_input_embeddings(), nn.Module)
+        )
+    except NotImplementedError:
+        return False
 
 
 def _is_decoder_only(module: Any) -> bool:
