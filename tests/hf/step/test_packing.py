@@ -124,8 +124,9 @@ BATCHES = {
 def test_a_batch_that_packing_would_change_runs_padded(reason, head):
     model, stock, patch = pair(pack=True, head=head, strict=True)
     seen, inputs = tokens_seen(model), BATCHES[reason]()
-    assert_same(step(model, inputs), step(stock, inputs))
+    model(**inputs)  # before any backward, whose own check would raise
     assert seen == [36] and not finding(patch, "pack").fused and reason in str(patch)
+    assert_same(step(model, inputs), step(stock, inputs))
 
 
 def test_without_labels_a_loss_on_padding_raises():
