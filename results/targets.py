@@ -155,6 +155,19 @@ def _layers(judge: _Judge) -> Iterator[Verdict]:
             yield from judge(f"{case}: wall time / {peer}'s", shapes, judge.over(f"tiny_{case}", peer), "< 1")
 
 
+def _awkward(judge: _Judge) -> Iterator[Verdict]:
+    def names(shapes: list[tuple[int, int]]) -> list[str]:
+        return [f"{tokens}x{width}" for tokens, width in shapes]
+
+    share = judge.figure("rms_norm", "share_of_floor")
+    yield from judge("rms_norm: share of copy rate", names(layers.AWKWARD["rms_norm"]), share, "≥ 0.85")
+    for case in ("cross_entropy", "logsumexp"):
+        time = partial(judge.over_fastest_peer, case)
+        yield from judge(f"{case}: time / best peer's", names(layers.AWKWARD[case]), time, "≤ 1.02")
+    wall = partial(judge.over_fastest_peer, "tiny_cross_entropy")
+    yield from judge("cross_entropy: wall time / best peer's", names([layers.TINY_LOSS]), wall, "≤ 1")
+
+
 def _train(judge: _Judge) -> Iterator[Verdict]:
     small, large = ["1x2048"], ["8x2048"]
     for model in ("llama-3.2-1b", "qwen3-0.6b"):
@@ -212,6 +225,8 @@ def _memory(judge: _Judge) -> Iterator[Verdict]:
     yield from judge(
         "lora-8b, auto: speed / best checkpointed peer's", ["2x2048"], partial(speed, "lora-8b"), "≥ 1.45"
     )
+    over_compiled = judge.over("full", "compile", "tokens_per_s")
+    yield from judge("full: speed / compile's", full, over_compiled, "≥ 1.05")
     yield from judge("full: memory / Liger's", full, judge.over("full", "liger", "peak_gib"), "≤ 0.82")
     over_kept = judge.over("full", "gradbook", "tokens_per_s", peer_case="full-norms-kept")
     yield from judge("full: speed / that with norms' outputs kept", full, over_kept, "≥ 0.99")
@@ -300,6 +315,7 @@ _BY_SUITE = {
     "trl": _trl,
     "rows": _rows,
     "layers": _layers,
+    "awkward": _awkward,
     "ladder": _ladder,
     "accuracy": _accuracy,
     "distil": _distil,

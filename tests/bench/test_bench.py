@@ -182,10 +182,9 @@ def test_the_host_and_sft_suites_check_packed_steps_against_the_stock_model():
 
 
 def test_every_kernel_suite_runs():
-    results = run(
-        suites=("head", "losses", "rows", "layers", "accuracy"), candidates=("gradbook", "gradbook_fast")
-    )
-    assert results.values("suite") == ["head", "losses", "rows", "layers", "accuracy"]
+    names = ("head", "losses", "rows", "layers", "awkward", "accuracy")
+    results = run(suites=names, candidates=("gradbook", "gradbook_fast"))
+    assert results.values("suite") == list(names)
     assert [row for row in results if row.failure] == []
     assert all(row.ms > 0 for row in results if row.suite != "accuracy")
     assert 0 < results.one(case="confident")["share_of_limit"] < 1

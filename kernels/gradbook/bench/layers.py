@@ -1,4 +1,4 @@
-"""The suites `layers` and `rows`: each op of the catalogue that has a `Benchmark`, against the copy rate."""
+"""The suites `layers`, `rows` and `awkward`: ops of the catalogue, against the copy rate."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -15,6 +15,13 @@ from gradbook.measure.workloads import shape_name, tensors
 
 _TINY_TOKENS, _TINY_WIDTH = 8, 640  # heads of 16 features: a norm over fewer cancels too much to compare
 TINY_CALL_TOKENS = 16
+TINY_LOSS = TINY_CALL_TOKENS, 1024
+# Rows that are not aligned, rows too wide for one program's registers, and too few rows to fill the card.
+AWKWARD = {
+    "rms_norm": [(65536, 769), (4096, 32768)],
+    "cross_entropy": [(256, 128256), (16, 2**22)],
+    "logsumexp": [(256, 128256), (16, 2**22)],
+}
 
 
 def copy(inputs: Inputs) -> Tensor:
@@ -76,3 +83,14 @@ def comparisons(suite: str, settings: Settings, tiny_calls: bool = False) -> Ite
             yield from (_comparison(op, bench, shape, settings) for shape in shapes)
             later.append(_comparison(op, bench, (TINY_CALL_TOKENS, *shapes[0][1:]), settings, wall=True))
     yield from later if tiny_calls else ()
+
+
+def awkward(settings: Settings) -> Iterator[Comparison]:
+    """The GPU time at shapes that suit no launch setting, then a tiny `cross_entropy`'s wall time."""
+    benches = {
+        op.name: (op, op.bench._replace(suite="awkward")) for op in ops() if op.bench and op.name in AWKWARD
+    }
+    for name, shapes in AWKWARD.items():
+        for shape in [(_TINY_TOKENS, _TINY_WIDTH + 1)] if settings.tiny else shapes:
+            yield _comparison(*benches[name], shape, settings)
+    yield _comparison(*benches["cross_entropy"], TINY_LOSS, settings, wall=True)

@@ -38,6 +38,7 @@ _STEPS = [
 _COLUMNS = {
     "rows": _COPIES,
     "layers": _COPIES,
+    "awkward": _COPIES,
     "ladder": _COPIES,
     "adapters": _STEPS,
     "host": _STEPS,

@@ -42,6 +42,7 @@ BY_NAME = {
     "trl": Suite(trl.trl, _TIMED + _MATMULS),
     "rows": Suite(partial(layers.comparisons, "rows"), _TIMED + _COPY),
     "layers": Suite(partial(layers.comparisons, "layers", tiny_calls=True), _TIMED + _COPY + _TINY),
+    "awkward": Suite(layers.awkward, _TIMED + _COPY + _TINY),
     "ladder": Suite(ladder.comparisons, _TIMED + _COPY + " The copies are of float32, and have no backward."),
     "accuracy": Suite(
         accuracy.accuracy,
