@@ -234,6 +234,13 @@ def test_a_patch_that_leaves_a_layer_unfused_gets_no_time(monkeypatch):
     assert "the patch found no head" in results.one(candidate="gradbook").failure
 
 
+def test_a_patched_model_with_compiled_layers_gets_a_time(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(compiler, "OPTIONS", {"backend": "eager"})
+    results = run(suites=("train",), cases=("llama-3.2-1b",), candidates=("gradbook_compile",))
+    assert results.one(candidate="gradbook_compile").failure is None
+
+
 def test_a_wrong_training_step_gets_no_time():
     def row(candidate, loss=10.0, gradient=1.0):
         return Row(

@@ -194,7 +194,7 @@ class Training:
         self._metrics |= {"loss": loss.item(), **dict(zip(_PROBES, probe, strict=True))}
         del loss
         if self._patch is not None:
-            _require_fused(self._patch.findings)
+            require_fused(self._patch.findings, compiled=self.candidate.endswith("compile"))
         update()
         step()  # the first with the optimizer's state in memory: the allocator is still growing
         if device == "cuda":
@@ -204,10 +204,13 @@ class Training:
             self._metrics["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
 
 
-def _require_fused(findings: list[Any]) -> None:
-    """A partly patched model gives correct results, but its time is not gradbook's."""
+def require_fused(findings: list[Any], compiled: bool = False) -> None:
+    """A partly patched model gives correct results, but its time is not gradbook's.
+
+    The patch leaves compiled layers to the compiler, so with `compiled` only the rest must be fused.
+    """
     for finding in findings:
-        if not finding.fused:
+        if not finding.fused and not (compiled and ".layers." in finding.name):
             raise RuntimeError(f"the patch did not fuse {finding.name}: {finding.detail}")
     if missing := {"norm", "rope", "mlp", "head"} - {finding.kind for finding in findings}:
         raise RuntimeError(f"the patch found no {' or '.join(sorted(missing))}")

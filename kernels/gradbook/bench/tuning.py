@@ -47,7 +47,7 @@ class Loop:
         probed = [p.grad for p in (layer.input_layernorm.weight, *layer.parameters()) if p.requires_grad]
         values = probed[0].flatten()[: len(train._PROBES)].tolist() if probed else []
         if self.patch is not None:
-            train._require_fused(
+            train.require_fused(
                 [*self.patch.findings, *(f for f in self.patch.step_findings if f.kind == "pack")]
             )
         return {"loss": loss.item(), **dict(zip(train._PROBES, values, strict=False))}
