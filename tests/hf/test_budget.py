@@ -351,6 +351,19 @@ def test_auto_counts_a_shape_again_only_when_room_is_short(monkeypatch):
     assert counted_step(AMPLE, batch(2, 20, DEVICE))[1]
 
 
+def test_auto_runs_a_long_mlp_whole_only_if_it_has_room_to_keep_it(small_tiles, monkeypatch):
+    model, whole_mlps = deep(layers=8, intermediate_size=112), set()
+    _, most = limits(model)
+    for room in range(most // 4, 2 * most // 3, most // 12):
+        monkeypatch.setattr(Budget, "room", lambda *_, room=room: (room, 0))
+        patch = gb.hf.patch(model, activation_bytes="auto")
+        with mock.patch.object(gb, "tiled_mlp", wraps=gb.tiled_mlp) as tiled:
+            model(**INPUTS)
+        assert tiled.call_count == 8 - patch.memory.recomputed.count("nothing")
+        whole_mlps.add(8 - tiled.call_count)
+    assert {0, 1} <= whole_mlps
+
+
 @pytest.mark.parametrize(
     ("value", "kind"), [(-1, ValueError), ("4GB", ValueError), (float("nan"), ValueError), (True, TypeError)]
 )

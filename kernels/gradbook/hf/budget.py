@@ -11,7 +11,7 @@ from gradbook.hf import free_memory
 from gradbook.hf.held import Held, Offloaded
 from gradbook.hf.recompute import Recording
 from gradbook.ops.autocast import product_dtype
-from gradbook_reference.budget import KEEP, LAYER, LEVELS, MLP, Cost, ends_bytes, plan
+from gradbook_reference.budget import KEEP, LAYER, LEVELS, MLP, Cost, backward_bytes, ends_bytes, plan
 
 
 class MemoryPlan(NamedTuple):
@@ -93,22 +93,26 @@ class Pass:
         if (known := budget.whole.get(self._form)) and 2 * known[0].kept <= self._room - known[1]:
             self.ample, self._workspace = known
 
-    @property
-    def _spare(self) -> float:
-        """The budget for the layers' own tensors."""
-        return self._room - self._workspace - self._fixed
-
     def goes_on(self, budget: Budget, index: int) -> bool:
         """Whether a call of that layer belongs to this pass. Some models go through their layers in loops."""
         return budget is self.budget and (index > self.index or any(r() for r in self._recordings))
 
-    def _plan(self, like: Cost, to_come: int) -> list[int]:
-        return plan(self._costs + [like] * to_come, self._spare)
+    def _spare(self, workspace: int = 0) -> float:
+        """The budget for the layers' own tensors, if one of them takes `workspace` more bytes in backward."""
+        return self._room - self._workspace_with(workspace) - self._fixed
+
+    def _workspace_with(self, workspace: int) -> int:
+        """Only "auto" leaves room for a layer's backward. The head has finished by then, so they share it."""
+        return max(self._workspace, workspace) if self.budget.limit == "auto" else 0
+
+    def _plan(self, like: Cost, to_come: int, spare: float) -> list[int]:
+        return plan(self._costs + [like] * to_come, spare)
 
     def drops_next_mlp(self, x: Tensor, mlp_bytes: int) -> bool:
         """Whether the layer that is about to run will have to recompute its MLP."""
         like = self._latest or Cost((x.nbytes + mlp_bytes, x.nbytes, x.nbytes), (0, 1, 1))
-        return self._plan(like, self.budget.layers - self.index)[len(self._costs)] >= MLP
+        spare = self._spare(backward_bytes(like.kept[KEEP], 0))  # a kept MLP has no tiles in backward either
+        return self._plan(like, self.budget.layers - self.index, spare)[len(self._costs)] >= MLP
 
     def hold(self, x: Tensor) -> Held:
         """A layer's input. The last is needed again at once, and autograd keeps a leaf on the device."""
@@ -139,10 +143,9 @@ class Pass:
         self._levels.append(KEEP)
         self._latest = cost
         self._drop(-1, level)
-        if self.budget.limit == "auto":  # the head has finished by then, so they share the room
-            self._workspace = max(self._workspace, workspace)
-        if (excess := self._total(KEEP) - self._spare) > 0:
-            levels = self._plan(cost, self.budget.layers - self.index - 1)
+        self._workspace = self._workspace_with(workspace)
+        if (excess := self._total(KEEP) - self._spare()) > 0:
+            levels = self._plan(cost, self.budget.layers - self.index - 1, self._spare())
             for i, wanted in enumerate(levels[: len(self._costs)]):
                 if excess > 0:
                     excess -= self._drop(i, wanted)
