@@ -97,6 +97,24 @@ def test_a_budget_is_used_and_more_of_it_repeats_less_work():
     assert work == sorted(set(work), reverse=True)
 
 
+def test_unlike_layers_give_up_their_cheapest_bytes_first():
+    model = deep(use_cache=False, intermediate_size=112)
+    model.model.layers[2].self_attn.config = eager = copy.deepcopy(model.config)
+    eager._attn_implementation = "eager"  # it keeps the scores, at no more work
+    inputs = batch(1, 256, DEVICE)
+    expected, (_, most) = step(model, inputs), limits(model, inputs)
+    patch = gb.hf.patch(model, activation_bytes=most - 2 * 256 * 256 * 4)
+    assert_same(step(model, inputs), expected)
+    assert patch.memory.recomputed == ("nothing", "nothing", "layer", "nothing")
+
+
+def test_layers_that_backward_does_not_reach_are_not_recomputed():
+    model = adapt(deep(), layers_to_transform=[2, 3])
+    expected, patch = step(model, INPUTS), gb.hf.patch(model, activation_bytes=limits(model)[0])
+    assert_same(step(model, INPUTS), expected)
+    assert patch.memory.recomputed == ("nothing", "nothing", "layer", "layer")
+
+
 def test_each_level_repeats_only_the_matmuls_that_backward_needs():
     model = deep(layers=3)
     least, most = limits(model)

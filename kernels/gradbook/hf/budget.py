@@ -66,6 +66,11 @@ class Budget:
         return self._rooms[key]
 
 
+def _price(cost: Cost) -> float:
+    """The work that recomputing the layer repeats, for each byte that it frees."""
+    return cost.work[LAYER] / max(cost.kept[KEEP] - cost.kept[LAYER], 1)
+
+
 class Pass:
     """One forward pass through the decoder. It keeps no tensor alive, so a failed step leaves nothing behind.
 
@@ -84,6 +89,7 @@ class Pass:
         self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
         self._recordings: list[weakref.ref[Recording]] = []
         self._costs: list[Cost] = []  # of the choices that are left
+        self._prices: list[float] = []
         self._levels: list[int] = []
         self._latest: Cost | None = None
         self._last_offloaded: Any = lambda: None
@@ -105,8 +111,20 @@ class Pass:
         """Only "auto" leaves room for a layer's backward. The head has finished by then, so they share it."""
         return max(self._workspace, workspace) if self.budget.limit == "auto" else 0
 
-    def _plan(self, like: Cost, to_come: int, spare: float) -> list[int]:
-        return plan(self._costs + [like] * to_come, spare)
+    def _plan(self, like: Cost, to_come: int, spare: float) -> dict[int, int]:
+        """Each layer's level, in the order in which to drop them.
+
+        `plan` takes the earliest layers first, which is best if all are alike. A hybrid model may do better
+        to start with the layers whose bytes are cheapest.
+        """
+        costs, prices = self._costs + [like] * to_come, self._prices + [_price(like)] * to_come
+        earliest = list(range(len(costs)))
+        cheapest = sorted(earliest, key=prices.__getitem__)
+        plans = [
+            dict(zip(order, plan([costs[i] for i in order], spare), strict=True))
+            for order in ([earliest] if cheapest == earliest else [earliest, cheapest])
+        ]
+        return min(plans, key=lambda levels: sum(costs[i].work[level] for i, level in levels.items()))
 
     def drops_next_mlp(self, x: Tensor, mlp_bytes: int) -> bool:
         """Whether the layer that is about to run will have to recompute its MLP."""
@@ -140,14 +158,16 @@ class Pass:
         """A layer has run, and is at `level` at best. Its backward will take `workspace` more bytes."""
         self._recordings.append(weakref.ref(recording))
         self._costs.append(cost)
+        self._prices.append(_price(cost))
         self._levels.append(KEEP)
-        self._latest = cost
+        if cost.kept[KEEP]:  # a frozen layer says nothing about the trained ones above it
+            self._latest = cost
         self._drop(-1, level)
         self._workspace = self._workspace_with(workspace)
         if (excess := self._total(KEEP) - self._spare()) > 0:
             levels = self._plan(cost, self.budget.layers - self.index - 1, self._spare())
-            for i, wanted in enumerate(levels[: len(self._costs)]):
-                if excess > 0:
+            for i, wanted in levels.items():
+                if excess > 0 and i < len(self._costs) and self._costs[i].kept[KEEP]:
                     excess -= self._drop(i, wanted)
 
     def _total(self, level: int) -> int:

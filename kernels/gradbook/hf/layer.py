@@ -110,6 +110,9 @@ class BudgetedLayer(Override):
             held.leave_device()
 
         kept = forward.count(recording)
+        if not any(kept):  # backward will not reach it
+            forward.add(recording, Cost((0, 0, 0), (0, 0, 0)), KEEP, 0)
+            return output
         workspace = backward_bytes(kept[KEEP], mlp_bytes * default_tile(x) // tokens if in_tiles else 0)
         if in_tiles:
             kept[KEEP] = kept[MLP] + mlp_bytes
