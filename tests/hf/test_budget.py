@@ -287,6 +287,18 @@ def test_a_layer_that_runs_twice_shares_the_budget():
     assert len(patch.memory.recomputed) == 5 and saved_bytes(model) <= (least + most) // 2
 
 
+def test_layers_that_peft_repeats_share_the_budget():
+    repeat = {"layer_replication": [[0, 3], [1, 4]]}
+    stock, model = adapt(deep(), **repeat), deep()
+    expected, limit = step(stock, INPUTS), sum(limits(stock)) // 2
+    patch = gb.hf.patch(model, activation_bytes=limit)
+    copy.deepcopy(model.model.layers[0], memo := {})
+    assert id(model.lm_head.weight) not in memo
+    model = adapt(model, **repeat)
+    assert_same(step(model, INPUTS), expected)
+    assert len(patch.memory.recomputed) == 6 and saved_bytes(model) <= limit
+
+
 def test_backward_frees_each_layer_as_it_goes():
     def peak(**keywords):
         gb.hf.patch(model, **keywords)

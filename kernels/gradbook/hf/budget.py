@@ -1,5 +1,6 @@
 """Holds a forward pass to its budget: counts what each layer saved, and drops what the planner says."""
 
+import copy
 import math
 import weakref
 from typing import Any, NamedTuple
@@ -54,6 +55,14 @@ class Budget:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, model=weakref.ref(state["model"] or nn.Module()))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Budget":
+        """A copy of a layer, as PEFT makes to repeat it, shares the budget and does not copy the model."""
+        if id(self.model()) not in memo:
+            return self
+        memo[id(self)] = other = object.__new__(Budget)
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return other
 
     def room(self, x: Tensor) -> tuple[float, int]:
         """A step's bytes, and the head's share of them. A CUDA graph gets those of its last eager step."""
