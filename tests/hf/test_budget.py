@@ -299,6 +299,16 @@ def test_layers_that_peft_repeats_share_the_budget():
     assert len(patch.memory.recomputed) == 6 and saved_bytes(model) <= limit
 
 
+@pytest.mark.parametrize("index", [0, 2, 3])
+def test_a_layer_in_evaluation_mode_keeps_to_the_budget_of_a_training_step(index):
+    model = deep(attention_dropout=0.1)
+    model.model.layers[index].eval().requires_grad_(False)
+    expected, (least, _) = step(model, INPUTS), limits(model)
+    patch = gb.hf.patch(model, activation_bytes=least)
+    assert_same(step(model, INPUTS), expected)
+    assert patch.memory.recomputed == ("layer",) * 4 and saved_bytes(model) <= least
+
+
 def test_backward_frees_each_layer_as_it_goes():
     def peak(**keywords):
         gb.hf.patch(model, **keywords)

@@ -64,6 +64,10 @@ class Budget:
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return other
 
+    def model_trains(self) -> bool:
+        """Whether the model is in training mode. Its frozen layers may be in evaluation mode all the same."""
+        return getattr(self.model(), "training", False)
+
     def room(self, x: Tensor) -> tuple[float, int]:
         """A step's bytes, and the head's share of them. A CUDA graph gets those of its last eager step."""
         if self.limit != "auto":

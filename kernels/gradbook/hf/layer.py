@@ -58,6 +58,7 @@ class BudgetedLayer(Override):
         trains = module.training and torch.is_grad_enabled()
         if not torch.compiler.is_compiling():
             self.visits += 1
+            trains = trains or (torch.is_grad_enabled() and self.budget.model_trains())
             caches.refuse_unfilled(args, kwargs, _running.forward if trains else None)
             return self.call(module, stock, args, kwargs) if trains else stock(module, *args, **kwargs)
         if trains and report_compiled(self.tally.key, self.kind, _COMPILED) and self._may_recompute(module):
