@@ -373,7 +373,7 @@ def test_auto_and_offload_on_a_cpu(checkpointing):
 
 def test_auto_counts_a_shape_again_only_when_room_is_short(monkeypatch):
     def counted_step(room, inputs=INPUTS):
-        monkeypatch.setattr(Budget, "room", lambda self, x: (room, 0))
+        monkeypatch.setattr(Budget, "room", lambda *_: (room, 0))
         with mock.patch.object(Pass, "count", autospec=True, side_effect=Pass.count) as count:
             return step(model, inputs), count.called
 
@@ -389,6 +389,18 @@ def test_auto_counts_a_shape_again_only_when_room_is_short(monkeypatch):
         assert counted == counts and (patch.memory.kept == most) == (room == AMPLE)
         assert patch.memory.kept <= patch.memory.budget
     assert counted_step(AMPLE, batch(2, 20, DEVICE))[1]
+
+
+def test_auto_counts_again_once_more_layers_are_trained(monkeypatch):
+    model = deep(layers=8)
+    _, most = limits(model)
+    monkeypatch.setattr(Budget, "room", lambda *_: (most, 0))
+    model.requires_grad_(False).model.layers[-1].requires_grad_()
+    patch = gb.hf.patch(model, activation_bytes="auto")
+    step(model, INPUTS)
+    assert set(patch.memory.recomputed) == {"nothing"}
+    step(model.requires_grad_(), INPUTS)
+    assert saved_bytes(model) <= patch.memory.budget
 
 
 def test_auto_runs_a_long_mlp_whole_only_if_it_has_room_to_keep_it(small_tiles, monkeypatch):

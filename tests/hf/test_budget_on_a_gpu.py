@@ -44,7 +44,7 @@ def test_auto_fills_a_capped_card_and_fits():
     step(model, inputs)
     assert set(patch.memory.recomputed) == {"nothing"}
     model.zero_grad()
-    assert free_memory.unborn_bytes(model) == 3 * sum(p.nbytes for p in model.parameters())
+    assert free_memory.unborn_bytes(list(model.parameters())) == 3 * sum(p.nbytes for p in model.parameters())
     gc.collect()
     torch.cuda.empty_cache()
     cap = torch.cuda.memory_reserved() + patch.memory.kept
@@ -56,7 +56,8 @@ def test_auto_fills_a_capped_card_and_fits():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert 0.8 * patch.memory.budget <= patch.memory.kept <= patch.memory.budget
-    assert set(patch.memory.recomputed) != {"nothing"} and free_memory.unborn_bytes(model) == 0
+    assert set(patch.memory.recomputed) != {"nothing"}
+    assert free_memory.unborn_bytes(list(model.parameters())) == 0
 
 
 @pytest.mark.parametrize("limit", ["auto", 2**24])

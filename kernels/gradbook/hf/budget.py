@@ -68,14 +68,14 @@ class Budget:
         """Whether the model is in training mode. Its frozen layers may be in evaluation mode all the same."""
         return getattr(self.model(), "training", False)
 
-    def room(self, x: Tensor) -> tuple[float, int]:
+    def room(self, x: Tensor, trained: list[Tensor]) -> tuple[float, int]:
         """A step's bytes, and the head's share of them. A CUDA graph gets those of its last eager step."""
         if self.limit != "auto":
             return math.inf if self.limit is None else self.limit, 0
         if not x.is_cuda:
             return math.inf, 0
         if (key := (x.shape, x.dtype)) not in self._rooms or not torch.cuda.is_current_stream_capturing():
-            self._rooms[key] = free_memory.room(self.model() or nn.Module(), x)
+            self._rooms[key] = free_memory.room(self.model() or nn.Module(), x, trained)
         return self._rooms[key]
 
 
@@ -97,7 +97,9 @@ class Pass:
 
     def __init__(self, budget: Budget, x: Tensor, others: list[Tensor]) -> None:
         self.budget, self.index, self.shape = budget, -1, tuple(x.shape[:-1])
-        (self._room, self._workspace), self._offloaded = budget.room(x), 0
+        trained = free_memory.trained_weights(budget.model() or nn.Module()) if budget.limit == "auto" else []
+        self._room, self._workspace = budget.room(x, trained)
+        self._offloaded = 0
         self._fixed = ends_bytes(x.shape[:-1].numel(), x.nbytes) + budget.uncounted * 12 * x.numel()
         self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
         self._recordings: list[weakref.ref[Recording]] = []
@@ -107,7 +109,8 @@ class Pass:
         self._latest: Cost | None = None
         self._last_offloaded: Any = lambda: None
         budget.on_gpu = x.is_cuda
-        self._form = x.dtype, product_dtype(x), x.shape, *(y.shape for y in others)
+        which = hash(tuple(map(id, trained)))  # unfreezing a lower layer adds to what is kept
+        self._form = which, x.dtype, product_dtype(x), x.shape, *(y.shape for y in others)
         self.ample: MemoryPlan | None = None
         if (known := budget.whole.get(self._form)) and 2 * known[0].kept <= self._room - known[1]:
             self.ample, self._workspace = known

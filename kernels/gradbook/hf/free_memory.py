@@ -31,7 +31,7 @@ def free_bytes(device: torch.device) -> int:
     return min(free + reserved, cap) - allocated
 
 
-def _trained(model: nn.Module) -> list[Tensor]:
+def trained_weights(model: nn.Module) -> list[Tensor]:
     """`parameters()` builds every name, which takes milliseconds of each step."""
     modules: list[Any] = [model]
     for module in modules:
@@ -40,14 +40,14 @@ def _trained(model: nn.Module) -> list[Tensor]:
     return [p for p in found.values() if p.requires_grad]
 
 
-def unborn_bytes(model: nn.Module) -> int:
+def unborn_bytes(trained: list[Tensor]) -> int:
     """The gradients that do not exist yet, and Adam's two moments for each weight not yet stepped."""
     stepped = {
         id(p) for optimizer in stepped_optimizers() for g in optimizer.param_groups for p in g["params"]
     }
     return sum(
         getattr(p, "_local_tensor", p).nbytes * ((p.grad is None) + 2 * (id(p) not in stepped))
-        for p in _trained(model)
+        for p in trained
     )
 
 
@@ -64,6 +64,6 @@ def head_bytes(model: Any, x: Tensor) -> int:
     return planner.plan(problem).scratch_bytes + copies * vocab * hidden * x.itemsize + 2 * x.nbytes
 
 
-def room(model: nn.Module, x: Tensor) -> tuple[int, int]:
+def room(model: nn.Module, x: Tensor, trained: list[Tensor]) -> tuple[int, int]:
     """The bytes left for a step whose first layer has the input `x`, and how many of them the head takes."""
-    return int(USABLE * free_bytes(x.device)) - unborn_bytes(model), head_bytes(model, x)
+    return int(USABLE * free_bytes(x.device)) - unborn_bytes(trained), head_bytes(model, x)
