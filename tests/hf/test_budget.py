@@ -17,6 +17,7 @@ import gradbook as gb
 import gradbook.hf
 from gradbook.hf import FusionLostWarning
 from gradbook.hf.budget import Budget, Pass
+from gradbook.hf.mlp import tiled
 from gradbook.measure.memory import MemoryMeter, measure
 from gradbook_reference import budget, tiled_mlp
 from tiny_adapters import Watch, adapt, quantise
@@ -205,6 +206,21 @@ def test_a_long_batch_runs_its_recomputed_mlps_in_tiles(kind, small_tiles):
     assert (10, 48) in watch.results and not {(48, 48), (2, 24, 48), (48, 96), (2, 24, 96)} & set(
         watch.results
     )
+
+
+@pytest.mark.parametrize("kind", ["plain", "biases", "lora"])
+def test_tiles_round_a_gradient_no_more_than_the_whole_mlp(kind, small_tiles):
+    def gradients(function, mlp, x):
+        return torch.autograd.grad(function(x), list(mlp.parameters()), dy.to(x))
+
+    model, (x, dy) = KINDS[kind]().bfloat16(), torch.randn(2, 1, 400, 32, device=DEVICE).bfloat16()
+    mlp = model.get_decoder().layers[0].mlp.eval().requires_grad_()
+    exact = gradients(wide := copy.deepcopy(mlp).double(), wide, x.double())
+    gb.hf.patch(model)
+    for whole, in_tiles, truth in zip(
+        gradients(mlp, mlp, x), gradients(lambda x: tiled(mlp, x), mlp, x), exact, strict=True
+    ):
+        assert (in_tiles - truth).norm() < 1.05 * (whole - truth).norm()
 
 
 @pytest.mark.parametrize("kind", ["plain", "qlora", pytest.param("lora", marks=pytest.mark.slow)])
@@ -409,10 +425,10 @@ def test_auto_runs_a_long_mlp_whole_only_if_it_has_room_to_keep_it(small_tiles, 
     for room in range(most // 4, 2 * most // 3, most // 12):
         monkeypatch.setattr(Budget, "room", lambda *_, room=room: (room, 0))
         patch = gb.hf.patch(model, activation_bytes="auto")
-        with mock.patch.object(gb, "tiled_mlp", wraps=gb.tiled_mlp) as tiled:
+        with mock.patch.object(gb, "tiled_mlp", wraps=gb.tiled_mlp) as op:
             model(**INPUTS)
-        assert tiled.call_count == 8 - patch.memory.recomputed.count("nothing")
-        whole_mlps.add(8 - tiled.call_count)
+        assert op.call_count == 8 - patch.memory.recomputed.count("nothing")
+        whole_mlps.add(8 - op.call_count)
     assert {0, 1} <= whole_mlps
 
 

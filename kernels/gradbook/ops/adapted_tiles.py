@@ -11,6 +11,7 @@ from gradbook.ops.adapted import Projection, _Call, prepare
 from gradbook.ops.autocast import no_autocast
 from gradbook.ops.binding import _as_stored, _FirstDerivative
 from gradbook.ops.transforms import hand_written
+from gradbook.runtime.matmul import matmul
 from gradbook_reference.lora import Unit
 from gradbook_reference.pieces import as_rows, spans
 from gradbook_reference.precision import compute_dtype
@@ -47,35 +48,50 @@ class _Tiles:
             del h
 
     def backward(self, needs: Sequence[bool], dy: Tensor, x: Tensor, tensors: Sequence[Any]) -> list[Any]:
-        """dx, then the tensors' gradients. The tiles' parts are summed in the compute dtype."""
-        dx, sums = x.new_empty(x.shape) if needs[0] else None, [None] * len(tensors)
+        """dx, then the tensors' gradients, which are summed over the tiles in the compute dtype."""
+        dx = x.new_empty(x.shape) if needs[0] else None
+        sums = [
+            t.new_zeros(t.shape, dtype=compute_dtype(t.dtype)) if need else None
+            for t, need in zip(tensors, needs[1:], strict=True)
+        ]
         for rows in spans(len(x), self.tile):
             calls = [_from_row(call, rows.start) for call in self.calls]
-            part, *parts = self._one_tile(calls, needs, dy[rows], x[rows], tensors)
+            part = self._one_tile(calls, needs[0], dy[rows], x[rows], tensors, sums)
             if dx is not None:
                 dx[rows] = part
-            sums = [_add(total, part) for total, part in zip(sums, parts, strict=True)]
         return [dx, *sums]
 
     def _one_tile(
-        self, calls: Sequence[_Call], needs: Sequence[bool], dy: Tensor, x: Tensor, tensors: Sequence[Any]
-    ) -> list[Any]:
+        self, calls: Sequence[_Call], need_dx: bool, dy: Tensor, x: Tensor, tensors: Sequence[Any],
+        sums: Sequence[Any],
+    ) -> Any:  # fmt: skip
+        """The tile's dx. Its other gradients are added to `sums`."""
         (first, down), n = calls, self.split
         gate, up, a, s = self._halves(first, x, tensors)
         thin = (None, None) if tensors[n] is None else down.shrink(gate, up, tensors[n])[1:]
         saved = [gate, up, *thin, *tensors[n + 1 :: 3], *tensors[n + 3 :: 3]]
-        dgate, dup, *of_down = down.backward([True, up is not None, *needs[n + 1 :]], saved, [dy])
+        dgate, dup = _backward(down, (True, up is not None), saved, [dy], sums[n:])
         del gate, up, saved
         dys = [dgate] if dup is None else [dgate, dup][:: self.order]
         saved = [x, None, a, s, *tensors[1:n:3], *tensors[3:n:3]]
-        dx, _, *of_first = first.backward([needs[0], False, *needs[1 : n + 1]], saved, dys)
-        return [dx, *of_first, *of_down]
+        return _backward(first, (need_dx, False), saved, dys, sums[:n])[0]
 
 
-def _add(total: Any, part: Tensor | None) -> Any:
-    if part is None:
-        return None
-    return part.to(compute_dtype(part.dtype)) if total is None else total.add_(part)
+def _backward(
+    call: _Call, needs: tuple[bool, bool], saved: Sequence[Any], dys: Sequence[Tensor], sums: Sequence[Any]
+) -> list[Any]:
+    """The gradients of the call's x and up. The others are added to `sums`, without rounding to 16 bits."""
+    for dy, dw, dbias in zip(dys, sums[1::3], sums[2::3], strict=True):
+        if dw is not None:
+            matmul(dy.t(), call.shrink(saved[0], saved[1], None)[0], dw, add=True)
+        if dbias is not None:
+            dbias += dy.sum(0, dtype=dbias.dtype)
+    adapters = [total is not None and i % 3 == 0 for i, total in enumerate(sums)]  # a, and each b
+    gradients = call.backward([*needs, *adapters], saved, dys)
+    for total, part in zip(sums[::3], gradients[2::3], strict=True):
+        if total is not None:
+            total += part
+    return gradients[:2]
 
 
 @hand_written("tiled_mlp")
