@@ -17,6 +17,7 @@ import gradbook as gb
 import gradbook.hf
 from gradbook.hf import FusionLostWarning
 from gradbook.hf.budget import Budget, Pass
+from gradbook.hf.mlp import tiled
 from gradbook.measure.memory import MemoryMeter, measure
 from gradbook_reference import budget, tiled_mlp
 from tiny_adapters import Watch, adapt, quantise
@@ -95,6 +96,24 @@ def test_a_budget_is_used_and_more_of_it_repeats_less_work():
             step(model, INPUTS)
         work.append(counter.get_total_flops())
     assert work == sorted(set(work), reverse=True)
+
+
+def test_unlike_layers_give_up_their_cheapest_bytes_first():
+    model = deep(use_cache=False, intermediate_size=112)
+    model.model.layers[2].self_attn.config = eager = copy.deepcopy(model.config)
+    eager._attn_implementation = "eager"  # it keeps the scores, at no more work
+    inputs = batch(1, 256, DEVICE)
+    expected, (_, most) = step(model, inputs), limits(model, inputs)
+    patch = gb.hf.patch(model, activation_bytes=most - 2 * 256 * 256 * 4)
+    assert_same(step(model, inputs), expected)
+    assert patch.memory.recomputed == ("nothing", "nothing", "layer", "nothing")
+
+
+def test_layers_that_backward_does_not_reach_are_not_recomputed():
+    model = adapt(deep(), layers_to_transform=[2, 3])
+    expected, patch = step(model, INPUTS), gb.hf.patch(model, activation_bytes=limits(model)[0])
+    assert_same(step(model, INPUTS), expected)
+    assert patch.memory.recomputed == ("nothing", "nothing", "layer", "layer")
 
 
 def test_each_level_repeats_only_the_matmuls_that_backward_needs():
@@ -189,6 +208,21 @@ def test_a_long_batch_runs_its_recomputed_mlps_in_tiles(kind, small_tiles):
     )
 
 
+@pytest.mark.parametrize("kind", ["plain", "biases", "lora"])
+def test_tiles_round_a_gradient_no_more_than_the_whole_mlp(kind, small_tiles):
+    def gradients(function, mlp, x):
+        return torch.autograd.grad(function(x), list(mlp.parameters()), dy.to(x))
+
+    model, (x, dy) = KINDS[kind]().bfloat16(), torch.randn(2, 1, 400, 32, device=DEVICE).bfloat16()
+    mlp = model.get_decoder().layers[0].mlp.eval().requires_grad_()
+    exact = gradients(wide := copy.deepcopy(mlp).double(), wide, x.double())
+    gb.hf.patch(model)
+    for whole, in_tiles, truth in zip(
+        gradients(mlp, mlp, x), gradients(lambda x: tiled(mlp, x), mlp, x), exact, strict=True
+    ):
+        assert (in_tiles - truth).norm() < 1.05 * (whole - truth).norm()
+
+
 @pytest.mark.parametrize("kind", ["plain", "qlora", pytest.param("lora", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tiles", [False, True])
 def test_autocast(kind, tiles, request):
@@ -269,6 +303,28 @@ def test_a_layer_that_runs_twice_shares_the_budget():
     assert len(patch.memory.recomputed) == 5 and saved_bytes(model) <= (least + most) // 2
 
 
+def test_layers_that_peft_repeats_share_the_budget():
+    repeat = {"layer_replication": [[0, 3], [1, 4]]}
+    stock, model = adapt(deep(), **repeat), deep()
+    expected, limit = step(stock, INPUTS), sum(limits(stock)) // 2
+    patch = gb.hf.patch(model, activation_bytes=limit)
+    copy.deepcopy(model.model.layers[0], memo := {})
+    assert id(model.lm_head.weight) not in memo
+    model = adapt(model, **repeat)
+    assert_same(step(model, INPUTS), expected)
+    assert len(patch.memory.recomputed) == 6 and saved_bytes(model) <= limit
+
+
+@pytest.mark.parametrize("index", [0, 2, 3])
+def test_a_layer_in_evaluation_mode_keeps_to_the_budget_of_a_training_step(index):
+    model = deep(attention_dropout=0.1)
+    model.model.layers[index].eval().requires_grad_(False)
+    expected, (least, _) = step(model, INPUTS), limits(model)
+    patch = gb.hf.patch(model, activation_bytes=least)
+    assert_same(step(model, INPUTS), expected)
+    assert patch.memory.recomputed == ("layer",) * 4 and saved_bytes(model) <= least
+
+
 def test_backward_frees_each_layer_as_it_goes():
     def peak(**keywords):
         gb.hf.patch(model, **keywords)
@@ -333,7 +389,7 @@ def test_auto_and_offload_on_a_cpu(checkpointing):
 
 def test_auto_counts_a_shape_again_only_when_room_is_short(monkeypatch):
     def counted_step(room, inputs=INPUTS):
-        monkeypatch.setattr(Budget, "room", lambda self, x: (room, 0))
+        monkeypatch.setattr(Budget, "room", lambda *_: (room, 0))
         with mock.patch.object(Pass, "count", autospec=True, side_effect=Pass.count) as count:
             return step(model, inputs), count.called
 
@@ -349,6 +405,31 @@ def test_auto_counts_a_shape_again_only_when_room_is_short(monkeypatch):
         assert counted == counts and (patch.memory.kept == most) == (room == AMPLE)
         assert patch.memory.kept <= patch.memory.budget
     assert counted_step(AMPLE, batch(2, 20, DEVICE))[1]
+
+
+def test_auto_counts_again_once_more_layers_are_trained(monkeypatch):
+    model = deep(layers=8)
+    _, most = limits(model)
+    monkeypatch.setattr(Budget, "room", lambda *_: (most, 0))
+    model.requires_grad_(False).model.layers[-1].requires_grad_()
+    patch = gb.hf.patch(model, activation_bytes="auto")
+    step(model, INPUTS)
+    assert set(patch.memory.recomputed) == {"nothing"}
+    step(model.requires_grad_(), INPUTS)
+    assert saved_bytes(model) <= patch.memory.budget
+
+
+def test_auto_runs_a_long_mlp_whole_only_if_it_has_room_to_keep_it(small_tiles, monkeypatch):
+    model, whole_mlps = deep(layers=8, intermediate_size=112), set()
+    _, most = limits(model)
+    for room in range(most // 4, 2 * most // 3, most // 12):
+        monkeypatch.setattr(Budget, "room", lambda *_, room=room: (room, 0))
+        patch = gb.hf.patch(model, activation_bytes="auto")
+        with mock.patch.object(gb, "tiled_mlp", wraps=gb.tiled_mlp) as op:
+            model(**INPUTS)
+        assert op.call_count == 8 - patch.memory.recomputed.count("nothing")
+        whole_mlps.add(8 - op.call_count)
+    assert {0, 1} <= whole_mlps
 
 
 @pytest.mark.parametrize(

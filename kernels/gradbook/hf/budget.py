@@ -1,5 +1,6 @@
 """Holds a forward pass to its budget: counts what each layer saved, and drops what the planner says."""
 
+import copy
 import math
 import weakref
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from gradbook.hf import free_memory
 from gradbook.hf.held import Held, Offloaded
 from gradbook.hf.recompute import Recording
 from gradbook.ops.autocast import product_dtype
-from gradbook_reference.budget import KEEP, LAYER, LEVELS, MLP, Cost, ends_bytes, plan
+from gradbook_reference.budget import KEEP, LAYER, LEVELS, MLP, Cost, backward_bytes, ends_bytes, plan
 
 
 class MemoryPlan(NamedTuple):
@@ -55,15 +56,32 @@ class Budget:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, model=weakref.ref(state["model"] or nn.Module()))
 
-    def room(self, x: Tensor) -> tuple[float, int]:
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Budget":
+        """A copy of a layer, as PEFT makes to repeat it, shares the budget and does not copy the model."""
+        if id(self.model()) not in memo:
+            return self
+        memo[id(self)] = other = object.__new__(Budget)
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return other
+
+    def model_trains(self) -> bool:
+        """Whether the model is in training mode. Its frozen layers may be in evaluation mode all the same."""
+        return getattr(self.model(), "training", False)
+
+    def room(self, x: Tensor, trained: list[Tensor]) -> tuple[float, int]:
         """A step's bytes, and the head's share of them. A CUDA graph gets those of its last eager step."""
         if self.limit != "auto":
             return math.inf if self.limit is None else self.limit, 0
         if not x.is_cuda:
             return math.inf, 0
         if (key := (x.shape, x.dtype)) not in self._rooms or not torch.cuda.is_current_stream_capturing():
-            self._rooms[key] = free_memory.room(self.model() or nn.Module(), x)
+            self._rooms[key] = free_memory.room(self.model() or nn.Module(), x, trained)
         return self._rooms[key]
+
+
+def _price(cost: Cost) -> float:
+    """The work that recomputing the layer repeats, for each byte that it frees."""
+    return cost.work[LAYER] / max(cost.kept[KEEP] - cost.kept[LAYER], 1)
 
 
 class Pass:
@@ -79,36 +97,56 @@ class Pass:
 
     def __init__(self, budget: Budget, x: Tensor, others: list[Tensor]) -> None:
         self.budget, self.index, self.shape = budget, -1, tuple(x.shape[:-1])
-        (self._room, self._workspace), self._offloaded = budget.room(x), 0
+        trained = free_memory.trained_weights(budget.model() or nn.Module()) if budget.limit == "auto" else []
+        self._room, self._workspace = budget.room(x, trained)
+        self._offloaded = 0
         self._fixed = ends_bytes(x.shape[:-1].numel(), x.nbytes) + budget.uncounted * 12 * x.numel()
         self._shared: weakref.WeakSet[Any] = weakref.WeakSet()
         self._recordings: list[weakref.ref[Recording]] = []
         self._costs: list[Cost] = []  # of the choices that are left
+        self._prices: list[float] = []
         self._levels: list[int] = []
         self._latest: Cost | None = None
         self._last_offloaded: Any = lambda: None
         budget.on_gpu = x.is_cuda
-        self._form = x.dtype, product_dtype(x), x.shape, *(y.shape for y in others)
+        which = hash(tuple(map(id, trained)))  # unfreezing a lower layer adds to what is kept
+        self._form = which, x.dtype, product_dtype(x), x.shape, *(y.shape for y in others)
         self.ample: MemoryPlan | None = None
         if (known := budget.whole.get(self._form)) and 2 * known[0].kept <= self._room - known[1]:
             self.ample, self._workspace = known
-
-    @property
-    def _spare(self) -> float:
-        """The budget for the layers' own tensors."""
-        return self._room - self._workspace - self._fixed
 
     def goes_on(self, budget: Budget, index: int) -> bool:
         """Whether a call of that layer belongs to this pass. Some models go through their layers in loops."""
         return budget is self.budget and (index > self.index or any(r() for r in self._recordings))
 
-    def _plan(self, like: Cost, to_come: int) -> list[int]:
-        return plan(self._costs + [like] * to_come, self._spare)
+    def _spare(self, workspace: int = 0) -> float:
+        """The budget for the layers' own tensors, if one of them takes `workspace` more bytes in backward."""
+        return self._room - self._workspace_with(workspace) - self._fixed
+
+    def _workspace_with(self, workspace: int) -> int:
+        """Only "auto" leaves room for a layer's backward. The head has finished by then, so they share it."""
+        return max(self._workspace, workspace) if self.budget.limit == "auto" else 0
+
+    def _plan(self, like: Cost, to_come: int, spare: float) -> dict[int, int]:
+        """Each layer's level, in the order in which to drop them.
+
+        `plan` takes the earliest layers first, which is best if all are alike. A hybrid model may do better
+        to start with the layers whose bytes are cheapest.
+        """
+        costs, prices = self._costs + [like] * to_come, self._prices + [_price(like)] * to_come
+        earliest = list(range(len(costs)))
+        cheapest = sorted(earliest, key=prices.__getitem__)
+        plans = [
+            dict(zip(order, plan([costs[i] for i in order], spare), strict=True))
+            for order in ([earliest] if cheapest == earliest else [earliest, cheapest])
+        ]
+        return min(plans, key=lambda levels: sum(costs[i].work[level] for i, level in levels.items()))
 
     def drops_next_mlp(self, x: Tensor, mlp_bytes: int) -> bool:
         """Whether the layer that is about to run will have to recompute its MLP."""
         like = self._latest or Cost((x.nbytes + mlp_bytes, x.nbytes, x.nbytes), (0, 1, 1))
-        return self._plan(like, self.budget.layers - self.index)[len(self._costs)] >= MLP
+        spare = self._spare(backward_bytes(like.kept[KEEP], 0))  # a kept MLP has no tiles in backward either
+        return self._plan(like, self.budget.layers - self.index, spare)[len(self._costs)] >= MLP
 
     def hold(self, x: Tensor) -> Held:
         """A layer's input. The last is needed again at once, and autograd keeps a leaf on the device."""
@@ -136,15 +174,16 @@ class Pass:
         """A layer has run, and is at `level` at best. Its backward will take `workspace` more bytes."""
         self._recordings.append(weakref.ref(recording))
         self._costs.append(cost)
+        self._prices.append(_price(cost))
         self._levels.append(KEEP)
-        self._latest = cost
+        if cost.kept[KEEP]:  # a frozen layer says nothing about the trained ones above it
+            self._latest = cost
         self._drop(-1, level)
-        if self.budget.limit == "auto":  # the head has finished by then, so they share the room
-            self._workspace = max(self._workspace, workspace)
-        if (excess := self._total(KEEP) - self._spare) > 0:
-            levels = self._plan(cost, self.budget.layers - self.index - 1)
-            for i, wanted in enumerate(levels[: len(self._costs)]):
-                if excess > 0:
+        self._workspace = self._workspace_with(workspace)
+        if (excess := self._total(KEEP) - self._spare()) > 0:
+            levels = self._plan(cost, self.budget.layers - self.index - 1, self._spare())
+            for i, wanted in levels.items():
+                if excess > 0 and i < len(self._costs) and self._costs[i].kept[KEEP]:
                     excess -= self._drop(i, wanted)
 
     def _total(self, level: int) -> int:

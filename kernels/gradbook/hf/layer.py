@@ -58,6 +58,7 @@ class BudgetedLayer(Override):
         trains = module.training and torch.is_grad_enabled()
         if not torch.compiler.is_compiling():
             self.visits += 1
+            trains = trains or (torch.is_grad_enabled() and self.budget.model_trains())
             caches.refuse_unfilled(args, kwargs, _running.forward if trains else None)
             return self.call(module, stock, args, kwargs) if trains else stock(module, *args, **kwargs)
         if trains and report_compiled(self.tally.key, self.kind, _COMPILED) and self._may_recompute(module):
@@ -110,6 +111,9 @@ class BudgetedLayer(Override):
             held.leave_device()
 
         kept = forward.count(recording)
+        if not any(kept):  # backward will not reach it
+            forward.add(recording, Cost((0, 0, 0), (0, 0, 0)), KEEP, 0)
+            return output
         workspace = backward_bytes(kept[KEEP], mlp_bytes * default_tile(x) // tokens if in_tiles else 0)
         if in_tiles:
             kept[KEEP] = kept[MLP] + mlp_bytes
