@@ -170,6 +170,12 @@ def test_a_folded_answer_shows_only_a_title(path):
     for cell in cells(path, "code"):
         for tag in cell.tags & TITLES.keys():
             assert cell.source.startswith(f"{TITLES[tag]}\n"), "JupyterLab shows a folded cell's first line"
+        if "solution" in cell.tags:
+            # Running a cell unfolds its outputs, and a folded output's title is its first line of raw HTML.
+            assert cell.metadata.keys() == {"jupyter", "tags"} and len(cell.metadata["jupyter"]) == 1
+            for output in cell.outputs:
+                shown = "".join(output.get("data", {}).get("text/html", ""))
+                assert shown.startswith("<details>"), "a solution shows only verdicts, which fold themselves"
 
 
 @each_lesson
