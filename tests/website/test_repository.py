@@ -1,6 +1,7 @@
 """The repository's address: used where it is known, and never invented."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -44,6 +45,18 @@ def test_without_an_address_a_download_names_none():
     nbformat.validate(json.loads(text))
     setup = json.loads(text)["cells"][1]["source"]
     assert "pip install" in setup and "Colab" in setup and "http" not in setup
+
+
+def test_a_download_has_no_link_that_needs_a_clone():
+    for lesson in NOTEBOOK.parent.glob("*.ipynb"):
+        for url in ("", GITHUB):
+            cells = json.loads(repository.download(lesson.read_bytes(), url))["cells"]
+            prose = "".join(cell["source"] for cell in cells if cell["cell_type"] == "markdown")
+            assert not re.findall(r"\]\((?!https://)[^)\s]*\)", prose), lesson.name
+    with_address, without = (repository.download(NOTEBOOK.read_bytes(), url) for url in (GITHUB, ""))
+    assert f"[*tile*]({GITHUB}/blob/main/docs/glossary.md#the-gpu)" in with_address
+    assert f"[lesson 03]({GITHUB}/blob/main/lessons/03_gpu.ipynb)" in with_address
+    assert "That part is its *tile*." in without
 
 
 @pytest.mark.parametrize("installed", [False, True])

@@ -2,12 +2,14 @@
 
 import html
 import json
+import posixpath
 import re
 from typing import Any
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.exceptions import PluginError
 
+_FILE_LINK = re.compile(r"\[([^\[\]]+)\]\((\.\./[^)\s]+|\w+\.ipynb)\)")
 _NEEDS = "This notebook needs the `gradbook` package and matplotlib. A GPU is optional."
 _FROM_A_CLONE = (
     'In a clone of the repository, run `pip install ".[lessons]"`.\n\n'
@@ -38,6 +40,9 @@ def colab(url: str, notebook: str) -> str:
 def download(notebook: bytes, url: str) -> str:
     """The notebook, with cells after its first that say how to install what it needs."""
     data = json.loads(notebook)
+    for cell in data["cells"]:
+        if cell["cell_type"] == "markdown":
+            cell["source"] = _without_a_clone("".join(cell["source"]), url)
     how = f"On Colab or anywhere else, the next cell installs them from {url}." if url else _FROM_A_CLONE
     added: list[dict[str, Any]] = [{"cell_type": "markdown", "source": f"**Setup.** {_NEEDS} {how}"}]
     if url:
@@ -45,6 +50,16 @@ def download(notebook: bytes, url: str) -> str:
         added.append({"cell_type": "code", "source": code, "outputs": [], "execution_count": None})
     data["cells"][1:1] = [cell | {"id": f"setup-{i}", "metadata": {}} for i, cell in enumerate(added)]
     return json.dumps(data, indent=1, ensure_ascii=False) + "\n"
+
+
+def _without_a_clone(markdown: str, url: str) -> str:
+    """Links to the repository's other files go to GitHub if it is there. Otherwise only their text stays."""
+
+    def rewrite(link: re.Match[str]) -> str:
+        path = posixpath.normpath(f"lessons/{link[2]}")
+        return f"[{link[1]}]({url}/blob/main/{path})" if url.startswith("https://github.com/") else link[1]
+
+    return _FILE_LINK.sub(rewrite, markdown)
 
 
 def _pip(url: str) -> str:
