@@ -22,6 +22,7 @@ WANT = torch.arange(1.0, 10).view(3, 3)
         (-WANT, "wrong sign"),
         (WANT / 4, "0.25 times"),
         (WANT.T, "transposed"),
+        (WANT.where(WANT < 4, 0), "6 of its 9 elements, all in rows 1 and 2. "),
         (WANT.where(WANT < 7, 0), r"3 of its 9 elements, all in row 2. At \[2, 2\] it is 0, but should be 9"),
         (WANT + 1, "Subtract one"),
     ],

@@ -93,7 +93,9 @@ def _diagnose(got: Tensor, want: Tensor, tolerance: float) -> str:
     if got.ndim == 2:
         for axis, lines in (("row", wrong.any(1)), ("column", wrong.any(0))):
             if not lines.all() and lines.sum() <= 4:
-                where += f", all in {axis} {' and '.join(map(str, lines.nonzero().flatten().tolist()))}"
+                *others, last = map(str, lines.nonzero().flatten().tolist())
+                listed = f"{axis}s {', '.join(others)} and {last}" if others else f"{axis} {last}"
+                where += f", all in {listed}"
     return (
         f"is wrong in {where}. At {[int(i) for i in worst]} it is {got[worst]:.6g}, "
         f"but should be {want[worst]:.6g}."

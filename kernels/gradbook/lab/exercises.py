@@ -1,6 +1,7 @@
 """Exercises, and demonstrations that must fail. Running a lesson proves that both behave as it says."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
@@ -11,6 +12,8 @@ import torch
 from gradbook.lab import gpu
 from gradbook.lab.output import Output, verdict
 from gradbook.lab.strictness import fault_on_a_gpu, launched
+
+_NOT_PYTORCH = ". A tile is not a PyTorch tensor: use the functions in `tl`, and `v * v` for a square."
 
 
 def attempt(test: Callable[[], Any]) -> str | None:
@@ -24,7 +27,9 @@ def attempt(test: Callable[[], Any]) -> str | None:
         except NotImplementedError as error:
             return str(error) or "There is no answer yet."
         except Exception as error:  # the reader's own code may raise anything
-            return f"It raises `{type(error).__name__}`: {error}"
+            # Triton's class for a tile is `tensor`, and PyTorch's is `Tensor`.
+            on_a_tile = re.search(r"'tensor'|not tensor\b", str(error))
+            return f"It raises `{type(error).__name__}`: {error}" + (_NOT_PYTORCH if on_a_tile else "")
     return None
 
 
