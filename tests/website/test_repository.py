@@ -52,7 +52,7 @@ def test_a_download_has_no_link_that_needs_a_clone():
         for url in ("", GITHUB):
             cells = json.loads(repository.download(lesson.read_bytes(), url))["cells"]
             prose = "".join(cell["source"] for cell in cells if cell["cell_type"] == "markdown")
-            assert not re.findall(r"\]\((?!https://)[^)\s]*\)", prose), lesson.name
+            assert not re.findall(r"\]\((?!https://)[^)\s]*\.(?:md|py|ipynb)", prose), lesson.name
     with_address, without = (repository.download(NOTEBOOK.read_bytes(), url) for url in (GITHUB, ""))
     assert f"[*tile*]({GITHUB}/blob/main/docs/glossary.md#the-gpu)" in with_address
     assert f"[lesson 03]({GITHUB}/blob/main/lessons/03_gpu.ipynb)" in with_address

@@ -76,6 +76,10 @@ def test_no_page_shows_raw_tex_markdown_or_a_placeholder(site):
     assert not faults
 
 
+def without_links(source):
+    return re.sub(r"\[([^\[\]]+)\]\([^)\s]+\)", r"\1", "".join(source))
+
+
 @pytest.mark.parametrize("notebook", LESSONS, ids=lambda path: path.stem)
 def test_a_lesson_has_its_download_and_every_cell_picture_and_equation(site, notebook):
     folder = site / "lessons" / notebook.stem
@@ -84,7 +88,11 @@ def test_a_lesson_has_its_download_and_every_cell_picture_and_equation(site, not
     downloaded = json.loads((folder / article.select_one("a[download]")["href"]).resolve().read_bytes())[
         "cells"
     ]
-    assert [cell for cell in downloaded if not cell["id"].startswith("setup-")] == cells
+    for got, cell in zip([x for x in downloaded if not x["id"].startswith("setup-")], cells, strict=True):
+        if cell["cell_type"] == "markdown":  # the same text, with other links
+            assert without_links(got["source"]) == without_links(cell["source"])
+        else:
+            assert got == cell
     assert "On Colab" in downloaded[1]["source"]
     code = [cell for cell in cells if cell["cell_type"] == "code"]
     shown = [block.text.strip() for block in article.select(".gb-cell pre")]
