@@ -48,10 +48,10 @@ lessons: .venv/.everything
 		--ClearMetadataPreprocessor.preserve_nb_metadata_mask=kernelspec \
 		$(LESSONS)
 
-# JupyterLab shows the stored pictures of trusted notebooks only.
+# JupyterLab shows the stored pictures of trusted notebooks only. Its root is the clone, so links to docs/ open.
 lab: .venv/.everything
 	$(BIN)/jupyter trust $(LESSONS)
-	$(BIN)/jupyter lab lessons
+	$(BIN)/jupyter lab --notebook-dir=. $(firstword $(sort $(LESSONS)))
 
 # ruff, found on PATH, lays out the signatures in the API pages.
 MKDOCS := PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs

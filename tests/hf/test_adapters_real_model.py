@@ -74,3 +74,12 @@ def test_a_hundred_steps(four_bit, tmp_path):
     ours = model(input_ids=rows[0], labels=rows[0]).loss.item()
     theirs = subprocess.check_output([sys.executable, "-c", WITHOUT_GRADBOOK, NAME, tmp_path], text=True)
     assert float(theirs.split()[-1]) == pytest.approx(ours, abs=1e-3)
+
+
+def test_the_example_on_the_adapters_page():
+    page = (ROOT / "docs/adapters.md").read_text(encoding="utf-8")
+    example, names = page.split("```python\n")[1].split("```")[0], {}
+    exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", NAME), names)
+    findings = names["patch"].findings
+    assert all(finding.fused for finding in findings)
+    assert sum(finding.kind == "adapter" for finding in findings) == 7 * 30
