@@ -37,6 +37,7 @@ def forward(
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
     residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """y; rstd, of shape [..., 1]; and total = x + residual, which is None without a residual."""
     given, total = x, None
@@ -51,7 +52,7 @@ def forward(
         if round_before_weight:
             x_hat = x_hat.to(given.dtype)
         y = x_hat * w  # (eq: y)
-    return round_like(y, given), rstd.contiguous(), total
+    return torch.empty_like(given, dtype=out_dtype).copy_(y), rstd.contiguous(), total
 
 
 def backward(
@@ -84,11 +85,3 @@ def backward(
         dw = (dy.to(rstd.dtype) * x_hat).sum_to_size(weight.shape)  # (eq: dw)
         dw = dw.to(weight.dtype).contiguous()
     return dx, dw
-
-
-def forward_to(
-    dtype: torch.dtype, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float
-) -> tuple[Tensor, Tensor]:
-    """y and rstd, with y rounded to `dtype`, as a matmul under autocast would round it."""
-    y, rstd, _ = forward(x, weight, eps, weight_offset)
-    return y.to(dtype), rstd

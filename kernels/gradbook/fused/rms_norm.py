@@ -156,9 +156,10 @@ def forward(
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
     residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     *leading, n_cols = x.shape
-    y, total, normalised = torch.empty_like(x), None, x
+    y, total, normalised = torch.empty_like(x, dtype=out_dtype), None, x
     if residual is not None:
         normalised = total = torch.empty_like(x, dtype=torch.promote_types(x.dtype, residual.dtype))
     rstd = x.new_empty((*leading, 1), dtype=compute_dtype(normalised.dtype))
@@ -171,19 +172,6 @@ def forward(
         round_before_weight, rows, cols, num_warps=warps,
     )  # fmt: skip
     return y, rstd, total
-
-
-def forward_to(
-    dtype: torch.dtype, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float
-) -> tuple[Tensor, Tensor]:
-    y, rstd = torch.empty_like(x, dtype=dtype), x.new_empty((*x.shape[:-1], 1), dtype=compute_dtype(x.dtype))
-    rows, cols, warps = forward_tile(x.shape[-1], x.itemsize, card(x))
-    kernel = forward_kernel if cols >= x.shape[-1] else rms_norm_wide.wide_forward_kernel
-    launch(kernel, (ceil_div(rstd.numel(), rows),), rstd)(
-        *matrices(x, None, None, y, rstd), None if weight is None else weight.contiguous(), rstd.numel(),
-        x.shape[-1], eps, weight_offset, False, rows, cols, num_warps=warps,
-    )  # fmt: skip
-    return y, rstd
 
 
 def backward(

@@ -52,14 +52,9 @@ class Saved(NamedTuple):
 
 class _RMSNorm(Op[Settings, Inputs, Outputs, Saved]):
     def forward(self, s: Settings, inputs: Inputs) -> Outputs:
-        code = implementation(s.fused).rms_norm
-        if s.narrow is not None:
-            y, rstd = code.forward_to(
-                getattr(torch, s.narrow), inputs.x, inputs.weight, s.eps, s.weight_offset
-            )
-            return Outputs(y, None, rstd)  # type: ignore[arg-type]
-        y, rstd, total = code.forward(
-            inputs.x, inputs.weight, s.eps, s.weight_offset, s.round_before_weight, inputs.residual
+        dtype = None if s.narrow is None else getattr(torch, s.narrow)
+        y, rstd, total = implementation(s.fused).rms_norm.forward(
+            inputs.x, inputs.weight, s.eps, s.weight_offset, s.round_before_weight, inputs.residual, dtype
         )
         return Outputs(y, total, rstd)
 
