@@ -61,7 +61,8 @@ def build(tmp_path):
             **defaults | settings,
         )
         data = datasets.Dataset.from_list([ROWS[name](i) for i in range(16)])
-        extras = {"reward_funcs": reward} if online else {"eval_dataset": data.select(range(4))}
+        # In these rows no label nearly ties with another class, so rounding cannot change the accuracy.
+        extras = {"reward_funcs": reward} if online else {"eval_dataset": data.select(range(12, 16))}
         if lora:
             extras["peft_config"] = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
         torch.manual_seed(0)
@@ -95,12 +96,9 @@ def spying_on_trl():
 )
 def test_loss_gradients_and_metrics_are_the_unpatched_trainers(build, name, settings):
     trainer, stock = build(name, **settings), build(name, **settings)
-    bf16 = settings.get(
-        "bf16", False
-    )  # packed attention rounds otherwise, which flips a near tie in accuracy
-    patch = gb.hf.patch_trainer(trainer, strict=True, pack=not bf16, replay=not bf16)
+    patch = gb.hf.patch_trainer(trainer, strict=True)
     with spying_on_trl() as theirs:
-        assert_trains_alike(trainer, stock, bf16)
+        assert_trains_alike(trainer, stock, settings.get("bf16", False))
     assert theirs.call_count == patch.calls["head"] > 0  # each ran in one of the two trainers
     assert all(finding.fused for finding in patch.findings)
     assert len(head_findings(patch)) == 1 + (getattr(trainer, "ref_model", None) is not None)
