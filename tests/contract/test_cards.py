@@ -50,7 +50,8 @@ def launch_everything(op, tokens=1024, size=LLAMA, dtype=torch.bfloat16):
 def check_fits(op, arch, **how):
     with offline.compile_for(arch) as launches:
         launch_everything(op, **how)
-    assert launches or (op.name, arch) == ("lora_linear", "sm75")  # which is left to cuBLAS
+    is_left_to_cublas = op.name == "lora_linear" and (arch == "sm75" or how.get("dtype") == torch.float32)
+    assert bool(launches) != is_left_to_cublas
     for compiled in {compiled.kernel.hash: compiled for compiled in launches}.values():
         assert compiled.kernel.metadata.shared <= offline.TARGETS[arch].shared_bytes, compiled.name
         # The other two axes stop at 65,535, so no size may lie on them. One kernel picks q or k there.
