@@ -35,9 +35,8 @@ def _qlora_mlp(x, a, b):
 QLORA_MLP = Op("qlora_mlp", _qlora_mlp, ("x", "lora_a", "lora_b"))
 GPT2 = Size(768, 50_257, 12)
 DATA_CENTRE = ("sm80", "sm90", "sm100", "gfx942")
-CARDS = [
-    pytest.param(arch, marks=() if arch in DATA_CENTRE else pytest.mark.slow) for arch in offline.TARGETS
-]
+QUICK = ("sm90", "gfx942")  # a card for each of Triton's back ends
+CARDS = [pytest.param(arch, marks=() if arch in QUICK else pytest.mark.slow) for arch in offline.TARGETS]
 
 
 def launch_everything(op, tokens=1024, size=LLAMA, dtype=torch.bfloat16):
