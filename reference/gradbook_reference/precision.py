@@ -14,6 +14,6 @@ def upcast(x: Tensor) -> Tensor:
     return x.to(compute_dtype(x.dtype))
 
 
-def round_like(value: Tensor, like: Tensor) -> Tensor:
-    """`value`, rounded into a new tensor that has the dtype of `like` and its order in memory."""
-    return torch.empty_like(like).copy_(value)
+def round_like(value: Tensor, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`value`, rounded into a new tensor laid out as `like` is. It has `dtype`, or else that of `like`."""
+    return torch.empty_like(like, dtype=dtype).copy_(value)

@@ -52,7 +52,7 @@ def forward(
         if round_before_weight:
             x_hat = x_hat.to(given.dtype)
         y = x_hat * w  # (eq: y)
-    return torch.empty_like(given, dtype=out_dtype).copy_(y), rstd.contiguous(), total
+    return round_like(y, given, out_dtype), rstd.contiguous(), total
 
 
 def backward(
