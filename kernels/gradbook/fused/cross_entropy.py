@@ -12,10 +12,10 @@ from gradbook.fused.elementary import exp, upcast
 from gradbook.fused.logsumexp import INF, finite
 from gradbook.fused.matrix import at
 from gradbook.fused.softcap import scale_and_cap, slope
-from gradbook.fused.tiling import along_rows, over_tiles, these_rows, this_tile
+from gradbook.fused.tiling import along_rows, count_parts, over_tiles, these_rows, this_tile
 from gradbook.runtime.launch import launch
 from gradbook_reference import statistics
-from gradbook_reference.pieces import ceil_div, each
+from gradbook_reference.pieces import ceil_div, each, take
 from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
 
 IGNORED = tl.constexpr(statistics.IGNORED)
@@ -58,7 +58,8 @@ def statistics_kernel(
     total, moment, best, z_excluded, argmax = zero, zero, zero - INF, zero - INF, tl.zeros_like(y)
     gaps, mass = zero, zero
     lane = tl.arange(0, BLOCK)[None, :]
-    for start in range(0, width, BLOCK):
+    part, parts = tl.program_id(1), tl.num_programs(1)  # programs that share a row take its tiles in turn
+    for start in range(part * BLOCK, width, parts * BLOCK):
         col, allowed = start + lane, lane < width - start
         z = upcast(tl.load(at(Z, row[:, None], col, strides), read[:, None] & allowed, 0))
         if classes.excluded is not None:
@@ -87,7 +88,7 @@ def statistics_kernel(
     results = top, other_sum, u_target, total, moment, best, classes.first + argmax, z_excluded, gaps, mass
     for i in tl.static_range(len(results)):
         if out[i] is not None:
-            tl.store(out[i] + row, results[i], inside)
+            tl.store(out[i] + part * n_rows + row, results[i], inside)
 
 
 @triton.jit
@@ -160,7 +161,7 @@ def merge_kernel(a, b, out, n_rows, ROWS: tl.constexpr):
         x, y = both(a.best, b.best, row, inside)
         first, second = both(a.argmax, b.argmax, row, inside)
         tl.store(out.best + row, tl.maximum(x, y, tl.PropagateNan.ALL), inside)
-        tl.store(out.argmax + row, tl.where(y > x, second, first), inside)
+        tl.store(out.argmax + row, tl.where((y > x) | ((y == x) & (second < first)), second, first), inside)
     if out.z_excluded is not None:
         x, y = both(a.z_excluded, b.z_excluded, row, inside)
         tl.store(out.z_excluded + row, tl.maximum(x, y, tl.PropagateNan.ALL), inside)
@@ -174,9 +175,12 @@ def merge(a: Statistics, b: Statistics) -> Statistics:
 
 
 def forward(z: Tensor, target: Tensor, classes: Classes, wanted: Wanted) -> Statistics:
-    stats = Statistics.empty(z, wanted)
-    grid, settings = along_rows(z)
-    launch(statistics_kernel, grid, z)(z, target, stats, classes, *z.shape, z.stride(), **settings)
+    (grid, settings), parts = along_rows(z), count_parts(z)
+    stats = Statistics.empty(z if parts == 1 else z[:1].expand(parts * len(z), -1), wanted)
+    launch(statistics_kernel, (*grid, parts), z)(z, target, stats, classes, *z.shape, z.stride(), **settings)
+    while (parts := parts // 2) > 0:
+        half = parts * len(z)
+        stats = merge(take(stats, slice(half)), take(stats, slice(half, None)))
     return stats
 
 

@@ -12,6 +12,7 @@ Settings = dict[str, int]
 
 WIDEST = 2**30  # columns are counted in 32 bits
 LONE_TOKENS = 2**16  # the most that one program takes: for more, PyTorch's many launches are quicker
+LONG = 2**15  # columns: enough for many warps, and to pay for merging the parts of a row
 
 
 def _tile(x: Tensor, elements: int, threads: int) -> Settings:
@@ -25,7 +26,7 @@ def _tile(x: Tensor, elements: int, threads: int) -> Settings:
     if gpu is INTERPRETER:  # a program costs milliseconds there, whatever its size
         cols = min(width, 4096)
         rows = min(2**16 // cols, next_power_of_2(len(x)))
-    else:  # not a function of the number of rows, or new lengths would compile new kernels
+    else:  # not a function of the number of rows, or each new length would compile a kernel
         cols = min(width, elements)
         rows = min(elements // cols, 64)
     return {"ROWS": rows, "BLOCK": cols, "num_warps": max(threads // gpu.warp, 1)}
@@ -33,14 +34,23 @@ def _tile(x: Tensor, elements: int, threads: int) -> Settings:
 
 def along_rows(x: Tensor) -> tuple[tuple[int], Settings]:
     """The grid and settings for a reduction: a program walks along its rows, a tile at a time."""
-    settings = _tile(x, elements=1024, threads=32)  # one warp takes a maximum without a barrier
+    if x.shape[1] >= LONG and len(x) < 12 * card(x).processors:  # a warp for each would not fill the card
+        settings = _tile(x, elements=8192, threads=256)
+    else:
+        settings = _tile(x, elements=1024, threads=32)  # one warp takes a maximum without a barrier
     return (ceil_div(len(x), settings["ROWS"]),), settings
 
 
 def along_few_rows(x: Tensor) -> tuple[tuple[int], Settings]:
-    """`along_rows` for a few hundred rows, which fill the card only if many warps share each."""
+    """`along_rows` for a kernel that always has a few hundred rows, and does much work on each."""
     settings = _tile(x, elements=2**15 // x.element_size(), threads=512)
     return (ceil_div(len(x), settings["ROWS"]),), settings
+
+
+def count_parts(x: Tensor) -> int:
+    """How many programs share each row, so that even a few rows fill the card. It is a power of two."""
+    most = min(x.shape[1] // LONG, 4 * card(x).processors // max(len(x), 1), 32)
+    return next_power_of_2(most // 2 + 1)
 
 
 def over_tiles(x: Tensor) -> tuple[tuple[int], Settings]:

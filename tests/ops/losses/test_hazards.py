@@ -334,6 +334,21 @@ def test_a_tie_goes_to_the_first_class(device):
     assert gb.linear_token_stats(x, z.T, target, workspace_bytes=4 * 4096).argmax == 40
 
 
+def test_a_few_long_rows_are_shared_among_programs(kernel_device):
+    vocab = 2**17 + 3  # four parts, which take tiles in turn
+    z, target = torch.randn(3, vocab, device=kernel_device), torch.tensor([vocab - 1, -100, 9000])
+    z[0, [3 * 8192 - 1, 8 * 8192]] = 9  # the first class of this tie is in a later part
+    options = {"label_smoothing": 0.1, "class_weights": z[1].abs(), "excluded_class": 12345, "l2warp": 0.1}
+
+    def results(x):
+        loss, stats = gb.cross_entropy(x.requires_grad_(), target.to(z.device), return_stats=True, **options)
+        return loss, stats.argmax, *torch.autograd.grad(loss, x)
+
+    with gb.backend("reference"):
+        expected = results(z.double())
+    torch.testing.assert_close(results(z.clone()), expected, rtol=1e-5, atol=1e-9, check_dtype=False)
+
+
 def test_the_excluded_class_lies_in_a_later_block(device):
     how = {"schedule": "recompute", "workspace_bytes": 64}  # blocks of 16 classes
     loss, dz = through_the_head(leaf([0.0] * 41, device), 0, excluded_class=20, **how)

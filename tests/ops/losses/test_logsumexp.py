@@ -46,8 +46,15 @@ def test_padding_and_huge_values_stay_out_of_the_softmax(device, offset):
     torch.testing.assert_close(dx, torch.full_like(dx, 1 / 769), atol=0, rtol=1e-6)
 
 
-def test_infinities_and_nan(device):
-    x = torch.full((4, 20_000), -math.inf, device=device)
+def test_a_few_long_rows_are_shared_among_programs(device):
+    x = torch.randn(2, 2**17 + 3, device=device) + torch.linspace(-9, 9, 2**17 + 3, device=device)
+    got, want = value_and_grad(gb.logsumexp, x), value_and_grad(definition, x.double())
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize("width", [20_000, 2**16])
+def test_infinities_and_nan(device, width):
+    x = torch.full((4, width), -math.inf, device=device)
     x[0, 10_000], x[2, 10_000], x[3, 10_000] = 3.0, math.inf, math.nan
     y, dx = value_and_grad(gb.logsumexp, x)
     torch.testing.assert_close(y.cpu(), torch.tensor([3.0, -math.inf, math.inf, math.nan]), equal_nan=True)
