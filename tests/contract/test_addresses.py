@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradbook as gb
-from every_op import Size, assert_same_bits, every_op, run
+from every_op import OTHER_PATHS, Size, assert_same_bits, every_op, run
 
 pytest.importorskip("triton")
 
@@ -62,6 +62,11 @@ def guarded(monkeypatch):
 def test_ragged_shapes(guarded, op):
     results = run(op, op.make("cpu", torch.bfloat16, tokens=3, size=Size(24, 131, 3), batch=3))
     assert all(x.isfinite().all() for x in results)
+
+
+@pytest.mark.parametrize(("op", "size"), OTHER_PATHS, ids=lambda x: getattr(x, "name", None))
+def test_ragged_wide_and_long_rows(guarded, op, size):
+    assert all(x.isfinite().all() for x in run(op, op.make("cpu", torch.bfloat16, 3, size)))
 
 
 def far_apart(x):

@@ -1,6 +1,7 @@
 """With no GPU: each kernel compiles as it would be launched on each card, and not for every new length."""
 
 import importlib
+import math
 import pkgutil
 import re
 from functools import partial
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import gradbook as gb
-from every_op import LLAMA, OPS, TINY, Op, Size, every_op, leaves
+from every_op import LLAMA, OPS, OTHER_PATHS, TINY, Op, Size, every_op, leaves
 from gradbook.lab.memory import shapes_only
 from gradbook.ops.adapted import Adapter, Projection, adapted
 from gradbook_reference.four_bit import FourBit, Nested
@@ -53,8 +54,8 @@ def check_fits(op, arch, **how):
     assert bool(launches) != is_left_to_cublas
     for compiled in {compiled.kernel.hash: compiled for compiled in launches}.values():
         assert compiled.kernel.metadata.shared <= offline.TARGETS[arch].shared_bytes, compiled.name
-        # The other two axes stop at 65,535, so no size may lie on them. One kernel picks q or k there.
-        assert compiled.grid[1:] == ((2,) if compiled.name == "sum_shares_kernel" else ()), compiled.name
+        # The other two axes stop at 65,535, so they may count programs for each SM, but no size.
+        assert math.prod(compiled.grid[1:]) <= 4 * offline.TARGETS[arch].card.processors, compiled.name
         starts_early = getattr(compiled.kernel.metadata, "launch_pdl", False)
         assert starts_early == ("griddepcontrol.wait" in compiled.kernel.asm.get("ptx", "")), compiled.name
         if arch == "sm90":
@@ -67,6 +68,12 @@ def check_fits(op, arch, **how):
 )
 def test_it_compiles_and_fits(op, arch):
     check_fits(op, arch)
+
+
+@pytest.mark.parametrize("arch", CARDS)
+@pytest.mark.parametrize(("op", "size"), OTHER_PATHS, ids=lambda x: getattr(x, "name", None))
+def test_ragged_wide_and_long_rows(op, size, arch):
+    check_fits(op, arch, tokens=3, size=size)
 
 
 @pytest.mark.slow
@@ -133,6 +140,8 @@ def test_those_ops_launch_every_kernel():
     with launch.redirect(offline.TARGETS["sm90"].card, lambda kernel, *args, **kwargs: launched.add(kernel)):
         for op in (*OPS, WIDE_NORM, QLORA_MLP):
             launch_everything(op)
+        for op, size in OTHER_PATHS:
+            launch_everything(op, 3, size)
     modules = [
         importlib.import_module(f"gradbook.fused.{m.name}") for m in pkgutil.iter_modules(fused.__path__)
     ]

@@ -71,16 +71,20 @@ def test_add_rms_norm_matches_definition(
     [
         ((1, 4096), BF16),
         ((23, 769), F32),
+        ((23, 769), BF16),
+        ((19, 1017), torch.float16),
+        ((9, 1030), BF16),
         ((901, 64), BF16),
         ((7, 5120), BF16),
         ((7, 12288), BF16),
         ((7, 20480), BF16),
         ((7, WIDE), BF16),
         ((2, WIDE), F64),
+        ((7, 2051), F64),
     ],
 )
 def test_every_kind_of_tile(device, shape, dtype):
-    """Fewer rows than programs, many rows to a program, and rows that take a loop."""
+    """Fewer rows than programs, many rows to a program, rows that are not aligned, and rows in parts."""
     x, residual, weight = (random(size, dtype, device) for size in (shape, shape, shape[1:]))
     assert_matches(partial(gb.rms_norm, weight_offset=1.0), partial(definition, weight_offset=1.0), x, weight)
     assert_matches(gb.add_rms_norm, partial(add_definition, dtype), x[:2], residual[:2])
@@ -100,6 +104,8 @@ def test_every_kind_of_tile(device, shape, dtype):
         (401, 12288),
         (601, 20480),
         (301, WIDE - 5),
+        (301, WIDE),
+        (1001, 4089),
     ],
 )
 def test_programs_that_take_many_turns(shape):
@@ -107,6 +113,30 @@ def test_programs_that_take_many_turns(shape):
     x, residual, weight = (random(size, BF16, "cuda") for size in (shape, shape, shape[1:]))
     assert_matches(gb.rms_norm, definition, x, weight)
     assert_matches(gb.add_rms_norm, partial(add_definition, BF16), x, residual, weight)
+
+
+@pytest.mark.parametrize("width", [769, 20480])
+def test_the_options_of_the_ragged_and_the_wide_kernels(kernel_device, width):
+    x, weight = random((3, width), BF16, kernel_device), random((width,), F32, kernel_device)
+
+    def results():
+        leaves = [t.detach().requires_grad_() for t in (x, x.flip(0), weight)]
+        ys = gb.add_rms_norm(*leaves, weight_offset=1.0, round_before_weight=True)
+        return [*ys, *torch.autograd.grad(ys, leaves, [x, x])]
+
+    with gb.backend("reference"):
+        expected = results()
+    for got, want in zip(results(), expected, strict=True):
+        assert (got - want).float().norm() < 2e-4 * want.float().norm()  # a missed rounding gives 2e-3
+    assert_only_needed_gradients(gb.rms_norm, x, weight)
+
+
+def test_a_ragged_row_is_not_touched_by_its_neighbours(device):
+    x = random((9, 769), BF16, device)
+    x[::2] = torch.nan
+    y = gb.rms_norm(x.requires_grad_())
+    (dx,) = torch.autograd.grad(y, x, x.detach())
+    assert y[1::2].isfinite().all() and dx[1::2].isfinite().all() and y[::2].isnan().all()
 
 
 @pytest.mark.parametrize("width", [5, WIDE])

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from every_op import OPS, Size, run
+from every_op import OPS, OTHER_PATHS, Size, run
 
 
 class ProductsOnTheHost(TorchDispatchMode):
@@ -22,8 +22,9 @@ class ProductsOnTheHost(TorchDispatchMode):
 
 
 def main(device="cuda"):
-    for op in OPS:
+    cases = [(op, 333, Size(264, 4099, 4)) for op in OPS] + [(op, 9, size) for op, size in OTHER_PATHS]
+    for op, tokens, size in cases:
         with ProductsOnTheHost():
-            results = run(op, op.make(device, torch.bfloat16, 333, Size(264, 4099, 4)))
+            results = run(op, op.make(device, torch.bfloat16, tokens, size))
         assert all(x.isfinite().all() for x in results), op.name
     print("finished")

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradbook.fused import glu
 from gradbook.fused import lora_cublas as cublas
 from gradbook.fused import lora_kernels as kernels
-from gradbook.runtime.launch import Card, card, launch, next_power_of_2
+from gradbook.runtime.launch import PIPELINED, Card, card, launch, next_power_of_2
 from gradbook_reference.dropout import gain, threshold
 from gradbook_reference.glu import empty_gradients, unpack
 from gradbook_reference.lora import Masks, Pair, Unit, operand_dtype
@@ -37,7 +37,7 @@ def _plan(name: str, n_rows: int, widths: tuple[int, ...], rank: int, gpu: Card)
     rows, cols, warps, stages, programs = TILES[name]
     if rank > 32 and name in ("expand_backward", "glu_shrink"):  # or registers spill
         cols //= 2
-    if gpu.arch not in ("sm80", "sm90", "sm100"):  # less shared memory
+    if gpu.arch not in PIPELINED:
         stages = 1
     strips, length = sum(ceil_div(width, cols) for width in widths), ceil_div(n_rows, rows)
     if name.endswith("shrink"):  # its strips are rows

@@ -1,6 +1,7 @@
 """RMSNorm in Triton: one pass over memory each way. The twin of `gradbook_reference.rms_norm`.
 
-A program holds whole rows: several if they are narrow. Rows too wide to hold go to `rms_norm_wide`.
+A program holds whole rows: several if they are narrow. Rows too wide to hold go to `rms_norm_wide`, and rows
+that are not aligned to `rms_norm_ragged`.
 """
 
 import functools
@@ -11,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gradbook.fused import rms_norm_wide
+from gradbook.fused import rms_norm_ragged, rms_norm_wide
 from gradbook.fused.matrix import block, count_blocks, load, matrices, rounded, store
-from gradbook.runtime.launch import Card, Tile, card, launch, next_power_of_2
+from gradbook.runtime.launch import PIPELINED, Card, Tile, card, launch, next_power_of_2
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.precision import compute_dtype
 
@@ -106,7 +107,7 @@ def forward_tile(n_cols: int, itemsize: int, gpu: Card) -> Tile:
     """Whole rows if they fit in a program's registers; otherwise part of one."""
     cols = next_power_of_2(n_cols)
     if cols > (8192 if itemsize == 8 else 16384):
-        cols = 4096
+        return Tile(1, 8192, 1024 // gpu.warp)
     rows = max(1024 // cols, 1)
     threads = 512 if cols * itemsize > 16384 else min(rows * cols // 8, 256)
     return Tile(rows, cols, threads // gpu.warp)
@@ -122,18 +123,16 @@ def backward_tile(n_cols: int, itemsize: int, inputs: int, gpu: Card) -> tuple[T
     aligned = n_cols % 16 == 0 and itemsize < 8
     size = 4096 if aligned else 2048  # the elements of a tile for 256 threads
     cols = next_power_of_2(n_cols)
-    if aligned and cols > ROOMY.value:  # such rows are enough loads by themselves
-        rows, cols = (1, cols) if cols == 2 * ROOMY.value else (2, size)
-        return Tile(rows, cols, rows * cols // (16 * gpu.warp)), 1, gpu.processors
-    if cols > (size if itemsize == 8 else 2 * size):
-        cols = size
+    if aligned and cols > ROOMY.value:  # such a row is enough loads by itself
+        return Tile(1, 2 * ROOMY.value, 1024 // gpu.warp), 1, gpu.processors
+    cols = min(cols, size if itemsize == 8 else 2 * size)
     rows = max(size // cols, 1)
     threads = 256 * rows * cols // size
     if aligned and itemsize == 2 and cols <= size and gpu.arch == "sm90":
         rows *= 2  # the registers allow it, and half as many turns wait for their sums
     tile, column_bytes = Tile(rows, cols, threads // gpu.warp), rows * itemsize * inputs
     room = 128 * 1024 // (cols * column_bytes)
-    if aligned and 0 < n_cols <= cols and room >= 2 and gpu.arch in ("sm80", "sm90", "sm100"):
+    if aligned and 0 < n_cols <= cols and room >= 2 and gpu.arch in PIPELINED:
         ahead = round(52 * 1024 / (n_cols * column_bytes))
         return tile, 1 + min(max(ahead, 2), room), gpu.processors
     return tile, 1, gpu.processors * (512 // threads)
@@ -167,6 +166,9 @@ def forward(
     w = None if weight is None else weight.contiguous()
     rows, cols, warps = forward_tile(n_cols, normalised.itemsize, card(x))
     kernel = forward_kernel if cols >= n_cols else rms_norm_wide.wide_forward_kernel
+    if rms_norm_ragged.serves(n_cols, x, residual, total, y):
+        kernel = rms_norm_ragged.ragged_forward_kernel
+        rows, cols, warps = rms_norm_ragged.forward_tile(n_cols, card(x))
     launch(kernel, (ceil_div(n_rows, rows),), rstd)(
         *matrices(x, residual, total, y, rstd), w, n_rows, n_cols, eps, weight_offset,
         round_before_weight, rows, cols, num_warps=warps,
@@ -185,21 +187,26 @@ def backward(
     needs: Sequence[bool] = (True, True),
 ) -> tuple[Tensor | None, Tensor | None]:
     n_rows, n_cols = rstd.numel(), x.shape[-1]
-    gpu = card(x)
-    (rows, cols, warps), stages, most = backward_tile(n_cols, x.itemsize, 2 if dtotal is None else 3, gpu)
-    tiles = ceil_div(n_rows, rows)
-    alone = 0 < tiles <= gpu.processors // 8 and cols >= n_cols  # then one program beats a second launch
-    programs = 1 if alone else min(tiles, most)
-    w = None if weight is None else weight.contiguous()
+    gpu, w = card(x), None if weight is None else weight.contiguous()
     dx = torch.empty_like(x) if needs[0] else None
     dw = torch.empty_like(w) if needs[1] and w is not None else None
-    partial_dw = dw if alone or dw is None else rstd.new_empty((programs, n_cols))
-    kernel = backward_kernel if cols >= n_cols else rms_norm_wide.wide_backward_kernel
-    launch(kernel, (programs,), rstd)(
-        *matrices(x, rstd, dy, dtotal, dx), w, partial_dw, n_rows, n_cols, weight_offset,
-        round_before_weight, rows, cols, stages, num_warps=warps,
-    )  # fmt: skip
-    if dw is not None and partial_dw is not None and not alone:
+    (rows, cols, warps), stages, most = backward_tile(n_cols, x.itemsize, 2 if dtotal is None else 3, gpu)
+    kernel, alone = backward_kernel, 0 < ceil_div(n_rows, rows) <= gpu.processors // 8
+    if rms_norm_ragged.serves(n_cols, x, dy, dtotal):
+        kernel, alone = rms_norm_ragged.ragged_backward_kernel, False
+        (rows, cols, warps), stages, most = rms_norm_ragged.backward_tile(n_cols, gpu)
+    if cols < n_cols:
+        partial_dw = rms_norm_wide.backward(
+            x, rstd, dy, dtotal, dx, w, dw is not None, weight_offset, round_before_weight
+        )
+    else:
+        programs = 1 if alone else min(ceil_div(n_rows, rows), most)  # for a few tiles, one launch beats two
+        partial_dw = dw if alone or dw is None else rstd.new_empty((programs, n_cols))
+        launch(kernel, (programs,), rstd)(
+            *matrices(x, rstd, dy, dtotal, dx), w, partial_dw, n_rows, n_cols, weight_offset,
+            round_before_weight, rows, cols, stages, num_warps=warps,
+        )  # fmt: skip
+    if dw is not None and partial_dw is not None and partial_dw is not dw:
         sum_partials(partial_dw, dw)
     return dx, dw
 

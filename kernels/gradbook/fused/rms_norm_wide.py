@@ -1,13 +1,18 @@
-"""RMSNorm for rows that do not fit in a program's registers.
+"""RMSNorm for rows that do not fit in a program's registers. The equations are those in `rms_norm`.
 
-These kernels take the same arguments as those in `rms_norm`, but walk each row twice, COLS at a time: once
-for its sum, and once to write. The second walk usually finds the row in the L2 cache.
+Forward walks each row twice, COLS at a time: once for its sum, and once to write. The second walk usually
+finds the row in the L2 cache. Backward shares the columns among programs, so that dw stays in registers.
 """
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from gradbook.fused.matrix import block, count_blocks, load, rounded, store
+from gradbook.fused.matrix import block, count_blocks, load, matrices, pointers, rounded, store
+from gradbook.runtime.launch import card, launch
+from gradbook_reference.pieces import ceil_div
+
+HALF = tl.constexpr(16384)  # the most columns of 16 bits that a program of backward can hold
 
 
 @triton.jit
@@ -48,38 +53,80 @@ def wide_forward_kernel(
         store(Y, rows, cols, times_weight(x_hat, W, cols, n_cols, weight_offset), mask)
 
 
+@triton.jit
+def sum_products(X, DY, W, row, start, stop, weight_offset, like, COLS: tl.constexpr):
+    """Σ dy · w · x over those columns of a row, in the dtype of `like`."""
+    products = tl.zeros((COLS,), like.dtype)
+    for first in range(start, stop, COLS):
+        cols = first + tl.arange(0, COLS)
+        dy = load(DY, row, cols, cols < stop).to(like.dtype)
+        products += times_weight(dy, W, cols, stop, weight_offset) * load(X, row, cols, cols < stop)
+    return tl.sum(products)
+
+
+@triton.jit
+def along_kernel(X, RSTD, DY, W, ALONG, n_cols, weight_offset, COLS: tl.constexpr):
+    """Each row's `along`, for a backward with more than two parts."""
+    row, n_cols = tl.program_id(0).to(tl.int64), tl.cast(n_cols, tl.int64)
+    rstd = load(RSTD, row, 0, True)
+    tl.store(ALONG + row, sum_products(X, DY, W, row, 0, n_cols, weight_offset, rstd, COLS) * rstd / n_cols)
+
+
 @triton.jit(do_not_specialize=["n_rows"])
 def wide_backward_kernel(
     X, RSTD, DY, DTOTAL, DX, W, PARTIAL_DW, n_rows, n_cols, weight_offset,
-    ROUND_BEFORE_WEIGHT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+    ROUND_BEFORE_WEIGHT: tl.constexpr, ALONG, COLS: tl.constexpr,
 ):  # fmt: skip
-    """A program's share of dw is too wide for registers as well, so it grows in its row of PARTIAL_DW."""
-    program = tl.program_id(0)
-    for tile in range(program, count_blocks(n_rows, ROWS), tl.num_programs(0)):
-        rows = block(tile, ROWS)[:, None]
-        rstd = load(RSTD, rows, 0, rows < n_rows)
+    """The grid is (parts, programs). Without ALONG there are two parts, and each reads the other's too.
+
+    The two are at the same row at about the same time, so the second read finds it in the L2 cache.
+    """
+    part, program = tl.program_id(0), tl.program_id(1)
+    if COLS < HALF:  # a row may be so wide that its last columns pass 2³¹
+        n_cols = tl.cast(n_cols, tl.int64)
+    span = tl.cdiv(n_cols, tl.num_programs(0) * 16) * 16
+    cols, stop = part * span + tl.arange(0, COLS), tl.minimum(part * span + span, n_cols)
+    mask, dw = cols < stop, tl.zeros((COLS,), RSTD[0].dtype.element_ty)
+    for turn in range(program, n_rows, tl.num_programs(1)):
+        row = tl.cast(turn, tl.int64)
+        rstd = load(RSTD, row, 0, True)
+        # Not yet upcast, or they would take twice the registers while the other part is read.
+        x, dy = tl.load(pointers(X, row, cols), mask, 0.0), tl.load(pointers(DY, row, cols), mask, 0.0)
+        if DX is not None and ALONG is None:
+            start = (1 - part) * span
+            end = tl.minimum(start + span, n_cols)
+            others = sum_products(X, DY, W, row, start, end, weight_offset, rstd, COLS // 2) * rstd
+        x_hat, dy = x.to(rstd.dtype) * rstd, dy.to(rstd.dtype)
+        dw += dy * (rounded(x_hat, DY) if ROUND_BEFORE_WEIGHT else x_hat)
         if DX is not None:
-            products = tl.zeros((ROWS, COLS), rstd.dtype)
-            for part in tl.range(count_blocks(n_cols, COLS), num_stages=STAGES):
-                cols = block(part, COLS)[None, :]
-                mask = (rows < n_rows) & (cols < n_cols)
-                dy = load(DY, rows, cols, mask).to(rstd.dtype)
-                x_hat = load(X, rows, cols, mask) * rstd
-                products += times_weight(dy, W, cols, n_cols, weight_offset) * x_hat
-            along = tl.sum(products, 1, keep_dims=True) / n_cols
-        for part in tl.range(count_blocks(n_cols, COLS), num_stages=STAGES):
-            cols = block(part, COLS)[None, :]
-            mask = (rows < n_rows) & (cols < n_cols)
-            x_hat = load(X, rows, cols, mask) * rstd
-            dy = load(DY, rows, cols, mask).to(rstd.dtype)
-            if PARTIAL_DW is not None:
-                share = PARTIAL_DW + program.to(tl.int64) * n_cols + cols
-                so_far = tl.load(share, (cols < n_cols) & (tile > program), other=0.0)
-                dw = dy * (rounded(x_hat, DY) if ROUND_BEFORE_WEIGHT else x_hat)
-                tl.store(share, so_far + tl.sum(dw, 0, keep_dims=True), cols < n_cols)
-            if DX is not None:
-                dx = rstd * (times_weight(dy, W, cols, n_cols, weight_offset) - along * x_hat)
-                if DTOTAL is not None:
-                    dx += load(DTOTAL, rows, cols, mask)
-                store(DX, rows, cols, dx, mask)
-        tl.debug_barrier()  # the next rows read the share that these wrote
+            dx_hat = times_weight(dy, W, cols, stop, weight_offset)
+            along = (others + tl.sum(dx_hat * x_hat)) / n_cols if ALONG is None else tl.load(ALONG + row)
+            dx = rstd * (dx_hat - along * x_hat)
+            if DTOTAL is not None:
+                dx += load(DTOTAL, row, cols, mask)
+            store(DX, row, cols, dx, mask)
+    if PARTIAL_DW is not None:
+        tl.store(PARTIAL_DW + program.to(tl.int64) * n_cols + cols, dw, mask)
+
+
+def backward(
+    x: Tensor, rstd: Tensor, dy: Tensor, dtotal: Tensor | None, dx: Tensor | None, w: Tensor | None,
+    need_dw: bool, weight_offset: float, round_before_weight: bool,
+) -> Tensor | None:  # fmt: skip
+    """Fills dx. Returns the programs' shares of dw."""
+    n_rows, n_cols, gpu = rstd.numel(), x.shape[-1], card(x)
+    in_halves = n_cols <= 2 * HALF.value and n_cols % 16 == 0 and x.itemsize == 2
+    cols, threads, resident = (HALF.value, 512, 1) if in_halves else (2048, 256, 4)
+    parts, operands, along = ceil_div(n_cols, cols), matrices(x, rstd, dy, dtotal, dx), None
+    programs = min(n_rows, max(resident * gpu.processors // parts, 1))
+    if parts > 2 and dx is not None:
+        along = rstd.new_empty(n_rows)
+        launch(along_kernel, (n_rows,), rstd)(
+            *operands[:3], w, along, n_cols, weight_offset, 4096, num_warps=256 // gpu.warp
+        )
+    partial_dw = rstd.new_empty((programs, n_cols)) if need_dw else None
+    launch(wide_backward_kernel, (parts, programs), rstd)(
+        *operands, w, partial_dw, n_rows, n_cols, weight_offset, round_before_weight, along, cols,
+        num_warps=threads // gpu.warp,
+    )  # fmt: skip
+    return partial_dw

@@ -33,6 +33,7 @@ class Tile(NamedTuple):
     warps: int
 
 
+PIPELINED = ("sm80", "sm90", "sm100")  # with the shared memory to fetch several turns of a loop ahead
 # Few processors, so that persistent kernels go round their loops even on small inputs.
 INTERPRETER = Card("interpreter", processors=3, warp=32)
 # TRITON_INTERPRET=1. Our interpreter then serves GPU tensors too: Triton's own gets bfloat16 wrong.
