@@ -8,14 +8,7 @@ from torch import Tensor
 from gradbook.backends import implementation, use_triton
 from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_flag, check_float
-from gradbook.ops.loss_checks import (
-    Weights,
-    check_options,
-    check_target,
-    check_weights,
-    checked_labels,
-    saved_labels,
-)
+from gradbook.ops.loss_checks import Weights, check_options, check_target, check_weights, checked_labels
 from gradbook.ops.loss_outputs import LossOutputs, fake_outputs, loss_outputs, result
 from gradbook.ops.sliced import Gapped, has_gaps
 from gradbook.ops.soft_targets import soft_cross_entropy
@@ -40,7 +33,8 @@ class _Inputs(NamedTuple):
 class _Saved(NamedTuple):
     logits: Tensor
     weights: Weights
-    target: Tensor
+    target: Tensor  # the checked labels
+    n_counted: Tensor
     stats: Statistics
 
 
@@ -54,16 +48,17 @@ class _CrossEntropy(Op[_Settings, _Inputs, LossOutputs, _Saved]):
         labels = checked_labels(s.fused, target, z.shape[1], s.options.ignore_index, s.options.excluded_class)
         loss = _loss(s, z, labels, weights)
         stats = implementation(s.fused).cross_entropy.forward(z, loss.target, loss.classes, s.options.wanted)
-        return loss_outputs(loss, stats)
+        return loss_outputs(loss, stats, labels.counted)
 
     def save(self, inputs: _Inputs, outputs: LossOutputs) -> _Saved:
-        return _Saved(inputs.logits, inputs.weights, outputs.target, outputs.stats)
+        assert outputs.n_counted is not None
+        return _Saved(inputs.logits, inputs.weights, outputs.target, outputs.n_counted, outputs.stats)
 
     def backward(
         self, s: _Settings, needs: Flags, saved: _Saved, grad: LossOutputs, out: Tensor | None = None
     ) -> Tensors:
-        z, weights, target, stats = saved
-        loss = _loss(s, z, saved_labels(s.fused, target), weights)
+        z, weights, target, n_counted, stats = saved
+        loss = _loss(s, z, Labels(target, n_counted, valid=n_counted), weights)  # `valid` is not read again
         terms = loss.terms(stats, grad.loss)
         dz = z.new_empty(z.shape) if out is None else out
         implementation(s.fused).cross_entropy.backward(z, target, loss.classes, terms, dz)
@@ -78,7 +73,7 @@ class _CrossEntropy(Op[_Settings, _Inputs, LossOutputs, _Saved]):
         return self.backward(s, needs, saved, grad, out=z)
 
     def fake_forward(self, s: _Settings, inputs: _Inputs) -> LossOutputs:
-        return fake_outputs(s.options, inputs.logits, inputs.target)
+        return fake_outputs(s.options, inputs.logits, inputs.target, inputs.target.new_empty(()))
 
     def fake_backward(self, s: _Settings, needs: Flags, saved: _Saved, grad: LossOutputs) -> Tensors:
         return (saved.logits.new_empty(saved.logits.shape),)

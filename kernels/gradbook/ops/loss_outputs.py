@@ -18,7 +18,7 @@ class LossOutputs(NamedTuple):
     report: LossStats
     target: Tensor  # the checked labels
     stats: Statistics
-    n_counted: Tensor | None  # the head's count of tokens, on the host
+    n_counted: Tensor | None  # how many tokens count; the head keeps it on the host
 
 
 def loss_outputs(loss: Loss, stats: Statistics, n_counted: Tensor | None = None) -> LossOutputs:
