@@ -60,3 +60,16 @@ def test_autocast_rounds_and_keeps_the_input_once(kernel_device):
     assert_close(ours, theirs)
     for got, want in zip(our_grads, their_grads, strict=True):
         assert_close(got, want, rtol=0, atol=2**-7 * want.abs().max().item())
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_float32_weight_under_autocast_gets_an_unrounded_gradient(kernel_device, monkeypatch, create_graph):
+    if kernel_device.type == "cpu":
+        monkeypatch.setattr("gradbook.ops.projections.torch_serves", lambda a, b: True)
+    x, trained, frozen, dy = (torch.randn(n, 64, device=kernel_device) for n in (32, 64, 64, 32))
+    with torch.autocast(kernel_device.type, torch.bfloat16):
+        y, other = shared(x.requires_grad_(), trained.requires_grad_(), None, frozen, None)
+    (dw,) = torch.autograd.grad(y + other, trained, dy.bfloat16(), create_graph=create_graph)
+    exact = dy.bfloat16().float().T @ x.bfloat16().float()
+    assert_close(dw, exact, **{"rtol": 2**-7, "atol": 1e-5} if create_graph else {})
+    assert dw.requires_grad == create_graph

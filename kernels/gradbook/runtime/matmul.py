@@ -1,4 +1,4 @@
-"""The head's matmuls: summed in float32 and rounded once, whatever the operands' dtypes."""
+"""Matmuls that are summed in float32 and rounded once, whatever the operands' dtypes."""
 
 import functools
 
@@ -16,7 +16,7 @@ _SMALL = 2**22
 def matmul(a: Tensor, b: Tensor, out: Tensor, *, add: bool = False) -> Tensor:
     """out = a @ b, or out += a @ b. Returns `out`."""
     wide = compute_dtype(out.dtype)
-    if not _torch_serves(a, b):
+    if not torch_serves(a, b):
         return _by_tiles(a, b, out if add else None, out)
     if even := _even_part(a.T):
         matmul(a[:even], b, out[:even], add=add)
@@ -34,7 +34,7 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, *, add: bool = False) -> Tensor:
 
 def logits(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
     """out = x @ weightᵀ + bias. Returns `out`."""
-    if x.dtype != out.dtype or not _torch_serves(x, weight.T):
+    if x.dtype != out.dtype or not torch_serves(x, weight.T):
         return _by_tiles(x, weight.T, None if bias is None else bias.expand(out.shape), out)
     if even := _even_part(out):
         for cols in slice(even), slice(even, None):
@@ -70,7 +70,7 @@ def _even_part(x: Tensor) -> int:
     return x.shape[1] - x.shape[1] % 64 if ragged else 0
 
 
-def _torch_serves(a: Tensor, b: Tensor) -> bool:
+def torch_serves(a: Tensor, b: Tensor) -> bool:
     """16-bit matrices are multiplied into float32 on GPUs alone, and bfloat16 ones from sm80 on."""
     if a.dtype != b.dtype or a.numel() == 0 or not has_values(a):
         return False
