@@ -19,12 +19,12 @@ from gradbook.hf.subclass import stock_class
 from gradbook.hf.view import view
 from gradbook.plain import has_hooks
 from gradbook.runtime.reading import later
+from gradbook_reference.pieces import has_values
 
 _NO_LABELS = (
     "training calls the model without labels, and takes a loss from its logits; see "
     "gradbook.hf.patch_trainer and gradbook.hf.model_head, or patch with head=False"
 )
-_FEW_IGNORED = 0.02
 _UNDER_TRL = "TRL brings a head of its own; use gradbook.hf.patch_trainer"
 
 
@@ -52,7 +52,8 @@ class FusedHead(RootOverride):
             return self._watch(stock(module, *args, **kwargs))
         if (reason := self._obstacle(module)) is not None:
             return self.decline(reason, module, stock, args, kwargs)
-        call = HeadCall(follow(module, self.path), self._options_for(labels), self.tally.key)
+        most_counted = self._most_counted(labels, kwargs)
+        call = HeadCall(follow(module, self.path), self.options, self.tally.key, most_counted)
         if opaque or torch.compiler.is_compiling():  # the compiler can trace a swap, but not a view
             output = _with_swap(module, self.path, call, stock, args, kwargs)
         else:
@@ -66,15 +67,15 @@ class FusedHead(RootOverride):
             self.lose("the last step with labels needed its logits")
         return output
 
-    def _options_for(self, labels: Any) -> Callable[[], dict[str, Any]]:
-        """To skip ignored tokens, the head waits for the decoder. A replayed step spares that if few are."""
-        options = self.options
-        if not self.shows_labels or "skip_ignored" in options or torch.compiler.is_compiling():
-            return lambda: options
-        if not isinstance(labels, Tensor) or not labels.is_cuda or torch.cuda.is_current_stream_capturing():
-            return lambda: options
-        ignored = later((labels < 0).sum())  # queued before the decoder, so it arrives long before its end
-        return lambda: options | {"skip_ignored": ignored() > _FEW_IGNORED * labels.numel()}
+    def _most_counted(self, labels: Any, kwargs: Keywords) -> Callable[[], int] | None:
+        """To skip ignored tokens, the op waits for the decoder. A packed or replayed step counts first."""
+        if not self.shows_labels or "skip_ignored" in self.options or torch.compiler.is_compiling():
+            return None
+        if type(labels) is not Tensor or not has_values(labels) or kwargs.get("shift_labels") is not None:
+            return None
+        if labels.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        return later((labels >= 0).sum())
 
     def _notice_adapters(self, module: Any) -> None:
         """MLPs and attention layers find their own new adapters. This finds those anywhere else."""

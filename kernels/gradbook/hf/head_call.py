@@ -14,6 +14,8 @@ from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import count_head
 from gradbook.plain import has_global_hooks, has_linear_forward, is_plain, modes
 
+_FEW_IGNORED = 0.02  # of the tokens: leaving out fewer would cost more than it saves
+
 
 def head_obstacle(head: Any, name: str) -> str | None:
     """Why an op may not be given the weight of `head` in place of a call, if it may not."""
@@ -63,11 +65,30 @@ def call_with_forward(head: nn.Module, forward: Callable[[Tensor], Any], hidden:
         del head.__dict__["forward"]
 
 
-class HeadCall:
-    """What the model's own code finds in place of its head, for one step."""
+def _counted_first(rows: Tensor, target: Tensor, ignore_index: int, most: int) -> tuple[Tensor, Tensor]:
+    """`most` of the rows and their targets, among them all that count. It does not wait for the GPU."""
+    if most >= (1 - _FEW_IGNORED) * len(target):
+        return rows, target
+    ignored, order = (target == ignore_index).byte().sort(stable=True)
+    torch._assert_async(
+        ignored[most],
+        "gradbook.hf.patch: the loss has more targets than there are labels from 0 up; check the labels, or "
+        'patch with head_options={"skip_ignored": True}',
+    )
+    return rows.index_select(0, order[:most]), target[order[:most]]
 
-    def __init__(self, head: Any, options: Callable[[], dict[str, Any]], tally_key: str) -> None:
-        self.head, self.options, self.tally_key = head, options, tally_key
+
+class HeadCall:
+    """What the model's own code finds in place of its head, for one step.
+
+    Args:
+        most_counted: Gives a bound on the number of tokens that are not ignored, if one is known.
+    """
+
+    def __init__(
+        self, head: Any, options: dict[str, Any], tally_key: str, most_counted: Callable[[], int] | None
+    ) -> None:
+        self.head, self.options, self.tally_key, self.most_counted = head, options, tally_key, most_counted
         self.thread = None if torch.compiler.is_compiling() else threading.get_ident()
         self.hidden: Any = None
         self.real: Tensor | None = None
@@ -119,8 +140,11 @@ class HeadCall:
             if (found := operands(head, hidden)) is None:
                 return type(head).forward(head, hidden)
             hidden, weight, bias = found
-            rows = hidden.reshape(-1, hidden.shape[-1])
-            self.fused = gb.linear_cross_entropy(rows, weight, target, bias=bias, **options, **self.options())
+            rows, y, settings = hidden.reshape(-1, hidden.shape[-1]), target, options | self.options
+            if self.most_counted is not None and options["reduction"] != "none":
+                rows, y = _counted_first(rows, y, options["ignore_index"], self.most_counted())
+                settings["skip_ignored"] = False
+            self.fused = gb.linear_cross_entropy(rows, weight, y, bias=bias, **settings)
             if torch.compiler.is_compiling():
                 self.fused = count_head(self.fused, self.tally_key)
             return self.fused

@@ -267,9 +267,8 @@ def test_buckets_are_few_and_tight():
 def test_unpacking_undoes_packing(lengths, left, bucketed):
     real = torch.arange(40) < torch.tensor(lengths)[:, None]
     real, x = real.flip(1) if left else real, torch.randn(len(lengths), 40, 3)
-    packing = packing_of(
-        real, real & (real.cumsum(1) == 1), torch.arange(40).expand_as(real), bucketed, x.device
-    )
+    arrays = real, real & (real.cumsum(1) == 1), torch.arange(40).expand_as(real)
+    packing = packing_of(*(array.numpy() for array in arrays), bucketed, x.device)
     packed, sizes = packing.pack(x), packing.rows.starts.diff().tolist()
     assert packing.unpack(packed).equal(x * real[..., None])
     assert sizes[: sum(map(bool, lengths))] == [n for n in lengths if n] and sum(sizes) == packed.shape[1]

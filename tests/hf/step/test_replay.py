@@ -334,15 +334,31 @@ def test_without_a_gpu_the_report_says_so():
         assert "need a CUDA GPU" in finding(patch, "replay").detail and finding(patch, "pack").fused
 
 
-@pytest.mark.gpu
-def test_a_replayed_step_with_no_padding_and_few_ignored_labels_skips_none():
-    """Skipping would wait for the decoder."""
+@pytest.mark.parametrize(("ignored", "rows"), [(0, 16), (5, 6), (8, 0)])
+def test_the_head_leaves_out_ignored_tokens_without_waiting_for_their_count(ignored, rows):
     model, stock, _ = pair(pack=True, replay=True)
     ids = batch(2, 8, DEVICE)["input_ids"]
-    for labels, skips in (ids, False), (batch(2, 8, DEVICE)["labels"], True):
-        with mock.patch.object(gradbook, "linear_cross_entropy", wraps=gradbook.linear_cross_entropy) as head:
-            assert_same(*(step(each, {"input_ids": ids, "labels": labels}) for each in (model, stock)))
-        assert head.call_args.kwargs["skip_ignored"] is skips
+    labels = ids.index_fill(1, torch.arange(ignored, device=DEVICE), -100)
+    inputs = {"input_ids": ids, "labels": labels, "num_items_in_batch": 7}
+    with mock.patch.object(gradbook, "linear_cross_entropy", wraps=gradbook.linear_cross_entropy) as head:
+        torch.testing.assert_close(step(model, inputs), step(stock, inputs))
+    assert (len(head.call_args.args[0]), head.call_args.kwargs["skip_ignored"]) == (rows, False)
+
+
+def test_a_loss_with_more_targets_than_its_labels_is_refused():
+    def loss(logits, labels, **_):
+        rows = logits.view(-1, logits.shape[-1])
+        return torch.nn.functional.cross_entropy(rows, labels.clamp(min=0).flatten())
+
+    model, inputs = tiny("llama"), batch(2, 8)  # on the CPU: a GPU's assert would end the process
+    model.loss_function, inputs["labels"][:, :4] = loss, -100
+    expected = model(**inputs).loss
+    patch = gradbook.hf.patch(model, pack=True, strict=True)
+    with pytest.raises(RuntimeError, match=r"more targets than there are labels.*skip_ignored"):
+        model(**inputs)
+    patch.undo()
+    gradbook.hf.patch(model, pack=True, strict=True, head_options={"skip_ignored": True})
+    torch.testing.assert_close(model(**inputs).loss, expected)
 
 
 def test_offloading_runs_eagerly():

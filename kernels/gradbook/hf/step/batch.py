@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gradbook.hf.override import Keywords
-from gradbook.hf.step.packing import Packing, Unpackable, packing_of, whole_rows
+from gradbook.hf.step.packing import Array, Packing, Unpackable, packing_of, whole_rows
 
 
 class _Loss(threading.local):
@@ -44,27 +45,25 @@ def read(x: Tensor, mask: Tensor | None, positions: Tensor | None, pack: bool, b
         return whole_rows(shape, torch.arange(shape[1], device=device), bucketed)
     positions = (torch.arange(shape[1], device=device) if positions is None else positions).expand(shape)
     if mask is None:  # a collator may have joined sequences; the positions start again with each
-        on_host = positions.cpu()
-        real, first = (
-            torch.ones(shape, dtype=torch.bool, device="cpu"),
-            F.pad(on_host.diff() != 1, (1, 0), value=True),
-        )
-        if (restarts := on_host[:, 1:][first[:, 1:]]).numel() and not pack:
+        on_host = positions.cpu().numpy()
+        real, first = np.ones((2, *shape), bool)
+        first[:, 1:] = np.diff(on_host) != 1
+        if (restarts := on_host[:, 1:][first[:, 1:]]).size and not pack:
             raise Unpackable("pack is off")
         if (restarts != on_host.min()).any():
             raise Unpackable("position_ids jump, and do not start again")
     else:
-        real, scored, on_host = torch.stack([mask != 0, _scored(mask), positions]).cpu()
-        real = real.bool()
-        first = real & ~F.pad(real[:, :-1], (1, 0))
+        unmasked, scored, on_host = torch.stack([mask != 0, _scored(mask), positions]).cpu().numpy()
+        real, first = unmasked != 0, unmasked != 0
+        first[:, 1:] &= ~real[:, :-1]
         if not real.all():
-            _check(real, first, scored.bool(), pack)
+            _check(real, first, scored != 0, pack)
     if real.all() and not first[:, 1:].any():
         return whole_rows(shape, positions, bucketed)
     return packing_of(real, first, on_host, bucketed, device)
 
 
-def _check(real: Tensor, first: Tensor, scored: Tensor, pack: bool) -> None:
+def _check(real: Array, first: Array, scored: Array, pack: bool) -> None:
     if not pack:
         raise Unpackable("pack is off")
     if (first.sum(1) > 1).any():

@@ -104,7 +104,7 @@ class Captured:
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         """The function's result, by a replay."""
-        return _Replayed.apply(self, *inputs, *self.weights)
+        return _apply_replayed(self, *inputs, *self.weights)
 
     def forward(self, step: object, inputs: Sequence[Tensor]) -> None:
         for place, x in zip(self.inputs, inputs, strict=True):
@@ -152,6 +152,10 @@ class _Replayed(torch.autograd.Function):
         grads = captured.backward(upstream)
         generator.set_state(now)
         return None, *grads
+
+
+# `Function.apply`, less its pass over every weight for torch.func, under which nothing is replayed.
+_apply_replayed = super(torch.autograd.Function, _Replayed).apply  # type: ignore[misc]
 
 
 @contextmanager

@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gradbook.runtime.reading import later
+
+Array = np.ndarray
 
 # The buckets from 32 to 64, which are scaled by powers of two. Each is within about 6% of the one before.
 _RUNGS = (34, 36, 38, 40, 42, 44, 46, 48, 51, 54, 57, 60, 64)
@@ -77,35 +80,34 @@ def whole_rows(shape: torch.Size, positions: Tensor, bucketed: bool) -> Packing:
     )  # causal: filler is unseen
 
 
-def packing_of(
-    real: Tensor, first: Tensor, positions: Tensor, bucketed: bool, device: torch.device
-) -> Packing:
-    """The packing of a batch, from three CPU tensors of its shape.
+def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, device: torch.device) -> Packing:
+    """The packing of a batch, from three arrays of its shape. The GPU waits meanwhile, and NumPy is quick.
 
     Args:
         real: True where a token is not padding.
         first: True where a sequence starts.
         positions: Each token's position, which it keeps.
     """
-    index = real.flatten().nonzero()[:, 0]
-    count, kept, furthest = len(index), positions.flatten()[index], int(positions.max())
+    index = np.flatnonzero(real)
+    count, kept, furthest = len(index), positions.take(index), int(positions.max())
     if count == 0:
         raise Unpackable("the batch is all padding")
     size = count + (int(kept.max()) < furthest)  # some rotary tables depend on the furthest position
     size = bucket(size) if bucketed else size
-    starts = F.pad(first.flatten()[index].nonzero()[:, 0], (0, 1), value=count)
-    longest = max(int(starts.diff().max()), size - count)
+    starts = np.append(np.flatnonzero(first.take(index)), count)
+    longest = max(int(np.diff(starts).max()), size - count)
     slots = len(starts) if size > count else len(starts) - 1  # the filler is one more sequence
     if bucketed:  # empty sequences and a loose bound let more batches share a graph
         slots = 1 + _power_of_two(max(len(starts) - 1, len(real)))
         longest = min(size, max(_LONGEST, _power_of_two(longest)))
-    parts = (
-        F.pad(index, (0, size - count), value=int(index[0])),
-        F.pad(kept, (0, size - count), value=furthest),
-        F.pad(starts, (0, slots + 1 - len(starts)), value=size),
+    filled = (
+        *(index, np.full(size - count, index[0])),
+        *(kept, np.full(size - count, furthest)),
+        *(starts, np.full(slots + 1 - len(starts), size)),
     )
-    index, kept, starts = torch.cat(parts).to(device, non_blocking=True).split([len(x) for x in parts])
-    return Packing(real.shape, count, index, kept[None], Rows(starts.int(), longest))
+    sent = torch.from_numpy(np.concatenate(filled, dtype=np.int64)).to(device, non_blocking=True)
+    source, places, ends = sent.split_with_sizes([size, size, slots + 1])
+    return Packing(torch.Size(real.shape), count, source, places[None], Rows(ends.int(), longest))
 
 
 def _power_of_two(n: int) -> int:

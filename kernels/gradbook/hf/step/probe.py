@@ -199,7 +199,8 @@ class Trial:
     def _run_packed(self, embeddings: Tensor) -> Tensor:
         real, device = self.real, embeddings.device
         positions = torch.arange(real.shape[1]).expand(real.shape)
-        packing = packing_of(real, real & (real.cumsum(1) == 1), positions, False, device)
+        first = real & (real.cumsum(1) == 1)
+        packing = packing_of(real.numpy(), first.numpy(), positions.numpy(), False, device)
         with _NoNumbering(packing.real):
             output = self.model(
                 **attention.arguments(packing.pack(embeddings), packing.positions, packing.rows)

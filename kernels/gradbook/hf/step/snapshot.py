@@ -1,12 +1,13 @@
 """Notices any change to a model that a probe or a graph may have relied on.
 
 It lists no settings. It copies every attribute of every module, so a switched adapter, a new hook, `eval()`
-and a weight with new storage all show in the same way. The comparison runs in C, but for the tensors.
+and a weight with new storage all show in the same way. Nearly all of the comparison runs in C.
 """
 
 import functools
 import logging
 import weakref
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -29,20 +30,10 @@ class _Same:
         return other is self.value
 
 
-class _SameMemory:
-    """Equals a tensor that a kernel would read as it read this one. The values may change."""
-
-    def __init__(self, x: Tensor) -> None:
-        self.tensor, self.facts = x, _facts(x)
-
-    def __eq__(self, other: Any) -> bool:
-        return other is self.tensor and _facts(other) == self.facts
-
-
-def _facts(x: Tensor) -> tuple[Any, ...]:
-    """A GPU's kernel is handed a CPU scalar by value."""
-    value = x.item() if x.dim() == 0 and x.is_cpu and not x.requires_grad else None
-    return x.data_ptr(), x.dtype, x.shape, x.stride(), x.requires_grad, value
+def _facts(tensors: list[Tensor], scalars: list[Tensor]) -> list[list[Any]]:
+    """What a kernel reads a tensor by. Values may change, except a CPU scalar's, which a graph bakes in."""
+    readers: tuple[Any, ...] = Tensor.data_ptr, Tensor.stride, attrgetter("dtype", "shape", "requires_grad")
+    return [*(list(map(read, tensors)) for read in readers), [x.item() for x in scalars]]
 
 
 class _SamePartial:
@@ -69,9 +60,6 @@ def _copy(value: Any, found: list[Any]) -> Any:
         return set(value)
     if type(value) is functools.partial:
         return _SamePartial(value, found)
-    if isinstance(value, Tensor):
-        found += [value] * hasattr(value, "quant_state")  # bitsandbytes keeps its scales on the weight
-        return _SameMemory(value)
     if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _OPAQUE):
         found.append(value)
     return _Same(value)
@@ -94,11 +82,14 @@ class Snapshot:
         found: list[Any] = []
         self._root = _copy(vars(root), found)
         self._parts = [(name, m, type(m), _copy(vars(m), found)) for name, m in modules.items()]
-        seen = set()
-        for x in found:  # it grows meanwhile
-            if id(x) not in seen:
-                seen.add(id(x))
+        seen: dict[int, Any] = {}
+        for x in found:  # it grows meanwhile. bitsandbytes keeps its scales on the weight.
+            if id(x) not in seen and (not isinstance(x, Tensor) or hasattr(x, "quant_state")):
                 self._parts.append((f"its {type(x).__name__}", x, type(x), _copy(vars(x), found)))
+            seen[id(x)] = x
+        tensors = [x for x in seen.values() if isinstance(x, Tensor)]
+        self._tensors = tensors, [x for x in tensors if x.dim() == 0 and x.is_cpu and not x.requires_grad]
+        self._facts = _facts(*self._tensors)
 
     def changed(self, root: nn.Module) -> str | None:
         """The name of something that has changed, if anything has."""
@@ -111,4 +102,4 @@ class Snapshot:
                     return name
         except (RuntimeError, ValueError, ReferenceError):  # a number is now a tensor, or an override gone
             return name
-        return None
+        return None if _facts(*self._tensors) == self._facts else "a weight or a buffer"
