@@ -29,7 +29,8 @@ class OnAGPU(torch.Tensor):
 def python(code, **variables):
     paths = os.pathsep.join([str(ROOT / "kernels"), str(ROOT / "reference")])
     env = {name: value for name, value in os.environ.items() if name != "CC"} | {"PYTHONPATH": paths}
-    return subprocess.run([sys.executable, "-c", code], env=env | variables, capture_output=True, text=True)
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=env | variables, capture_output=True, text=True, timeout=300)
 
 
 @pytest.fixture

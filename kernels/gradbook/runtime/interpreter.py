@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton import JITFunction
 from triton.runtime import interpreter as private
@@ -56,7 +57,8 @@ def poison(value: float) -> AbstractContextManager[None]:
 
 @contextmanager
 def _pushed(stack: list[Any], item: Any) -> Iterator[None]:
-    with _lock:
+    # A GPU's backward would run on another thread, and wait there for the lock.
+    with _lock, torch.autograd.set_multithreading_enabled(False):
         stack.append(item)
         try:
             yield
