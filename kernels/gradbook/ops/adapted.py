@@ -93,9 +93,10 @@ class _Call:
                 s, [bs[i] for i in which], self.scales, [biases[i] for i in which], [ys[i] for i in which]
             )
         for i, y in enumerate(ys):
-            if bs[i] is None and biases[i] is not None:
-                y.copy_(biases[i])
-            y.addmm_(x, self.matrix(i, weights).t(), beta=0 if bs[i] is None and biases[i] is None else 1)
+            if bs[i] is None and biases[i] is not None:  # `addmm_` may round the product before it adds
+                torch.addmm(biases[i], x, self.matrix(i, weights).t(), out=y)
+            else:
+                y.addmm_(x, self.matrix(i, weights).t(), beta=0 if bs[i] is None else 1)
 
     def backward(self, needs: Sequence[bool], saved: Sequence[Any], dys: Sequence[Tensor]) -> list[Any]:
         """The gradients of x, up and a, then of each layer's weight, bias and b."""
