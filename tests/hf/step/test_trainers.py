@@ -108,55 +108,73 @@ def test_ddp_reduces_replayed_gradients(tmp_path):
         dist.destroy_process_group()
 
 
-def curves(model, tokenizer, bf16):
-    """The training loss of 300 steps on the manual, then the loss on other paragraphs after each 25th."""
+def real_model():
+    """SmolLM2 with pack and replay, its stock copy, the patch, 300 batches of the manual, and one more."""
+    name = os.environ.get("GRADBOOK_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
     pages = [path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("docs/*.md"))]
     paragraphs = [part for page in pages for part in page.split("\n\n") if len(part) > 60]
-    optimizer, choose = (
-        torch.optim.AdamW(model.parameters(), 2e-5, fused=True),
-        torch.Generator().manual_seed(0),
-    )
-    training, held_out = [], []
 
-    def loss(rows):
-        inputs = tokenizer(
-            rows, padding=True, padding_side="right", truncation=True, max_length=96, return_tensors="pt"
-        ).to(DEVICE)
+    def encode(numbers):
+        rows = [paragraphs[i] for i in numbers]
+        inputs = tokenizer(rows, padding=True, truncation=True, max_length=96, return_tensors="pt").to(DEVICE)
+        return {**inputs, "labels": inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)}
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    batches = list(map(encode, torch.randint(8, len(paragraphs), (300, 4))))
+    return *pair(model, pack=True, replay=True, strict=True), batches, encode(range(8))
+
+
+def curve(model, batches, held_out, bf16, before_update=lambda inputs, loss: None):
+    """Each step's loss, then the held-out loss after each 25th."""
+    optimizer, training, evaluated = torch.optim.AdamW(model.parameters(), 2e-5, fused=True), [], []
+    for i, inputs in enumerate(batches):
         with torch.autocast(DEVICE, torch.bfloat16, bf16):
-            return model(**inputs, labels=inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)).loss
-
-    for i in range(300):
-        model.train()
-        (
-            value := loss([paragraphs[j] for j in torch.randint(8, len(paragraphs), (4,), generator=choose)])
-        ).backward()
+            loss = model.train()(**inputs).loss
+        loss.backward()
+        before_update(inputs, loss)
         optimizer.step()
         optimizer.zero_grad()
-        training.append(value.detach())
+        training.append(loss.detach())
         if i % 25 == 24:
-            model.eval()
-            with torch.no_grad():
-                held_out.append(loss(paragraphs[:8]))
-    return torch.stack(training + held_out)
+            with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16, bf16):
+                evaluated.append(model.eval()(**held_out).loss)
+    return torch.stack(training + evaluated)
+
+
+def assert_packed_and_replayed(patch):
+    assert finding(patch, "pack").detail.startswith("300 of 300")
+    assert int(finding(patch, "replay").detail.split()[0]) > 280
 
 
 @pytest.mark.slow
 @pytest.mark.network
 @pytest.mark.gpu  # tapes of this model would not fit in memory
-@pytest.mark.parametrize("bf16", [False, True])
-def test_300_steps_on_real_text_follow_the_stock_curve(bf16):
-    """Rounding grows over 300 updates, so in bf16 the bar is the stock model's own distance from float32."""
-    name = os.environ.get("GRADBOOK_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    model, stock, patch = pair(model, pack=True, replay=True, strict=True)
-    exact = curves(copy.deepcopy(stock), tokenizer, False)
-    ours = curves(model, tokenizer, bf16) / exact - 1
+def test_300_steps_on_real_text_follow_the_stock_curve():
+    """Rounding grows over 300 updates, so the bar is the stock model's own distance from float32."""
+    model, stock, patch, *data = real_model()
+    exact = curve(copy.deepcopy(stock), *data, False)
+    ours, theirs = (curve(each, *data, True) / exact - 1 for each in (model, stock))
     assert exact[275:300].mean() < 0.9 * exact[:25].mean()
-    assert finding(patch, "pack").detail.startswith("300 of 300")
-    assert int(finding(patch, "replay").detail.split()[0]) > 280
-    if bf16:
-        theirs = curves(stock, tokenizer, True) / exact - 1
-        assert ours.norm() < 1.5 * theirs.norm()
-    else:
-        assert ours.square().mean().sqrt() < 5e-4
+    assert ours.norm() < 1.5 * theirs.norm()
+    assert_packed_and_replayed(patch)
+
+
+@pytest.mark.slow
+@pytest.mark.network
+@pytest.mark.gpu
+def test_each_of_300_steps_is_the_stock_models_step_from_the_same_weights():
+    """In float32. Two runs with weights of their own drift apart, even if both are of the stock model."""
+    model, stock, patch, *data = real_model()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        theirs.data = ours.data
+
+    def compare(inputs, loss):
+        expected = stock.train()(**inputs).loss
+        want = torch.cat([x.flatten() for x in torch.autograd.grad(expected, list(stock.parameters()))])
+        got = torch.cat([x.grad.flatten() for x in model.parameters()])
+        assert abs(loss / expected - 1) < 1e-5 and (got - want).norm() < 1e-3 * want.norm()
+
+    losses = curve(model, *data, False, compare)
+    assert losses[275:300].mean() < 0.9 * losses[:25].mean()
+    assert_packed_and_replayed(patch)
