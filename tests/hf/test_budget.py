@@ -99,7 +99,8 @@ def test_a_budget_is_used_and_more_of_it_repeats_less_work():
 
 
 def test_unlike_layers_give_up_their_cheapest_bytes_first():
-    model = deep(use_cache=False, intermediate_size=112)
+    # With fewer key heads, a GPU's float32 attention would keep the scores in every layer.
+    model = deep(use_cache=False, intermediate_size=112, num_key_value_heads=2)
     model.model.layers[2].self_attn.config = eager = copy.deepcopy(model.config)
     eager._attn_implementation = "eager"  # it keeps the scores, at no more work
     inputs = batch(1, 256, DEVICE)

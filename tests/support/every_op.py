@@ -133,7 +133,7 @@ OTHER_PATHS = [
         (*WITH_MORE_OPTIONS["add_rms_norm"], [Size(769, 1, 1), Size(4100, 1, 1)]),
         (OPS[0], [Size(20480, 1, 1)]),
         (*WITH_MORE_OPTIONS["logsumexp"], [Size(1, 2**16 + 1, 1)]),
-        (WITH_MORE_OPTIONS["cross_entropy"][1], [Size(1, 2**16 + 1, 1)]),
+        (WITH_MORE_OPTIONS["cross_entropy"][1], [Size(1, 2**16 + 16, 1)]),
     )
     for size in sizes
 ]
