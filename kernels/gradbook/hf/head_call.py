@@ -12,7 +12,9 @@ from gradbook.hf import projections
 from gradbook.hf.logits import DeferredLogits, Transform, no_logits, unavailable
 from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import count_head
+from gradbook.ops.autocast import product_dtype
 from gradbook.plain import has_global_hooks, has_linear_forward, is_plain, modes
+from gradbook_reference.planner import CHUNK
 
 _FEW_IGNORED = 0.02  # of the tokens: leaving out fewer would cost more than it saves
 
@@ -76,6 +78,11 @@ def _counted_first(rows: Tensor, target: Tensor, ignore_index: int, most: int) -
         'patch with head_options={"skip_ignored": True}',
     )
     return rows.index_select(0, order[:most]), target[order[:most]]
+
+
+def _reserve_workspace(tokens: int, weight: Tensor) -> None:
+    """Leave one block in the allocator's cache that serves every count, or each new largest adds its own."""
+    weight.new_empty(min(tokens, CHUNK), len(weight) + 64, dtype=product_dtype(weight))
 
 
 class HeadCall:
@@ -144,6 +151,8 @@ class HeadCall:
             if self.most_counted is not None and options["reduction"] != "none":
                 rows, y = _counted_first(rows, y, options["ignore_index"], self.most_counted())
                 settings["skip_ignored"] = False
+                if len(y) < len(target) and y.is_cuda and settings.get("workspace_bytes") is None:
+                    _reserve_workspace(len(target), weight)
             self.fused = gb.linear_cross_entropy(rows, weight, y, bias=bias, **settings)
             if torch.compiler.is_compiling():
                 self.fused = count_head(self.fused, self.tally_key)
