@@ -13,6 +13,7 @@ from gradbook.measure.accuracy import gaussian
 from gradbook.measure.catalogue import ops
 from gradbook.verify import checks
 from gradbook.verify.checks import Machine
+from gradbook_reference import tiled_mlp
 
 BY_NAME = {op.name: op for op in ops()}
 REFERENCE = Machine("cpu", "reference")
@@ -43,6 +44,15 @@ def test_a_bug_in_one_backend_fails_its_column(fused, monkeypatch, capsys):
     out = capsys.readouterr().out
     assert f"FAIL swiglu, {'kernel' if fused else 'derivation'}: the gradient of input 2 differs" in out
     assert "1 of the checks failed" in out
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+def test_the_tiled_mlp_saves_memory_with_a_gpus_tile(monkeypatch):
+    monkeypatch.setattr(tiled_mlp, "CPU_TILE", tiled_mlp.TILE)
+    op = BY_NAME["tiled_mlp"]
+    ours, eager, fault = checks.memory(op, Machine.here())
+    assert fault is None and 2 * ours < eager
+    assert checks.memory(op._replace(is_for_long=False), Machine.here()).fault
 
 
 def test_an_op_that_raises_fails_its_row_alone(monkeypatch, capsys):

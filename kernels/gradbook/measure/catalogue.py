@@ -67,6 +67,7 @@ class Op(NamedTuple):
         potential: A penalty whose gradient the op adds, though the loss does not include its value.
         make: Inputs for `gradbook verify`, in place of random ones.
         unforced: `ours`, without insisting on the fast path or on precompute. Those do not take float16.
+        is_for_long: It saves memory only on a long sequence.
     """
 
     name: str
@@ -81,6 +82,7 @@ class Op(NamedTuple):
     potential: Function | None = None
     make: Callable[[Size], list[Tensor]] | None = None
     unforced: Function | None = None
+    is_for_long: bool = False
 
     @property
     def function_name(self) -> str:
@@ -206,6 +208,7 @@ def _layers() -> list[Op]:
             eager.mlp,
             Benchmark(None, ("x",), [(32768, 4096, 14336)]),
             has_matmuls=True,
+            is_for_long=True,
         ),
         Op(
             "lora_linear",

@@ -98,8 +98,9 @@ def tiled_mlp(
     $$
 
     Backward keeps only `x` and computes gate and up again: eleven matmuls in all, in place of nine. The
-    weights' gradients are summed over the tiles in float32 and rounded once. Under autocast the matmuls take
-    the autocast dtype.
+    weights' gradients are summed over the tiles in float32 and rounded once. Those sums take room, so at
+    Llama 8B's widths the op saves memory only from about 11,000 tokens on, unless its weights are frozen.
+    Under autocast the matmuls take the autocast dtype.
 
     Args:
         x: `[..., hidden]`.

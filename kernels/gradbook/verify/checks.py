@@ -165,8 +165,9 @@ def rounding(op: Op, machine: Machine) -> Pair:
     return pair()
 
 
-def memory_size(machine: Machine) -> Size:
-    return MODEST if machine.backend == "reference" else LLAMA_3_8B
+def memory_size(machine: Machine, is_long: bool = False) -> Size:
+    size = MODEST if machine.backend == "reference" else LLAMA_3_8B
+    return size._replace(tokens=4 * size.tokens) if is_long else size
 
 
 def memory(op: Op, machine: Machine) -> Pair:
@@ -176,7 +177,7 @@ def memory(op: Op, machine: Machine) -> Pair:
     """
     op = _in_16_bits(op, machine)
     with shapes_only(), backend(machine.backend):
-        inputs = _inputs(op, memory_size(machine), machine.dtype, machine.device)
+        inputs = _inputs(op, memory_size(machine, op.is_for_long), machine.dtype, machine.device)
         gradients = sum(x.numel() * x.element_size() for x in inputs if x.requires_grad)
         ours, eager = (measure(f, *inputs).peak - gradients for f in (op.ours, op.eager))
     fails = ours > eager and machine.backend != "reference"

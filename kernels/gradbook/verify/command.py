@@ -118,6 +118,10 @@ def _check_ops(chosen: list[Op], machine: Machine, console: Console) -> list[str
         f"vocabulary {size.vocab:,}).",
     ):
         console.print(note, style="dim")
+    for op in chosen:
+        if op.is_for_long:
+            tokens = checks.memory_size(machine, is_long=True).tokens
+            console.print(f"{op.name} is for long sequences: its MiB are at {tokens:,} tokens.", style="dim")
     if machine.device == "cuda":
         tokens = checks.timed_size().tokens
         note = f"times faster: on {tokens:,} tokens. A fast row is timed on the path that `auto` takes here."
