@@ -265,6 +265,17 @@ def test_a_broken_context_is_told_apart_from_an_error(monkeypatch):
     assert lost.value.args == ({("case", "peer"): "RuntimeError: illegal memory access"},)
 
 
+def test_each_suite_of_whole_models_has_the_card_to_itself():
+    jobs = dict(enumerate(suites.plan(replace(TINY, suites=("rows", "awkward", "memory", "host")))))
+    phases = runner._phases(jobs)
+    assert [{job.suite for job in phase.values()} for phase in phases] == [
+        {"rows", "awkward"},
+        {"memory"},
+        {"host"},
+    ]
+    assert sorted(index for phase in phases for index in phase) == list(jobs)
+
+
 def test_a_worker_process_is_replaced_after_it_dies():
     worker = RemoteWorker(replace(TINY, suites=("rows",), cases=("logsumexp",), candidates=("gradbook",)))
     try:

@@ -30,11 +30,10 @@ def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:
     jobs = dict(enumerate(suites.plan(settings)))
     rows: dict[int, list[Row]] = {}
     steps, total = itertools.count(), sum(job.turns for job in jobs.values())
-    for training in (False, True):  # two phases: training needs the memory that idle workers hold
-        phase = {index: job for index, job in jobs.items() if (job.suite in _WHOLE_MODELS) == training}
+    for phase in _phases(jobs):
         workers = _assign(phase, settings)
         try:
-            if settings.jobs > 1 and phase:
+            if settings.jobs > 1:
                 progress(f"compiling in {len(set(workers.values()))} processes", 0, total)
                 _prepare(workers, settings.jobs)
             order = _order(phase)
@@ -56,11 +55,19 @@ def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:
                 worker.close()
 
 
+def _phases(jobs: dict[int, Job]) -> list[dict[int, Job]]:
+    """The ops' suites together, then each suite of whole models: those need what idle workers hold."""
+    phases: dict[str, dict[int, Job]] = {}
+    for index, job in sorted(jobs.items(), key=lambda item: item[1].suite in _WHOLE_MODELS):
+        phases.setdefault(job.suite if job.suite in _WHOLE_MODELS else "ops", {})[index] = job
+    return list(phases.values())
+
+
 def _assign(jobs: dict[int, Job], settings: Settings) -> dict[int, AnyWorker]:
     """Longest job first, to the least loaded worker. GPU jobs run in subprocesses, to survive a fault."""
     workers: dict[int, AnyWorker] = {i: RemoteWorker(settings) for i in jobs if jobs[i].needs_own_process}
     kind = Worker if settings.jobs == 1 and settings.device == "cpu" else RemoteWorker
-    load = {kind(settings): 0.0 for _ in range(max(1, settings.jobs - len(workers)) if jobs else 0)}
+    load = {kind(settings): 0.0 for _ in range(max(1, settings.jobs - len(workers)))}
     for index in sorted(jobs.keys() - workers.keys(), key=lambda i: (-jobs[i].compile_seconds, i)):
         workers[index] = min(load, key=load.__getitem__)
         load[workers[index]] += jobs[index].compile_seconds
