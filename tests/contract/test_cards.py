@@ -1,7 +1,6 @@
 """With no GPU: each kernel compiles as it would be launched on each card, and not for every new length."""
 
 import importlib
-import math
 import pkgutil
 import re
 from functools import partial
@@ -47,6 +46,16 @@ def launch_everything(op, tokens=1024, size=LLAMA, dtype=torch.bfloat16):
         torch.autograd.grad(outputs, leaves(inputs), [torch.empty_like(y) for y in outputs])
 
 
+def other_axes(name, card):
+    """What the grid of a kernel with that name may have after its first axis."""
+    if name == "sum_shares_kernel":  # q or k
+        return [(2,)]
+    if name == "wide_backward_kernel":  # a few programs for each SM
+        return [(n,) for n in range(1, 4 * card.processors + 1)]
+    parts = [(2**i,) for i in range(6)] if name in ("forward_kernel", "statistics_kernel") else []  # of a row
+    return [(), *parts]
+
+
 def check_fits(op, arch, **how):
     with offline.compile_for(arch) as launches:
         launch_everything(op, **how)
@@ -54,8 +63,8 @@ def check_fits(op, arch, **how):
     assert bool(launches) != is_left_to_cublas
     for compiled in {compiled.kernel.hash: compiled for compiled in launches}.values():
         assert compiled.kernel.metadata.shared <= offline.TARGETS[arch].shared_bytes, compiled.name
-        # The other two axes stop at 65,535, so they may count programs for each SM, but no size.
-        assert math.prod(compiled.grid[1:]) <= 4 * offline.TARGETS[arch].card.processors, compiled.name
+        # The other two axes stop at 65,535, so no size may lie on them.
+        assert compiled.grid[1:] in other_axes(compiled.name, offline.TARGETS[arch].card), compiled.name
         starts_early = getattr(compiled.kernel.metadata, "launch_pdl", False)
         assert starts_early == ("griddepcontrol.wait" in compiled.kernel.asm.get("ptx", "")), compiled.name
         if arch == "sm90":

@@ -341,7 +341,11 @@ def test_the_head_leaves_out_ignored_tokens_without_waiting_for_their_count(igno
     labels = ids.index_fill(1, torch.arange(ignored, device=DEVICE), -100)
     inputs = {"input_ids": ids, "labels": labels, "num_items_in_batch": 7}
     with mock.patch.object(gradbook, "linear_cross_entropy", wraps=gradbook.linear_cross_entropy) as head:
-        torch.testing.assert_close(step(model, inputs), step(stock, inputs))
+        got, expected = step(model, inputs), step(stock, inputs)
+    if rows:
+        assert_same(got, expected)
+    else:  # all zeros, which have no relative error
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
     assert (len(head.call_args.args[0]), head.call_args.kwargs["skip_ignored"]) == (rows, False)
 
 
