@@ -126,13 +126,14 @@ def contract_ops(entries):
 
 OPS = contract_ops(catalogue.ops())
 
-# Sizes at which an op launches other kernels: rows that are ragged, wide, or few and long.
+# Sizes at which an op launches other kernels on three tokens: rows that are ragged, wide, short or long.
 OTHER_PATHS = [
     (op._replace(name=f"{op.name}_{max(size)}"), size)
     for op, sizes in (
         (*WITH_MORE_OPTIONS["add_rms_norm"], [Size(769, 1, 1), Size(4100, 1, 1)]),
         (OPS[0], [Size(20480, 1, 1)]),
         (*WITH_MORE_OPTIONS["logsumexp"], [Size(1, 2**16 + 1, 1)]),
+        (WITH_MORE_OPTIONS["cross_entropy"][0], [Size(1, 1000, 1), Size(1, 9001, 1)]),
         (WITH_MORE_OPTIONS["cross_entropy"][1], [Size(1, 2**16 + 16, 1)]),
     )
     for size in sizes

@@ -124,8 +124,14 @@ def check_weights(op: str, class_weights: Any, token_weights: Any, target: Tenso
 def checked_labels(
     fused: bool, target: Tensor, vocab: int, ignore_index: int, excluded: int | None, sort: bool = False
 ) -> Labels:
-    """The labels, each known to be a class or `ignore_index`. On a GPU the check is a device-side assert."""
+    """The labels, each known to be a class or `ignore_index`."""
     labels = implementation(fused).labels.read(target, vocab, ignore_index, excluded, sort)
+    check_labels(labels, target, vocab, ignore_index, excluded)
+    return labels
+
+
+def check_labels(labels: Labels, target: Tensor, vocab: int, ignore_index: int, excluded: int | None) -> None:
+    """The `labels` that were read from `target` are valid. On a GPU the check is a device-side assert."""
     needs = f"a class from 0 to {vocab - 1}, or ignore_index ({ignore_index})"
     if excluded is not None:
         needs += f", and not excluded_class ({excluded})"
@@ -134,7 +140,6 @@ def checked_labels(
     elif has_values(target) and not labels.valid:
         bad = target[(labels.target == IGNORED) & (target != ignore_index)]
         raise ValueError(f"target holds the label {int(bad[0])}, but each label must be {needs}")
-    return labels
 
 
 def saved_labels(fused: bool, target: Tensor, sort: bool = False) -> Labels:
