@@ -164,8 +164,12 @@ def _awkward(judge: _Judge) -> Iterator[Verdict]:
     for case in ("cross_entropy", "logsumexp"):
         time = partial(judge.over_fastest_peer, case)
         yield from judge(f"{case}: time / best peer's", names(layers.AWKWARD[case]), time, "≤ 1.02")
-    wall = partial(judge.over_fastest_peer, "tiny_cross_entropy")
-    yield from judge("cross_entropy: wall time / best peer's", names([layers.TINY_LOSS]), wall, "≤ 1")
+    tiny, wall = names(layers.TINY_LOSSES), partial(judge.over_fastest_peer, "tiny_cross_entropy")
+    yield from judge("cross_entropy: wall time / best peer's", tiny, wall, "≤ 1")
+    for peer in ("compile", "liger"):
+        yield from judge(
+            f"cross_entropy: wall time / {peer}'s", tiny, judge.over("tiny_cross_entropy", peer), "≤ 1"
+        )
 
 
 def _train(judge: _Judge) -> Iterator[Verdict]:

@@ -52,8 +52,8 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="print stored results and measure nothing; with no FILE, the recorded H100 results",
     )
-    suites = "head, losses, trl, rows, layers, ladder, accuracy, distil, train, adapters, memory, host, sft"
-    _add_names(parser, "--suite", f"{suites} (default: all)")
+    ops = "head, losses, trl, rows, layers, awkward, ladder, accuracy, distil"
+    _add_names(parser, "--suite", f"{ops}, train, adapters, memory, host, sft (default: all)")
     _add_names(parser, "--case", "only these cases, such as rms_norm or softcap")
     _add_names(parser, "--shape", "only these shapes, such as 8192x896x151936")
     _add_names(parser, "--candidates", "only these candidates, such as gradbook,compile,liger")

@@ -10,6 +10,7 @@ from gradbook.bench import compiler, job, peers, runner, suites, targets, train
 from gradbook.bench.comparison import Candidate, Case, Comparison, Floor
 from gradbook.bench.job import Settings
 from gradbook.bench.worker import RemoteWorker
+from gradbook.cli import main
 from gradbook.measure import real_rows
 from gradbook.measure.accuracy import gaussian
 from gradbook.measure.results import Results, Row, Run
@@ -263,6 +264,12 @@ def test_a_broken_context_is_told_apart_from_an_error(monkeypatch):
     with pytest.raises(job.DeviceLost) as lost, job.guarded(("case", "peer"), {}, "cuda"):
         pass
     assert lost.value.args == ({("case", "peer"): "RuntimeError: illegal memory access"},)
+
+
+def test_the_help_names_every_suite(capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--help"])
+    assert ", ".join(suites.BY_NAME) in " ".join(capsys.readouterr().out.split())
 
 
 def test_each_suite_of_whole_models_has_the_card_to_itself():

@@ -125,7 +125,7 @@ BUGS = [
         "labels.counted if self.w_y is None else self.w_y.sum()", "labels.counted",
         FAMILY + "matches_pytorch"),
     Bug("cross-entropy: backward always writes over the logits", OPS + "cross_entropy.py",
-        "dz = z.new_empty(z.shape) if out is None", "dz = z.data if out is None",
+        "dz = torch.empty_like(z, memory_format=torch.contiguous_format) if", "dz = z.data if",
         HAZARD + "logits_that_another_backward_needs_are_left_alone"),
     Bug("labels: each block's ranks start from 0", FUSED + "labels.py",
         "tl.where(is_class, before,", "tl.where(is_class, before - earlier,",

@@ -15,7 +15,7 @@ from gradbook.measure.workloads import shape_name, tensors
 
 _TINY_TOKENS, _TINY_WIDTH = 8, 640  # heads of 16 features: a norm over fewer cancels too much to compare
 TINY_CALL_TOKENS = 16
-TINY_LOSS = TINY_CALL_TOKENS, 1024
+TINY_LOSSES = [(TINY_CALL_TOKENS, 1024), (TINY_CALL_TOKENS, 128256)]
 # Rows that are not aligned, rows too wide for one program's registers, and too few rows to fill the card.
 AWKWARD = {
     "rms_norm": [(65536, 769), (4096, 32768)],
@@ -93,4 +93,5 @@ def awkward(settings: Settings) -> Iterator[Comparison]:
     for name, shapes in AWKWARD.items():
         for shape in [(_TINY_TOKENS, _TINY_WIDTH + 1)] if settings.tiny else shapes:
             yield _comparison(*benches[name], shape, settings)
-    yield _comparison(*benches["cross_entropy"], TINY_LOSS, settings, wall=True)
+    for shape in TINY_LOSSES[:1] if settings.tiny else TINY_LOSSES:
+        yield _comparison(*benches["cross_entropy"], shape, settings, wall=True)

@@ -1,7 +1,7 @@
 """The plain cross-entropy of a few rows, where the host's time is all that counts.
 
-The kernels here have no arithmetic of their own. Each runs two of the usual steps, with a barrier between, in
-one launch. They take bare pointers, since the host pays for each field of a tuple, None included.
+The kernels here have no arithmetic of their own. Each runs several of the usual steps in one launch, with
+barriers between. They take bare pointers, since the host pays for each field of a tuple, None included.
 """
 
 import functools
@@ -40,11 +40,14 @@ def rows_kernel(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["n_rows", "width", "ignore_index"])
+@triton.jit(do_not_specialize=["n_rows", "ignore_index"])
 def loss_kernel(
-    LOSS, LABELS, TARGET, COUNTED, VALID, DIVISOR, TOP, OTHER_SUM, U_TARGET, n_rows, width, ignore_index,
-    REDUCE: tl.constexpr,
+    Z, LABELS, TOP, OTHER_SUM, U_TARGET, n_rows, width, strides, TARGET, COUNTED, VALID, DIVISOR, LOSS,
+    ignore_index, REDUCE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
+    """One program. Without Z, the statistics are there already."""
+    if Z is not None:
+        rows_kernel(Z, LABELS, TOP, OTHER_SUM, U_TARGET, n_rows, width, strides, FEW, BLOCK)
     read_kernel(LABELS, Labels(TARGET, COUNTED, VALID, None, None), n_rows, 1, width, ignore_index, None, FEW)
     tl.debug_barrier()
     stats = Statistics(TOP, OTHER_SUM, U_TARGET, None, None, None, None, None, None, None)
@@ -76,23 +79,24 @@ def serves(z: Tensor, options: Options) -> bool:
 
 @functools.cache
 def _tile(width: int) -> tuple[int, int]:
-    cols = min(max(next_power_of_2(width), 16), 8192)
-    return min(8192 // cols, FEW.value), cols
+    """Rows and columns. One program takes all the rows, if they are narrow."""
+    return (FEW.value, min(max(next_power_of_2(width), 16), 256)) if width <= 4096 else (1, 8192)
 
 
 def forward(z: Tensor, given: Tensor, options: Options) -> tuple[Tensor, Labels, Statistics]:
     """The loss, from the labels as the caller gave them."""
     n_rows, width = z.shape
-    (rows, cols), stats, given = _tile(width), Statistics.empty(z, _PLAIN), given.contiguous()
-    launch(rows_kernel, (ceil_div(n_rows, rows),), z)(
-        z, given, *stats[:3], n_rows, width, z.stride(), rows, cols, num_warps=8
-    )
+    (rows, cols), stats = _tile(width), Statistics.empty(z, _PLAIN)
+    shared = given.contiguous(), *stats[:3], n_rows, width, z.stride()
+    if rows == 1:
+        launch(rows_kernel, (n_rows,), z)(z, *shared, rows, cols, num_warps=8)
     labels = Labels(given.new_empty(n_rows), given.new_empty(()), given.new_empty((), dtype=torch.bool))
     reduce, divisor = options.reduction != "none", labels.counted if options.reduction == "mean" else None
     loss = stats.top.new_empty(() if reduce else n_rows)
     launch(loss_kernel, (1,), z)(
-        loss, given, *labels[:3], divisor, *stats[:3], n_rows, width, options.ignore_index, reduce
-    )
+        None if rows == 1 else z, *shared, *labels[:3], divisor, loss, options.ignore_index, reduce, cols,
+        num_warps=8,
+    )  # fmt: skip
     return loss, labels, stats
 
 

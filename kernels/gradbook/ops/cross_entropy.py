@@ -78,7 +78,7 @@ class _CrossEntropy(Op[_Settings, _Inputs, LossOutputs, _Saved]):
         self, s: _Settings, needs: Flags, saved: _Saved, grad: LossOutputs, out: Tensor | None = None
     ) -> Tensors:
         z, weights, target, n_counted, stats = saved
-        dz = z.new_empty(z.shape) if out is None else out
+        dz = torch.empty_like(z, memory_format=torch.contiguous_format) if out is None else out
         if few := _few_rows(s, z, weights):
             few.backward(z, target, n_counted, stats, s.options, grad.loss, dz)
             return (dz,)

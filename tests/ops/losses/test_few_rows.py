@@ -20,9 +20,10 @@ def launches(rows, width, **options):
     return len(names)
 
 
-def test_only_a_few_short_rows_with_no_option_take_three_launches(monkeypatch):
+def test_only_a_few_short_rows_with_no_option_join_their_launches(monkeypatch):
     monkeypatch.setattr("gradbook.ops.cross_entropy.use_triton", lambda x: True)
-    assert launches(1, 8) == launches(32, 2**18, reduction="sum", ignore_index=0) == 3
+    assert launches(1, 8) == launches(32, 4096, reduction="sum", ignore_index=0) == 2
+    assert launches(1, 4097) == launches(32, 2**18) == 3
     assert launches(33, 8) == launches(1, 8, z_loss=0.1) == 5
     assert launches(1, 2**18 + 1) > 5
 
