@@ -202,14 +202,14 @@ def test_the_heads_that_need_no_gpu_agree_with_eager():
 
 
 @pytest.mark.gpu
-def test_the_auto_chunker_is_switched_on():
+def test_the_auto_chunker_chunks_a_wide_head():
     if not hasattr(peers.load("torch._inductor.config"), "auto_chunker"):
         pytest.skip("this torch has no auto-chunker")
-    x, weight, target, _ = gaussian(4096, 128, 32768, device="cuda")
+    x, weight, target, _ = gaussian(8192, 1024, 32768, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     peers.AutoChunkedHead()(x.requires_grad_(), weight.requires_grad_(), target).backward()
-    assert torch.cuda.max_memory_allocated() - before < 2 * 4096 * 32768  # less than the logits
+    assert torch.cuda.max_memory_allocated() - before < 2 * 8192 * 32768  # less than the logits
 
 
 def test_a_bug_in_an_op_is_recorded_as_one(monkeypatch):

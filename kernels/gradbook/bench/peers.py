@@ -69,10 +69,14 @@ def torch_chunked_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor
 
 
 class AutoChunkedHead(Compiled):
-    """The eager head, compiled with Inductor's auto-chunker."""
+    """The eager head, compiled with Inductor's auto-chunker.
+
+    By default that leaves a product whole unless it is 8 times its inputs' size, which a wide head's is not.
+    """
 
     def __init__(self) -> None:
-        super().__init__(eager.linear_cross_entropy, inductor={"auto_chunker.enable": True})
+        settings = {"auto_chunker.enable": True, "auto_chunker.amplify_ratio_threshold": 0}
+        super().__init__(eager.linear_cross_entropy, inductor=settings)
 
     def __call__(self, *args: Any) -> Any:
         if not hasattr(load("torch._inductor.config"), "auto_chunker"):
