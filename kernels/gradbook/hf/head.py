@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.hf import adapter, smoothing, trl_head
-from gradbook.hf.head_call import HeadCall, head_obstacle
+from gradbook.hf.head_call import HeadCall
 from gradbook.hf.head_probe import find_head, path_of, probe_head
+from gradbook.hf.head_weight import head_obstacle
 from gradbook.hf.override import REPLACED, Arguments, Keywords, Path, Stock, Unfusable, follow
 from gradbook.hf.root import RootOverride
 from gradbook.hf.subclass import stock_class

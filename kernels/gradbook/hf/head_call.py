@@ -5,84 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import gradbook as gb
-from gradbook.hf import projections
+from gradbook.hf.head_rows import counted_first, reserve_workspace
+from gradbook.hf.head_weight import call_with_forward, operands
 from gradbook.hf.logits import DeferredLogits, Transform, no_logits, unavailable
-from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import count_head
-from gradbook.ops.autocast import product_dtype
-from gradbook.plain import has_global_hooks, has_linear_forward, is_plain, modes
-from gradbook_reference.planner import CHUNK
-
-_FEW_IGNORED = 0.02  # of the tokens: leaving out fewer would cost more than it saves
-
-
-def head_obstacle(head: Any, name: str) -> str | None:
-    """Why an op may not be given the weight of `head` in place of a call, if it may not."""
-    if "forward" in getattr(head, "__dict__", ()):
-        return f"another library has replaced the forward of {name}"
-    if not isinstance(head, nn.Module):
-        return f"{name} is wrapped or quantised ({type(head).__module__}.{type(head).__name__})"
-    hooks = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
-    foreign = [hook for hook in hooks if not _is_fsdp(hook)]
-    if foreign or head._backward_hooks or head._backward_pre_hooks or has_global_hooks():
-        return f"{name} has a hook, which may need the logits"
-    if not has_linear_forward(head):
-        layer = projections.describe_forward(head)
-        if isinstance(layer, str):
-            return None if layer in projections.PASSING else f"{name} is wrapped or quantised ({layer})"
-        return None if is_plain(layer.weight) else f"{name} is wrapped or quantised (it has 4 bits)"
-    weight = head._parameters.get("weight")
-    if weight is None:
-        return None if is_plain(head.__dict__.get("weight")) else f"the weight of {name} is parametrised"
-    if not is_plain(weight) and not hasattr(weight, "placements"):
-        return f"the weight of {name} is quantised ({type(weight).__name__}, {weight.dtype})"
-    return None
-
-
-def operands(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    """The input, weight and bias of a matmul that gives `head(hidden)`; None if the weight is not whole."""
-    if type(head).forward is nn.Linear.forward:
-        return (hidden, head.weight, head.bias) if is_plain(head.weight) else None
-    if not torch.compiler.is_compiling() and (override := override_of(head)) is not None:
-        override.visits += 1  # under FSDP the head is being called, and its adapter is not bypassed
-    layer = projections.describe_forward(head)
-    return None if isinstance(layer, str) else (*projections.head_operands(head, layer, hidden), layer.bias)
-
-
-def _is_fsdp(hook: Any) -> bool:
-    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp")
-
-
-def call_with_forward(head: nn.Module, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
-    """`forward(hidden)`, between FSDP's hooks if there are any: only there is the weight whole."""
-    if not head._forward_hooks:
-        return forward(hidden)
-    head.__dict__["forward"] = forward  # FSDP knows its modules by identity, so a view would not do
-    try:
-        return head(hidden)
-    finally:
-        del head.__dict__["forward"]
-
-
-def _counted_first(rows: Tensor, target: Tensor, ignore_index: int, most: int) -> tuple[Tensor, Tensor]:
-    """`most` of the rows and their targets, among them all that count. It does not wait for the GPU."""
-    if most >= (1 - _FEW_IGNORED) * len(target):
-        return rows, target
-    ignored, order = (target == ignore_index).byte().sort(stable=True)
-    torch._assert_async(
-        ignored[most],
-        "gradbook.hf.patch: the loss has more targets than there are labels from 0 up; check the labels, or "
-        'patch with head_options={"skip_ignored": True}',
-    )
-    return rows.index_select(0, order[:most]), target[order[:most]]
-
-
-def _reserve_workspace(tokens: int, weight: Tensor) -> None:
-    """Leave one block in the allocator's cache that serves every count, or each new largest adds its own."""
-    weight.new_empty(min(tokens, CHUNK), len(weight) + 64, dtype=product_dtype(weight))
+from gradbook.plain import is_plain, modes
 
 
 class HeadCall:
@@ -149,10 +79,10 @@ class HeadCall:
             hidden, weight, bias = found
             rows, y, settings = hidden.reshape(-1, hidden.shape[-1]), target, options | self.options
             if self.most_counted is not None and options["reduction"] != "none":
-                rows, y = _counted_first(rows, y, options["ignore_index"], self.most_counted())
+                rows, y = counted_first(rows, y, options["ignore_index"], self.most_counted())
                 settings["skip_ignored"] = False
                 if len(y) < len(target) and y.is_cuda and settings.get("workspace_bytes") is None:
-                    _reserve_workspace(len(target), weight)
+                    reserve_workspace(len(target), weight)
             self.fused = gb.linear_cross_entropy(rows, weight, y, bias=bias, **settings)
             if torch.compiler.is_compiling():
                 self.fused = count_head(self.fused, self.tally_key)

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.hf import probe
-from gradbook.hf.head_call import call_with_forward, head_obstacle, operands
 from gradbook.hf.head_probe import find_head, path_of, probe_head
+from gradbook.hf.head_weight import call_with_forward, head_obstacle, operands
 from gradbook.hf.override import Path, Unfusable, follow
 from gradbook.hf.subclass import override_of
 

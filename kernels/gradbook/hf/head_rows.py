@@ -1,0 +1,27 @@
+"""Leaving ignored tokens out of the head, when the host knows a bound on how many count."""
+
+import torch
+from torch import Tensor
+
+from gradbook.ops.autocast import product_dtype
+from gradbook_reference.planner import CHUNK
+
+_FEW_IGNORED = 0.02  # of the tokens: leaving out fewer would cost more than it saves
+
+
+def counted_first(rows: Tensor, target: Tensor, ignore_index: int, most: int) -> tuple[Tensor, Tensor]:
+    """`most` of the rows and their targets, among them all that count. It does not wait for the GPU."""
+    if most >= (1 - _FEW_IGNORED) * len(target):
+        return rows, target
+    ignored, order = (target == ignore_index).byte().sort(stable=True)
+    torch._assert_async(
+        ignored[most],
+        "gradbook.hf.patch: the loss has more targets than there are labels from 0 up; check the labels, or "
+        'patch with head_options={"skip_ignored": True}',
+    )
+    return rows.index_select(0, order[:most]), target[order[:most]]
+
+
+def reserve_workspace(tokens: int, weight: Tensor) -> None:
+    """Leave one block in the allocator's cache that serves every count, or each new largest adds its own."""
+    weight.new_empty(min(tokens, CHUNK), len(weight) + 64, dtype=product_dtype(weight))
