@@ -124,12 +124,17 @@ def statistics_step(problem: Problem, recompute: Plan) -> int:
     return recompute.step * problem.logit_bytes // (2 * problem.tile_bytes) * TILE  # in half the room
 
 
+def default_chunk(problem: Problem) -> int:
+    """The tokens that a chunk aims for when no workspace is given."""
+    doubled = problem.vocab * problem.hidden < SMALL or problem.tokens >= LONG
+    return CHUNK // 8 if problem.on_cpu else CHUNK * (2 if doubled else 1)
+
+
 def _largest_chunk(problem: Problem, workspace_bytes: int | None) -> tuple[int, bool]:
     """The most tokens that a chunk may have, and whether dW then needs its float32 copy."""
     _, token_bytes, fp32_dw_bytes, _, least_chunk = costs(problem)
     if workspace_bytes is None:
-        doubled = problem.vocab * problem.hidden < SMALL or problem.tokens >= LONG
-        chunk = CHUNK // 8 if problem.on_cpu else CHUNK * (2 if doubled else 1)
+        chunk = default_chunk(problem)
         if (least_chunk - chunk) * token_bytes > fp32_dw_bytes:
             return chunk, True
         return max(chunk, least_chunk), False

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 import gradbook as gb
-from gradbook.hf.head_rows import counted_first, reserve_workspace
+from gradbook.hf.head_rows import counted_first
 from gradbook.hf.head_weight import call_with_forward, operands
 from gradbook.hf.logits import DeferredLogits, Transform, no_logits, unavailable
 from gradbook.hf.tally import count_head
+from gradbook.ops.head import reserve_workspace
 from gradbook.plain import is_plain, modes
 
 
@@ -82,7 +83,7 @@ class HeadCall:
                 rows, y = counted_first(rows, y, options["ignore_index"], self.most_counted())
                 settings["skip_ignored"] = False
                 if len(y) < len(target) and y.is_cuda and settings.get("workspace_bytes") is None:
-                    reserve_workspace(len(target), weight)
+                    reserve_workspace(len(y), len(target), weight)
             self.fused = gb.linear_cross_entropy(rows, weight, y, bias=bias, **settings)
             if torch.compiler.is_compiling():
                 self.fused = count_head(self.fused, self.tally_key)

@@ -3,9 +3,6 @@
 import torch
 from torch import Tensor
 
-from gradbook.ops.autocast import product_dtype
-from gradbook_reference.planner import CHUNK
-
 _FEW_IGNORED = 0.02  # of the tokens: leaving out fewer would cost more than it saves
 
 
@@ -20,8 +17,3 @@ def counted_first(rows: Tensor, target: Tensor, ignore_index: int, most: int) ->
         'patch with head_options={"skip_ignored": True}',
     )
     return rows.index_select(0, order[:most]), target[order[:most]]
-
-
-def reserve_workspace(tokens: int, weight: Tensor) -> None:
-    """Leave one block in the allocator's cache that serves every count, or each new largest adds its own."""
-    weight.new_empty(min(tokens, CHUNK), len(weight) + 64, dtype=product_dtype(weight))

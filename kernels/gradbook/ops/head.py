@@ -13,7 +13,7 @@ from gradbook.head import loops
 from gradbook.head.loops import Head, Needs, Objective, Stats, Terms
 from gradbook.head.objectives import FastPath, GeneralPath
 from gradbook.head.selection import Selection
-from gradbook.ops.autocast import is_autocasting, no_autocast, product_operands
+from gradbook.ops.autocast import is_autocasting, no_autocast, product_dtype, product_operands
 from gradbook.ops.checks import check_choice, check_flag, check_float, check_integer
 from gradbook_reference import planner
 from gradbook_reference.labels import Labels
@@ -99,6 +99,16 @@ def problem(s: HeadSettings, head: Head, tokens: int, need_dw: bool) -> planner.
     logit_bytes = logits_dtype(s, head).itemsize
     on_cpu = not s.fused and head.hidden.is_cpu
     return planner.Problem(tokens, hidden, vocab, logit_bytes, partial_sums, s.path != "general", on_cpu)
+
+
+def reserve_workspace(counted: int, tokens: int, weight: Tensor) -> None:
+    """Leave a whole chunk's workspace in the GPU allocator's cache, for a call on `counted` of `tokens`.
+
+    That block serves any count. Without it, each count larger than those before would add its own.
+    """
+    (vocab, hidden), dtype = weight.shape, product_dtype(weight)
+    sizes = planner.Problem(counted, hidden, vocab)
+    weight.new_empty(min(tokens, planner.default_chunk(sizes)), sizes.row_stride, dtype=dtype)
 
 
 class Run:

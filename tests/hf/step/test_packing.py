@@ -289,3 +289,19 @@ def test_each_attention_kernel_matches_float64(dtype, window, width, starts):
         return {i: x.cpu() for i, x in enumerate((y, *torch.autograd.grad(y, (q, k, v), dy)))}
 
     assert error(run("cuda", dtype), run("cpu", torch.float64)) < max(torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.gpu
+def test_ever_more_labels_share_one_workspace():
+    tokens, vocab = 2048, 2**15
+    model = tiny("llama", vocab_size=vocab, max_position_embeddings=tokens).cuda().bfloat16()
+    gradbook.hf.patch(model, pack=True)
+    ids, reserved = torch.full((1, tokens), 3, device="cuda"), []
+    gc.collect()
+    torch.cuda.empty_cache()
+    for count in range(256, tokens, 256):
+        labels = ids.masked_fill(torch.arange(tokens, device="cuda") >= count, -100)
+        step(model, {"input_ids": ids, "labels": labels})
+        reserved.append(torch.cuda.memory_reserved())
+    workspace = tokens * vocab * 2
+    assert reserved[-1] - reserved[0] < workspace / 2  # a block for each count would add three
