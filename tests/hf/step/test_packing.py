@@ -292,16 +292,22 @@ def test_each_attention_kernel_matches_float64(dtype, window, width, starts):
 
 
 @pytest.mark.gpu
-def test_ever_more_labels_share_one_workspace():
+def test_ever_more_labels_do_not_each_add_a_workspace():
     tokens, vocab = 2048, 2**15
     model = tiny("llama", vocab_size=vocab, max_position_embeddings=tokens).cuda().bfloat16()
     gradbook.hf.patch(model, pack=True)
-    ids, reserved = torch.full((1, tokens), 3, device="cuda"), []
-    gc.collect()
-    torch.cuda.empty_cache()
-    for count in range(256, tokens, 256):
-        labels = ids.masked_fill(torch.arange(tokens, device="cuda") >= count, -100)
-        step(model, {"input_ids": ids, "labels": labels})
-        reserved.append(torch.cuda.memory_reserved())
-    workspace = tokens * vocab * 2
-    assert reserved[-1] - reserved[0] < workspace / 2  # a block for each count would add three
+    ids = torch.full((1, tokens), 3, device="cuda")
+
+    def growth():
+        model.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+        before = torch.cuda.memory_reserved()
+        for count in range(128, tokens, 128):
+            labels = ids.masked_fill(torch.arange(tokens, device="cuda") >= count, -100)
+            step(model, {"input_ids": ids, "labels": labels})
+        return torch.cuda.memory_reserved() - before
+
+    with mock.patch("gradbook.hf.head_call.reserve_workspace"):
+        unreserved = growth()
+    assert growth() < unreserved / 2
