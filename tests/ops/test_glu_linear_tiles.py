@@ -88,3 +88,15 @@ def test_more_than_2_to_the_31_elements(draw):
     whole, last = (glu_linear.backward(dy[-n:], gate[-n:], gate[-n:], weight) for n in (len(gate), 16))
     for got, want in zip(whole, last, strict=True):
         torch.testing.assert_close(got[-16:], want)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_it_on_new_data(draw):
+    gate, up, dy, weight = draw(), draw(), draw(OUTPUTS), random((OUTPUTS, FEATURES), BF16, "cuda")
+    backward = partial(glu_linear.backward, dy, gate, up, weight, needs=(True, True, False, False))
+    backward()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = backward()
+    dy.normal_()
+    graph.replay()
+    torch.testing.assert_close(replayed[:2], backward()[:2], rtol=0, atol=0)
