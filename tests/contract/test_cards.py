@@ -13,7 +13,6 @@ from every_op import LLAMA, OPS, OTHER_PATHS, TINY, Op, Size, every_op, leaves
 from gradbook.lab.memory import shapes_only
 from gradbook.ops.adapted import Adapter, Projection, adapted
 from gradbook_reference.four_bit import FourBit, Nested
-from gradbook_reference.glu import ACTIVATIONS
 
 triton = pytest.importorskip("triton")
 
@@ -110,9 +109,8 @@ def test_the_fast_path_can_be_forced_on_other_cards(arch):
     check_fits(forced, arch)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_the_unit_in_the_epilogue_of_a_large_product(activation):
-    check_fits(GLU_LINEAR._replace(call=partial(gb.glu_linear, activation=activation)), "sm90", tokens=8192)
+def test_swiglu_in_the_epilogue_of_a_large_product():
+    check_fits(GLU_LINEAR, "sm90", tokens=8192)
 
 
 @pytest.mark.parametrize("softcap", [None, 0.7])

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gradbook as gb
+from gradbook.lab.memory import shapes_only
 from gradbook_reference.glu import ACTIVATIONS, definition
 from layer_checks import assert_rounded_once, random
 
@@ -53,16 +54,20 @@ def check(gate, up, activation="swiglu", needs=(True, True, True), dy_layout="co
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_unit(draw, activation):
-    assert check(draw(), draw(), activation)
+    assert check(draw(), draw(), activation) == (activation == "swiglu")
 
 
-def test_packed_in_float16(draw):
-    assert check(draw(2 * FEATURES, torch.float16), None)
+def test_float16(draw):
+    assert check(draw(dtype=torch.float16), draw(dtype=torch.float16))
 
 
-@pytest.mark.parametrize("needs", [(True, False, True), (False, True, False), (False, False, True)])
+def test_a_packed_gate_goes_to_cublas(draw):
+    assert not check(draw(2 * FEATURES), None)
+
+
+@pytest.mark.parametrize("needs", [(True, True, False), (False, True, True)])
 def test_only_needed_gradients(draw, needs):
-    assert check(draw(), draw(), needs=needs) == any(needs[:2])
+    assert check(draw(), draw(), needs=needs) == all(needs[:2])
 
 
 @pytest.mark.parametrize("case", ["few rows", "ragged", "transposed", "unaligned", "sliced dy"])
@@ -80,14 +85,12 @@ def test_other_operands_go_to_cublas(draw, case):
     assert not check(make(), make(), dy_layout="sliced" if case == "sliced dy" else "contiguous")
 
 
-@pytest.mark.gpu
-def test_more_than_2_to_the_31_elements(draw):
-    gate = torch.randn(2**19 + 5, 4096, dtype=BF16, device="cuda")
-    weight, dy = (random((n, m), BF16, "cuda").round_() for n, m in ((8, 4096), (len(gate), 8)))
-    dy[:-16] = 0
-    whole, last = (glu_linear.backward(dy[-n:], gate[-n:], gate[-n:], weight) for n in (len(gate), 16))
-    for got, want in zip(whole, last, strict=True):
-        torch.testing.assert_close(got[-16:], want)
+@pytest.mark.parametrize(("rows", "runs"), [(2**19 - 1, True), (2**19, False)])
+def test_offsets_stay_within_32_bits(rows, runs):
+    with shapes_only(), mock.patch.object(glu_linear, "launch") as launched:
+        dy, gate, weight = (torch.empty(shape, dtype=BF16) for shape in [(rows, 8), (rows, 4096), (8, 4096)])
+        glu_linear.backward(dy, gate, gate, weight)
+    assert launched.called == runs
 
 
 @pytest.mark.gpu
