@@ -110,7 +110,6 @@ class Implementation(NamedTuple):
     soft_targets: protocols.SoftTargets
     lora: protocols.LoRA
     four_bit: protocols.Dequantiser
-    glu_linear: protocols.GLULinear
 
 
 @functools.cache
@@ -122,10 +121,8 @@ def implementation(fused: bool) -> Implementation:
         return Implementation(
             f.glu, f.rms_norm, f.rope, f.rms_norm_rope, f.logsumexp, f.cross_entropy, f.linear_cross_entropy,
             f.labels, f.scaling, f.loss.Loss, f.divergence, f.sparse, f.soft_targets, f.lora, f.four_bit,
-            f.glu_linear,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
         r.labels, r.scaling, r.loss.Loss, r.divergence, r.sparse, r.soft_targets, r.lora, r.four_bit,
-        r.glu_linear,
     )  # fmt: skip

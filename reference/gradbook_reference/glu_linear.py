@@ -33,23 +33,19 @@ def forward(
 def backward(
     dy: Tensor, gate: Tensor, up: Tensor | None, weight: Tensor,
     activation: str = "swiglu", gate_cap: float = 4.0, up_cap: float | None = 25.0,
-    needs: Sequence[bool] = (True, True, True, True), unit: GLU | None = None,
+    needs: Sequence[bool] = (True, True, True, True), unit: GLU = glu,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """dgate, dup, dW and db, each None unless `needs` asks for it. No `unit` means this backend's own."""
-    (need_dgate, need_dup, need_dw, need_db), unit = needs, unit or glu
-    dgate = dup = h = None
+    """dgate, dup, dW and db, each None unless `needs` asks for it."""
+    need_dgate, need_dup, need_dw, need_db = needs
+    dgate = dup = dw = None
     if need_dgate or need_dup:
-        dh = dy @ weight  # (eq: dh)
-        h = dh if need_dw else None  # the unit's backward overwrites dh with h
-        dgate, dup = unit.backward(dh, gate, up, activation, gate_cap, up_cap, needs, h)
+        h = dh = dy @ weight  # the unit's backward overwrites dh with h
+        dgate, dup = unit.backward(dh, gate, up, activation, gate_cap, up_cap, needs, h if need_dw else None)
     elif need_dw:
         h = unit.forward(gate, up, activation, gate_cap, up_cap).to(weight.dtype)
-    return dgate, dup, *parameter_gradients(dy, h, need_db)
-
-
-def parameter_gradients(dy: Tensor, h: Tensor | None, need_db: bool) -> tuple[Tensor | None, Tensor | None]:
-    """dW if there is an h, and db if it is needed."""
-    return None if h is None else _rows(dy).t() @ _rows(h), _rows(dy).sum(0) if need_db else None
+    if need_dw:
+        dw = _rows(dy).t() @ _rows(h)
+    return dgate, dup, dw, _rows(dy).sum(0) if need_db else None
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -28,11 +28,6 @@ class GLU(Protocol):
                  up_cap: float | None, needs: Sequence[bool], h_out: Tensor | None = None) -> Pair: ...
 
 
-class GLULinear(Protocol):
-    def backward(self, dy: Tensor, gate: Tensor, up: Tensor | None, weight: Tensor, activation: str,
-                 gate_cap: float, up_cap: float | None, needs: Sequence[bool]) -> Sequence[Tensor | None]: ...
-
-
 class RMSNorm(Protocol):
     def forward(self, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float,
                 round_before_weight: bool, residual: Tensor | None,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradbook as gb
-from every_op import OTHER_PATHS, WITH_MORE_OPTIONS, Size, assert_same_bits, every_op, run
+from every_op import OTHER_PATHS, Size, assert_same_bits, every_op, run
 
 pytest.importorskip("triton")
 
@@ -67,12 +67,6 @@ def test_ragged_shapes(guarded, op):
 @pytest.mark.parametrize(("op", "size"), OTHER_PATHS, ids=lambda x: getattr(x, "name", None))
 def test_ragged_wide_and_long_rows(guarded, op, size):
     assert all(x.isfinite().all() for x in run(op, op.make("cpu", torch.bfloat16, 3, size)))
-
-
-def test_tiles_that_move_back_from_the_edges(guarded, monkeypatch):
-    monkeypatch.setattr("gradbook.fused.glu_linear._TURNS", 1 / 3)
-    (op,) = WITH_MORE_OPTIONS["glu_linear"]
-    assert all(x.isfinite().all() for x in run(op, op.make("cpu", torch.bfloat16, 65, Size(272, 1, 1))))
 
 
 def far_apart(x):

@@ -33,7 +33,6 @@ def _qlora_mlp(x, a, b):
 
 
 QLORA_MLP = Op("qlora_mlp", _qlora_mlp, ("x", "lora_a", "lora_b"))
-GLU_LINEAR = Op("glu_linear", gb.glu_linear, ("gate", "up", "down"))
 GPT2 = Size(768, 50_257, 12)
 DATA_CENTRE = ("sm80", "sm90", "sm100", "gfx942")
 QUICK = ("sm90", "gfx942")  # a card for each of Triton's back ends
@@ -109,10 +108,6 @@ def test_the_fast_path_can_be_forced_on_other_cards(arch):
     check_fits(forced, arch)
 
 
-def test_swiglu_in_the_epilogue_of_a_large_product():
-    check_fits(GLU_LINEAR, "sm90", tokens=8192)
-
-
 @pytest.mark.parametrize("softcap", [None, 0.7])
 @pytest.mark.parametrize("name", ["logsumexp", "general", "fast", "rms_norm", "situ_glu"])
 def test_float64_kernels_round_no_option_to_float32(name, softcap):
@@ -156,7 +151,6 @@ def test_those_ops_launch_every_kernel():
             launch_everything(op)
         for op, size in OTHER_PATHS:
             launch_everything(op, 3, size)
-        launch_everything(GLU_LINEAR, 8192)
     modules = [
         importlib.import_module(f"gradbook.fused.{m.name}") for m in pkgutil.iter_modules(fused.__path__)
     ]

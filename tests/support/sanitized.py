@@ -3,8 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from every_op import OPS, OTHER_PATHS, WITH_MORE_OPTIONS, Size, run
-from gradbook.fused import glu_linear
+from every_op import OPS, OTHER_PATHS, Size, run
 
 aten = torch.ops.aten
 
@@ -28,8 +27,6 @@ class ProductsOnTheHost(TorchDispatchMode):
 
 def main(device="cuda"):
     cases = [(op, 333, Size(264, 4099, 4)) for op in OPS] + [(op, 9, size) for op, size in OTHER_PATHS]
-    glu_linear._TURNS = 0.01  # its own matmul, at a size that the sanitizer can finish
-    cases.append((*WITH_MORE_OPTIONS["glu_linear"], 333, Size(272, 1, 1)))
     for op, tokens, size in cases:
         with ProductsOnTheHost():
             results = run(op, op.make(device, torch.bfloat16, tokens, size))

@@ -1,4 +1,4 @@
-"""A matmul by tiles that stay in registers, for kernels that add an epilogue of their own.
+"""x @ weightᵀ by tiles that stay in registers, for kernels that add an epilogue of their own.
 
 A program multiplies a pair of tiles at once, the width at which the tensor cores run fastest. Its epilogue
 takes them in turn: storing a tile at a time frees shared memory for a fourth stage of loads.
@@ -16,7 +16,6 @@ from gradbook.runtime.launch import INTERPRETER, card
 from gradbook_reference.linear_cross_entropy import TILE
 from gradbook_reference.pieces import ceil_div, has_values
 
-ROWS = 128  # of a tile, where `is_tuned`
 GROUP = tl.constexpr(16)  # rows of tiles that advance together, so that the cache keeps their operands
 
 
@@ -25,32 +24,26 @@ def is_tuned(x: Tensor) -> bool:
     return x.element_size() == 2 and card(x).arch in ("sm90", INTERPRETER.arch)
 
 
-def plan(x: Tensor, width: int) -> tuple[tuple[int], dict[str, int]]:
-    """The persistent grid and the settings, for a product with the rows of x and `width` columns."""
+def arguments(x: Tensor, weight: Tensor, out: Tensor | None) -> tuple[tuple[int], list[Any], dict[str, int]]:
+    """The persistent grid; descriptors of x, weight and `out`, then the three sizes; and the settings."""
     gpu = card(x)
     if is_tuned(x) or gpu is INTERPRETER:
-        rows, depth, stages = ROWS, 64, 4
+        rows, depth, threads, stages = 128, 64, 256, 4
     else:  # small enough for any card and dtype
-        rows, depth, stages = 16, 16, 1
-    grid = (min(ceil_div(len(x), rows) * ceil_div(width, 2 * TILE), gpu.processors),)
-    return grid, {
+        rows, depth, threads, stages = 16, 16, 256, 1
+    grid = (min(ceil_div(len(x), rows) * ceil_div(len(weight), 2 * TILE), gpu.processors),)
+    operands = [_describe(x, rows, depth), _describe(weight, 2 * TILE, depth), _describe(out, rows, TILE)]
+    settings = {
         "ROWS": rows,
         "TILE": TILE,
         "DEPTH": depth,
-        "num_warps": 256 // gpu.warp,
+        "num_warps": threads // gpu.warp,
         "num_stages": stages,
     }
-
-
-def arguments(x: Tensor, weight: Tensor, out: Tensor | None) -> tuple[tuple[int], list[Any], dict[str, int]]:
-    """The persistent grid; descriptors of x, weight and `out`, then the three sizes; and the settings."""
-    grid, settings = plan(x, len(weight))
-    rows, depth = settings["ROWS"], settings["DEPTH"]
-    operands = [describe(x, rows, depth), describe(weight, 2 * TILE, depth), describe(out, rows, TILE)]
     return grid, [*operands, len(x), *weight.shape], settings
 
 
-def describe(x: Tensor | None, rows: int, cols: int) -> TensorDescriptor | None:
+def _describe(x: Tensor | None, rows: int, cols: int) -> TensorDescriptor | None:
     """A descriptor moves whole tiles, reads zeros beyond the matrix's edges and writes nothing there."""
     if x is None or len(x) == 0:  # no rows, so no launch
         return None
@@ -85,12 +78,6 @@ def pair_corner(p, n_rows, width, ROWS: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def halves(z):
-    """The left and the right half of z's columns."""
-    return tl.split(tl.permute(tl.reshape(z, (z.shape[0], 2, z.shape[1] // 2)), (0, 2, 1)))
-
-
-@triton.jit
 def pair_of_logits(
     X, W, BIAS, m, n, width, hidden, ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr
 ):
@@ -98,7 +85,7 @@ def pair_of_logits(
     z = upcast(tl.zeros((ROWS, 2 * TILE), X.dtype))
     for k in range(0, hidden, DEPTH):
         z = tl.dot(X.load([m, k]), W.load([n, k]).T, z, "ieee", out_dtype=z.dtype)  # (eq: logits)
-    left, right = halves(z)
+    left, right = tl.split(tl.permute(tl.reshape(z, (ROWS, 2, TILE)), (0, 2, 1)))
     if BIAS is not None:
         col = n + tl.arange(0, TILE)[None, :]
         left += upcast(tl.load(BIAS + col, col < width, 0))  # (eq: logits)

@@ -46,8 +46,8 @@ class _GLULinear(Op[Settings, Inputs, Outputs, Inputs]):
         return Inputs(inputs.gate, inputs.up, inputs.weight, None)
 
     def backward(self, s: Settings, needs: Flags, saved: Inputs, grad: Outputs) -> Tensors:
-        (gate, up, weight, _), code = saved, implementation(s.fused).glu_linear
-        return code.backward(grad.y, gate, up, weight, s.activation, s.gate_cap, s.up_cap, needs)
+        (gate, up, weight, _), unit = saved, implementation(s.fused).glu
+        return reference.backward(grad.y, gate, up, weight, s.activation, s.gate_cap, s.up_cap, needs, unit)
 
 
 GLU_LINEAR = _GLULinear("glu_linear", Settings, Inputs, Outputs, Inputs)
