@@ -99,13 +99,13 @@ def test_the_report():
     assert str(gb.hf.patch(tiny("cohere"))).splitlines() == [
         "gradbook patch of CohereForCausalLM",
         "  norm    not fused  it is not an RMSNorm",
-        "                     3 × model.layers.*.input_layernorm, model.norm",
+        "                     3 x model.layers.*.input_layernorm, model.norm",
         "  rope    fused      rope(interleaved=True)",
-        "                     2 × model.layers.*.self_attn",
+        "                     2 x model.layers.*.self_attn",
         "  mlp     fused      swiglu and down_proj",
-        "                     2 × model.layers.*.mlp",
+        "                     2 x model.layers.*.mlp",
         "  head    fused      linear_cross_entropy(logit_scale=0.0625), given labels in training mode",
-        "                     1 × lm_head",
+        "                     1 x lm_head",
     ]
 
 
@@ -123,6 +123,32 @@ def test_bad_arguments_are_named():
         gb.hf.patch(torch.nn.Identity(), head="no")
     with pytest.raises(ValueError, match="z_loss"):
         gb.hf.patch(torch.nn.Identity(), head_options={"z_loss": 1e-4})
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"workspace_bytes": "1GB"}, TypeError, "'workspace_bytes'] is of type str, but must be an int"),
+        ({"workspace_bytes": 1e9}, TypeError, "'workspace_bytes'] is of type float"),
+        ({"workspace_bytes": 0}, ValueError, "'workspace_bytes'] is 0"),
+        ({"accumulate_fp32": "false"}, TypeError, "'accumulate_fp32'] is 'false'"),
+        ({"skip_ignored": None}, TypeError, "'skip_ignored'] is None"),
+        (["skip_ignored"], TypeError, "head_options is of type list"),
+    ],
+)
+def test_bad_head_options_are_refused_before_anything_is_patched(options, error, message):
+    model = tiny("llama")
+    with pytest.raises(error, match=message):
+        gb.hf.patch(model, head_options=options)
+    assert not calls(model)
+
+
+def test_good_head_options_are_taken():
+    model = tiny("llama")
+    expected = step(model)
+    gb.hf.patch(model, head_options={"workspace_bytes": None, "accumulate_fp32": True, "skip_ignored": False})
+    assert calls(model) == EVERYTHING
+    assert_same(step(model), expected)
 
 
 class Wrapped(torch.Tensor):

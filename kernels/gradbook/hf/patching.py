@@ -24,7 +24,7 @@ from gradbook.hf.report import Finding, Patch, _refuse_data_parallel, strip
 from gradbook.hf.step.install import fuse_decoders
 from gradbook.hf.tally import Tally
 from gradbook.hf.trl_head import Seam
-from gradbook.ops.checks import check_choice, check_flag
+from gradbook.ops.checks import check_choice, check_flag, check_integer
 
 __all__ = ["Finding", "Patch", "_refuse_data_parallel", "patch"]  # pickles look the first three up here
 
@@ -54,8 +54,8 @@ class Settings(NamedTuple):
         for name, default in self._field_defaults.items():
             if isinstance(default, bool):
                 check_flag(op, name, getattr(self, name))
-        for name in self.head_options or {}:
-            check_choice(op, "a key of head_options", name, _HEAD_OPTIONS)
+        if self.head_options is not None:
+            _check_head_options(op, self.head_options)
         limit = self.activation_bytes
         problem = f'{op}: activation_bytes is {limit!r}, but must be a number of bytes, "auto" or None'
         if isinstance(limit, bool) or not isinstance(limit, numbers.Real | str | None):
@@ -76,6 +76,19 @@ class Settings(NamedTuple):
             | {"adapter": self.adapter, "head": self.head}
             | {kind: True for kind in step if step[kind]}
         )
+
+
+def _check_head_options(op: str, options: object) -> None:
+    """Whatever the head's ops would refuse at any shape is refused now, before the first step."""
+    if not isinstance(options, Mapping):
+        raise TypeError(f"{op}: head_options is of type {type(options).__name__}, but must be a dict or None")
+    for key, value in options.items():
+        check_choice(op, "a key of head_options", key, _HEAD_OPTIONS)
+        name = f"head_options[{key!r}]"
+        if key != "workspace_bytes":
+            check_flag(op, name, value)
+        elif value is not None and check_integer(op, name, value) <= 0:
+            raise ValueError(f"{op}: {name} is {value}, but must be a number of bytes above 0, or None")
 
 
 def patch(
@@ -127,9 +140,10 @@ def patch(
         The record of what was fused, what was not, and why.
 
     Raises:
-        TypeError: if `model` is not a module, or a switch is not True or False.
-        ValueError: for an unknown key in `head_options`, a bad `activation_bytes`, or a budget for a model
-            that has no decoder layers.
+        TypeError: if `model` is not a module, a switch is not True or False, or a value in `head_options` has
+            the wrong type.
+        ValueError: for an unknown key or a bad size in `head_options`, a bad `activation_bytes`, or a budget
+            for a model that has no decoder layers.
 
     Examples:
         >>> import gradbook.hf

@@ -98,7 +98,7 @@ class Patch:
             found = [(key[1:], names) for key, names in groups.items() if key[0] == kind]
             for (fused, detail), names in found:
                 lines.append(f"  {kind:<8}{'fused' if fused else 'not fused':<11}{detail}")
-                lines.append(f"  {'':<19}{len(names)} × {_abbreviate(names)}")
+                lines.append(f"  {'':<19}{len(names)} x {_abbreviate(names)}")
             if not found and kind not in ("experts", "adapter"):
                 lines.append(f"  {kind:<8}{'not fused':<11}{'none found' if on else 'switched off'}")
         if self.calls:
