@@ -14,7 +14,7 @@ import triton
 
 from gradbook.runtime import TritonUnusable
 
-TESTED = "3.6 and 3.8"
+TESTED = "3.6, 3.8 and 3.9"
 
 # The statements of `JITFunction.run` that `relaunch` repeats. A launcher takes its arguments by position,
 # so a change of order would raise nothing.
@@ -39,6 +39,7 @@ _INTERPRETER = {
     "InterpretedFunction": ["fn"],
     "InterpretedFunction.run": ["self", "args", "grid", "warmup"],
     "InterpretedFunction.rewrite": ["self"],
+    "InterpreterBuilder.binary_op": ["self", "lhs", "rhs", "op"],
     "InterpreterBuilder.cast_impl": ["self", "src", "dst_type"],
     "InterpreterBuilder.create_dot": ["self", "a", "b"],
     "InterpreterBuilder.create_masked_load": ["self", "ptrs", "mask", "other"],

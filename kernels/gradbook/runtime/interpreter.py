@@ -76,6 +76,7 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: 
             _allow_helpers(patches)
             _skip_overflow_checks(patches)
             _mend_indexing(patches)
+            _mend_comparisons(patches)
             _mend_bfloat16(patches)
             if _poisons:
                 _poison_masked_lanes(patches, _poisons[-1])
@@ -132,6 +133,23 @@ def _mend_indexing(patches: Any) -> None:
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
     patches.set_attr(private, "_patch_lang_tensor", patch_tensor)
+
+
+def _mend_comparisons(patches: Any) -> None:
+    """Make a comparison's result a boolean. The interpreter labels it with the dtype of the operands.
+
+    A scalar's comparison takes that dtype when it is spread over a tile, as in `(row < n) & (first < width)`.
+    Triton 3.9 refuses such a mask of integers, and every version refuses one of floats.
+    """
+    binary_op = private.InterpreterBuilder.binary_op
+
+    def labelled(builder: Any, *args: Any) -> Any:
+        result = binary_op(builder, *args)
+        if result.data.dtype == np.bool_:
+            result.dtype = tl.int1
+        return result
+
+    patches.set_attr(private.InterpreterBuilder, "binary_op", labelled)
 
 
 def _mend_bfloat16(patches: Any) -> None:
