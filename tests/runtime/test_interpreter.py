@@ -42,6 +42,12 @@ def product_kernel(A, B, C, SIZE: tl.constexpr):
 
 
 @triton.jit
+def guarded_kernel(X, Y, LIMIT, n, BLOCK: tl.constexpr):
+    i, is_on = tl.arange(0, BLOCK), tl.load(LIMIT) > 0
+    tl.store(Y + i, tl.load(X + i, (i < n) & is_on, -1), is_on | (i >= n))
+
+
+@triton.jit
 def failing_kernel(X):
     tl.static_assert(False, "on purpose")
 
@@ -67,6 +73,14 @@ def test_bfloat16_products_sum_in_float32(interpreter):
     a, b, c = torch.randn(16, 16).bfloat16(), torch.randn(16, 16).bfloat16(), torch.empty(16, 16)
     interpreter.interpret(product_kernel, (1,), a, b, c, SIZE=16)
     torch.testing.assert_close(c, a.float() @ b.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(("limit", "expected"), [(1, [5, 6, -1, -1]), (0, [0, 0, -1, -1])])
+def test_a_comparison_of_scalars_can_be_part_of_a_mask(interpreter, dtype, limit, expected):
+    x, y = torch.tensor([5.0, 6.0]), torch.zeros(4)
+    interpreter.interpret(guarded_kernel, (1,), x, y, torch.tensor(limit, dtype=dtype), 2, BLOCK=4)
+    assert y.tolist() == expected
 
 
 def summed(interpreter, x):
@@ -123,11 +137,14 @@ def test_a_kernel_still_compiles_after_it_was_interpreted(interpreter):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    from gradbook.runtime.options import pinned
+
     summed(interpreter, torch.ones(4))
     signature = {"X": "*fp32", "Y": "*fp32", "blocks": "i32", "BLOCK": "constexpr"}
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.always_compile = True
-        kernel = triton.compile(ASTSource(sum_kernel, signature, {"BLOCK": 4}), GPUTarget("cuda", 90, 32))
+        source = ASTSource(sum_kernel, signature, {"BLOCK": 4})
+        kernel = triton.compile(source, GPUTarget("cuda", 90, 32), pinned({}))
     assert "ld.global" in kernel.asm["ptx"]
 
 

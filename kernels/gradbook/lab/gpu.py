@@ -19,6 +19,7 @@ from gradbook.backends import HAS_TRITON
 from gradbook.measure import traffic
 from gradbook.measure.tensors import storage_key, tensors_in
 from gradbook.ops.launch import launch
+from gradbook.runtime.options import pinned
 from gradbook_reference.pieces import has_values
 
 DEVICE = "cuda"
@@ -145,4 +146,4 @@ def _prepare(kernel: Any, grid: tuple[int, ...], args: Any, kwargs: Any) -> Call
 
 
 def _compiled(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
-    kernel[grid](*args, **kwargs)
+    kernel[grid](*args, **pinned(kwargs))

@@ -11,6 +11,7 @@ from torch import Tensor
 from triton import JITFunction, knobs
 
 from gradbook.runtime.compatibility import can_relaunch
+from gradbook.runtime.options import pinned
 from gradbook.runtime.relaunch import relaunch
 from gradbook_reference.pieces import has_values
 
@@ -105,7 +106,7 @@ def _skip(*args: Any, **kwargs: Any) -> None:
 
 def _on_device(device: torch.device, run: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     with torch.cuda.device(device):
-        run(*args, **kwargs)
+        run(*args, **pinned(kwargs))
 
 
 def _with_exact_floats(run: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

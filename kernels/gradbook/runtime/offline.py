@@ -15,6 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from gradbook.runtime.launch import Card, Grid, launch, redirect
+from gradbook.runtime.options import pinned
 
 
 class Target(NamedTuple):
@@ -98,6 +99,7 @@ def _specialising(target: Target, use: Callable[[JITFunction, Grid, ASTSource, A
 
     def specialise(kernel: JITFunction, grid: Grid, *args: Any, **kwargs: Any) -> None:
         # The steps of JITFunction.run, so that alignment and constants are specialised as in a real launch.
+        kwargs = pinned(kwargs)
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         options, signature, constants, attributes = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
         use(kernel, grid, ASTSource(kernel, signature, constants, attributes), options)

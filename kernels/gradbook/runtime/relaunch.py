@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from triton import JITFunction, knobs
 
+from gradbook.runtime.options import pinned
+
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
@@ -19,14 +21,14 @@ def relaunch(kernel: JITFunction, grid: tuple[int, ...], device: int, /, *args: 
     """`kernel[grid](*args, **kwargs)`, on the current stream of `device`, which is the current device."""
     runtime = knobs.runtime
     if runtime.debug or kernel.pre_run_hooks or getattr(runtime.launch_enter_hook, "calls", True):
-        kernel[grid](*args, **kwargs)
+        kernel[grid](*args, **pinned(kwargs))
         return
     bind = kernel.device_caches[device][4]  # one for each kernel and device
     values, kinds, options = bind(*args, **kwargs)
     key = (bind, *kinds, *options.items())
     binary = _compiled.get(key)
     if binary is None:
-        _compiled[key] = kernel[grid](*args, **kwargs)
+        _compiled[key] = kernel[grid](*args, **pinned(kwargs))
         return
     x, y, z = (*grid, 1, 1)[:3]
     stream = torch._C._cuda_getCurrentRawStream(device)
