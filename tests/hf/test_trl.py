@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import peft
@@ -15,15 +16,15 @@ import transformers
 
 import gradbook as gb
 import gradbook.hf
+from gradbook.hf import trl_head
 from site_tools import ROOT, need_modules, run
-from tiny_models import assert_same, batch, counting, tiny, tiny_tokenizer
+from tiny_models import VOCAB, assert_same, batch, counting, tiny, tiny_tokenizer
 from trl_checks import assert_trains_alike, head_findings, text
 
 need_modules("trl")
 datasets, trl, _ = map(importlib.import_module, ("datasets", "trl", "trl.trainer.utils"))
 
 pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
-OLDER = "1.17.1"
 
 
 ROWS = {
@@ -157,6 +158,92 @@ def test_score_ids(build, name):
     assert_same(got, step(build(name)))
 
 
+@pytest.mark.parametrize(("name", "scores"), [("SFT", False), ("GRPO", False), ("GRPO", True)])
+def test_only_the_rows_below_vocab_size_are_scored(build, name, scores):
+    if "vocab_size" not in trl_head.seam_signature().parameters:
+        pytest.skip("this TRL has no vocab_size")
+
+    def padded(folder, args, **keywords):
+        model = tiny("phi", vocab_size=VOCAB + 32)  # its head has a bias
+        model.config.unpadded_vocab_size = VOCAB
+        args.model_init_kwargs = None
+        return getattr(trl, f"{name}Trainer")(model, args=args, **keywords)
+
+    def step(trainer):
+        inputs = batch(device=trainer.args.device)
+        if scores:
+            inputs["score_ids"] = inputs["input_ids"][..., None] - 1
+        out = trainer.model.train()(**inputs, fused_lm_head=True)
+        (out.score_log_probs if scores else out.log_probs).sum().backward()
+        values = {name: out[name].detach() for name in ("log_probs", "entropy")}
+        return values | {name: p.grad for name, p in trainer.model.named_parameters()}
+
+    settings = {"kind": padded} | ({"beta": 0.0} if name == "GRPO" else {})  # no reference model
+    trainer = build(name, **settings)
+    patch = gb.hf.patch_trainer(trainer, strict=True, pack=False, replay=False)
+    with spying_on_trl() as theirs:
+        got = step(trainer)
+    assert (patch.calls["head"], theirs.call_count) == (1, 0)
+    assert_same(got, step(build(name, **settings)))
+    for gradient in got["lm_head.weight"], got["lm_head.bias"]:
+        assert gradient[:VOCAB].all() and not gradient[VOCAB:].any()
+
+
+@pytest.fixture
+def next_release(monkeypatch):
+    """A TRL whose head has a new argument, `boost`, in the middle. Its forward passes `release.boost`."""
+    utils, release = trl.trainer.utils, SimpleNamespace(boost=1.0)
+    stock = utils._ChunkedLogProbFunction
+    parameters = list(inspect.signature(stock.forward).parameters.values())
+    parameters.insert(7, inspect.Parameter("boost", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=1.0))
+
+    class Boosted:
+        forward = mock.Mock(__signature__=inspect.Signature(parameters))
+
+        @staticmethod
+        def apply(*args):
+            log_probs, *others = stock.apply(*args[:6], *args[7:])
+            return args[6] * log_probs, *others
+
+    def apply(*args):
+        return utils._ChunkedLogProbFunction.apply(*args[:6], release.boost, *args[6:])
+
+    source = inspect.getsource(utils.add_fused_lm_head).replace("_ChunkedLogProbFunction.apply", "_boosted")
+    monkeypatch.setattr(utils, "_ChunkedLogProbFunction", Boosted)
+    monkeypatch.setattr(utils, "_boosted", apply, raising=False)
+    changed = {}
+    exec(source, vars(utils), changed)
+    monkeypatch.setattr(utils.add_fused_lm_head, "__code__", changed["add_fused_lm_head"].__code__)
+    return release
+
+
+@pytest.mark.parametrize("boost", [2.0, torch.tensor(2.0)], ids=["number", "tensor"])
+def test_an_unknown_argument_declines_only_the_calls_that_set_it(build, next_release, boost):
+    def loss(out):
+        return -out.log_probs.sum()
+
+    trainer = build("SFT")
+    expected = sft_step(build("SFT"), loss)
+    patch = gb.hf.patch_trainer(trainer, pack=False, replay=False)
+    assert_same(sft_step(trainer, loss), expected)
+    assert patch.calls["head"] == 1
+
+    next_release.boost = boost
+    with pytest.warns(gb.hf.FusionLostWarning, match="sets boost"):
+        assert_same(sft_step(trainer, loss), {name: 2 * x for name, x in expected.items()})
+    assert patch.calls["head"] == 1 and "sets boost" in head_findings(patch)[0].detail
+
+    next_release.boost = 1
+    assert_same(sft_step(trainer, loss), expected)
+    assert patch.calls["head"] == 2 and head_findings(patch)[0].fused
+
+
+def test_an_unknown_argument_that_is_always_set_is_named_when_patching(build, next_release):
+    next_release.boost = 2.0
+    with pytest.raises(gb.hf.FusionLostError, match="sets boost"):
+        gb.hf.patch_trainer(build("SFT"), strict=True)
+
+
 def test_undo_and_patching_again(build):
     trainer, function = build("DPO", bf16=True), trl.trainer.utils._ChunkedLogProbFunction
     models = trainer.model, trainer.ref_model
@@ -233,11 +320,12 @@ def test_an_unknown_trl_keeps_its_head(build, monkeypatch, change, cause):
 
 
 @pytest.mark.slow
-def test_an_older_release(tmp_path):
-    run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, f"trl=={OLDER}")
+@pytest.mark.parametrize("older", ["1.17.1", "1.20.0"])
+def test_an_older_release(tmp_path, older):
+    run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, f"trl=={older}")
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     version = run(sys.executable, "-c", "import trl; print(trl.__version__)", env=environment)
-    assert version.strip() == OLDER
+    assert version.strip() == older
     run(sys.executable, "-m", "pytest", "-q", Path(__file__), cwd=ROOT, env=environment)
 
 

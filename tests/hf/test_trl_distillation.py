@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from unittest import mock
 
 import peft
@@ -11,7 +12,7 @@ import torch
 import gradbook as gb
 from gradbook.hf import trl_distil
 from site_tools import need_modules
-from tiny_models import tiny, tiny_tokenizer
+from tiny_models import VOCAB, tiny, tiny_tokenizer
 from trl_checks import assert_trains_alike, head_findings, text
 
 need_modules("trl")
@@ -22,9 +23,11 @@ pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
 
 @pytest.fixture
 def distiller(tmp_path):
-    def build(teachers=None, lora=False, **settings):
+    def build(teachers=None, lora=False, padding=0, **settings):
         def model(family, seed, **config):
-            made = tiny(family, **config)
+            made = tiny(family, vocab_size=VOCAB + padding, **config)
+            if padding:
+                made.config.unpadded_vocab_size = VOCAB
             torch.manual_seed(seed)
             with torch.no_grad():
                 made.lm_head.weight.add_(torch.randn_like(made.lm_head.weight) / 20)
@@ -91,18 +94,77 @@ def test_undo_gives_trl_its_head_back(distiller):
     assert theirs.called and not patch.calls
 
 
-@pytest.mark.parametrize("cause", ["something else", "top_k"])
-def test_an_unknown_divergence_stays(distiller, monkeypatch, cause):
-    trainer, module = distiller(), trl.trainer.distillation_trainer
-    stock = getattr(module, trl_distil.NAME)
+def test_only_the_rows_below_vocab_size_are_scored(distiller):
+    if "vocab_size" not in inspect.signature(seam()).parameters:
+        pytest.skip("this TRL has no vocab_size")
+    trainer, stock = distiller(padding=32, beta=0.3), distiller(padding=32, beta=0.3)
+    patch = gb.hf.patch_trainer(trainer, strict=True, pack=False, replay=False)
+    with spying_on_the_divergence() as theirs:
+        assert_trains_alike(trainer, stock)
+    assert theirs.call_count == patch.calls["head"] > 0
+    assert theirs.call_args.args[-1] == VOCAB < len(theirs.call_args.args[1])
 
-    def doubled(*args, top_k=None, **kwargs):
+
+def seam():
+    return getattr(trl.trainer.distillation_trainer, trl_distil.NAME)
+
+
+def add_boost(monkeypatch, **default):
+    """Give TRL's function a new argument, `boost`, by which it multiplies its loss."""
+    stock = seam()
+
+    def boosted(*args, boost=1.0, **kwargs):
+        loss, *others = stock(*args, **kwargs)
+        return boost * loss, *others
+
+    boost = inspect.Parameter("boost", inspect.Parameter.KEYWORD_ONLY, **default)
+    boosted.__signature__ = inspect.Signature([*inspect.signature(stock).parameters.values(), boost])
+    monkeypatch.setattr(trl.trainer.distillation_trainer, trl_distil.NAME, boosted)
+
+
+def test_an_unknown_argument_declines_only_the_calls_that_set_it(distiller, monkeypatch):
+    def loss(**keywords):
+        """The trainer's own loss, of a trainer that adds `keywords` to each call of the function."""
+        passed.clear()
+        passed.update(keywords)
+        torch.manual_seed(0)
+        return trainer.evaluate()["eval_loss"]
+
+    def compute_loss(*args, **kwargs):
+        with mock.patch.object(module, trl_distil.NAME, functools.partial(seam(), **passed)):
+            return stock(*args, **kwargs)
+
+    add_boost(monkeypatch, default=1.0)
+    trainer, module, passed = distiller(), trl.trainer.distillation_trainer, {}
+    stock = getattr(trainer, trl_distil.METHOD)
+    setattr(trainer, trl_distil.METHOD, compute_loss)
+    expected = loss()
+    patch = gb.hf.patch_trainer(trainer)
+    assert loss() == pytest.approx(expected, rel=1e-5)
+    calls = patch.calls["head"]
+
+    with pytest.warns(gb.hf.FusionLostWarning, match="sets boost"):
+        assert loss(boost=2.0) == pytest.approx(2 * expected, rel=1e-5)
+    assert patch.calls["head"] == calls > 0
+    assert all("sets boost" in finding.detail for finding in head_findings(patch))
+
+    assert loss(boost=1.0) == pytest.approx(expected, rel=1e-5)
+    assert patch.calls["head"] == 2 * calls and all(finding.fused for finding in head_findings(patch))
+
+
+@pytest.mark.parametrize("cause", ["something else", "needs the unknown argument boost"])
+def test_an_unknown_divergence_stays(distiller, monkeypatch, cause):
+    trainer, stock = distiller(), seam()
+
+    @functools.wraps(stock)
+    def doubled(*args, **kwargs):
         loss, *others = stock(*args, **kwargs)
         return 2 * loss, *others
 
-    monkeypatch.setattr(
-        module, trl_distil.NAME, doubled if cause == "top_k" else functools.wraps(stock)(doubled)
-    )
+    if cause == "something else":
+        monkeypatch.setattr(trl.trainer.distillation_trainer, trl_distil.NAME, doubled)
+    else:
+        add_boost(monkeypatch)
     with pytest.raises(gb.hf.FusionLostError, match=cause):
         gb.hf.patch_trainer(trainer, strict=True)
     with pytest.warns(gb.hf.FusionLostWarning, match=cause):

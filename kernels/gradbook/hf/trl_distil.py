@@ -18,6 +18,7 @@ from gradbook.hf import trl_head
 from gradbook.hf.head import FusedHead
 from gradbook.hf.override import Unfusable, follow
 from gradbook.hf.report import Patch
+from gradbook.hf.trl_arguments import Parameters, by_name, scored_rows
 from gradbook.hf.trl_probe import obstacle_to
 from gradbook.ops.autocast import is_autocasting
 from gradbook.ops.linear_divergence import Model, divergence_and_entropy
@@ -25,10 +26,13 @@ from gradbook.plain import is_plain
 
 MODULE, NAME, METHOD = "trl.trainer.distillation_trainer", "_chunked_divergence_loss", "_compute_loss"
 _OF_A_MODEL = ("hidden_states", "lm_head_weight", "lm_head_bias", "logit_scale", "final_logit_softcapping")
-ARGUMENTS = frozenset(
-    {f"{who}_{name}" for who in ("student", "teacher") for name in _OF_A_MODEL}
-    | {"completion_mask", "beta", "num_items_in_batch", "temperature"}
-)
+PARAMETERS = Parameters(
+    required=(
+        *(f"{who}_{name}" for who in ("student", "teacher") for name in _OF_A_MODEL),
+        "completion_mask", "beta", "num_items_in_batch", "temperature",
+    ),
+    optional=("vocab_size",),
+)  # fmt: skip
 
 
 def is_distiller(trainer: Any) -> bool:
@@ -55,9 +59,20 @@ class DivergenceSeam(trl_head.Seam):
         memory = {name: x for name, x in options.items() if name != "skip_ignored"}
         signature = inspect.signature(trl_head.trl_function(MODULE, NAME))
 
-        def serve(*args: Any, **kwargs: Any) -> Any:
-            (bound := signature.bind(*args, **kwargs)).apply_defaults()
-            weights = [bound.arguments[f"{who}_lm_head_weight"] for who in ("student", "teacher")]
+        def serve(*args: Any, **kwargs: Any) -> tuple[Tensor, ...] | None:
+            given = by_name(signature, args, kwargs)
+            weights = [given[f"{who}_lm_head_weight"] for who in ("student", "teacher")]
+            called = [
+                override
+                for override, module in heads
+                if any(follow(module, (*override.path, "weight")) is x for x in weights)
+            ]
+            if (reason := PARAMETERS.refusal(signature, given)) is not None:
+                reason = f"{reason}, so TRL's own head runs"
+                for override in called:
+                    override.lost = reason
+                record._tally.report_loss("head", reason)
+                return None
             if any(hasattr(x, "ds_id") or not is_plain(_gathered(x, peek=True)) for x in weights):
                 self.obstacle = (
                     "a head's weight is quantised, or sharded by DeepSpeed, so TRL's own head runs"
@@ -65,9 +80,10 @@ class DivergenceSeam(trl_head.Seam):
                 record._tally.report_loss("head", self.obstacle)
                 return None
             record.calls["head"] += 1
-            for override, module in heads:
-                override.calls += any(follow(module, (*override.path, "weight")) is x for x in weights)
-            return divergence_loss(bound.arguments, **memory)
+            for override in called:
+                override.calls += 1
+                override.lost = None
+            return divergence_loss(given, **memory)
 
         @functools.wraps(stock)
         def compute_loss(*args: Any, **kwargs: Any) -> Any:
@@ -85,7 +101,7 @@ class DivergenceSeam(trl_head.Seam):
 def divergence_loss(given: Mapping[str, Any], **memory: Any) -> tuple[Tensor, ...]:
     """The seam's results: the loss, the sum of the student's entropies, and the number of counted tokens."""
     mask, divisor = given["completion_mask"] != 0, given["num_items_in_batch"]
-    student, teacher = (_model(*[given[f"{who}_{x}"] for x in _OF_A_MODEL]) for who in ("student", "teacher"))
+    student, teacher = _model(given, "student"), _model(given, "teacher")
     loss, entropy = divergence_and_entropy(
         student, teacher, given["beta"], given["temperature"], mask, "sum", **memory
     )
@@ -97,10 +113,12 @@ def divergence_loss(given: Mapping[str, Any], **memory: Any) -> tuple[Tensor, ..
     )
 
 
-def _model(hidden: Tensor, weight: Any, bias: Any, scale: float, cap: float | None) -> Model:
-    weight, bias = (x if x is None else _gathered(x) for x in (weight, bias))
+def _model(given: Mapping[str, Any], who: str) -> Model:
+    hidden, weight, bias, scale, cap = (given[f"{who}_{name}"] for name in _OF_A_MODEL)
+    weight, bias = scored_rows(_gathered(weight), _gathered(bias), given.get("vocab_size"))
     if not is_autocasting(hidden):
-        weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
+        weight = weight.to(hidden.dtype)
+        bias = None if bias is None else bias.to(hidden.dtype)
     return Model(hidden, weight, bias, scale, cap)
 
 
@@ -119,8 +137,8 @@ def obstacle(device: torch.device) -> str | None:
 def _check(device: torch.device) -> None:
     if (function := trl_head.trl_function(MODULE, NAME)) is None:
         raise Unfusable(f"it has no {NAME}")
-    if (names := set(inspect.signature(function).parameters)) != ARGUMENTS:
-        raise Unfusable(f"its head takes other arguments ({', '.join(sorted(names ^ ARGUMENTS))})")
+    signature = inspect.signature(function)
+    PARAMETERS.check(signature)
     if NAME not in inspect.unwrap(getattr(sys.modules[MODULE].DistillationTrainer, METHOD)).__code__.co_names:
         raise Unfusable(f"its {METHOD} does not call {NAME}")
     given: dict[str, Any] = {"completion_mask": torch.tensor([[1, 1, 0], [0, 1, 1]]).to(device)}
@@ -128,8 +146,10 @@ def _check(device: torch.device) -> None:
         tensors = [(torch.randn(shape) / 2).to(device) for shape in [(2, 3, width), (32, width), (32,)]]
         given |= zip([f"{who}_{name}" for name in _OF_A_MODEL], [*tensors, *options], strict=True)
     leaves = [given[f"student_{name}"].requires_grad_() for name in _OF_A_MODEL[:3]]
-    for beta, divisor in (0.0, None), (0.3, 7), (1.0, torch.tensor(3.0)):
+    for beta, divisor, vocab_size in (0.0, None, None), (0.3, 7, 24), (1.0, torch.tensor(3.0), None):
         given |= {"beta": beta, "num_items_in_batch": divisor, "temperature": 0.7}
+        if "vocab_size" in signature.parameters:
+            given["vocab_size"] = vocab_size
         both = [[*y, *torch.autograd.grad(y[0], leaves)] for y in (divergence_loss(given), function(**given))]
         for ours, theirs in zip(*both, strict=True):
             if not (ours - theirs).float().norm() <= 5e-3 * theirs.float().norm():  # room for TF32

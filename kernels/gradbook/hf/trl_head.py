@@ -18,15 +18,19 @@ from torch import Tensor
 from gradbook.hf import smoothing
 from gradbook.hf.override import Arguments, Keywords, Stock
 from gradbook.hf.token_values import scored, token_values
+from gradbook.hf.trl_arguments import Parameters, by_name, scored_rows
 from gradbook.ops.autocast import is_autocasting
 from gradbook.plain import is_plain
 
 MODULE, NAME = "trl.trainer.utils", "_ChunkedLogProbFunction"
-# The seam's arguments and results, as far as they are known. Older releases have the first few of each.
-ARGUMENTS = (
-    "hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping",
-    "logit_scale", "outputs", "support_ids", "score_ids",
+PARAMETERS = Parameters(
+    required=(
+        "hidden", "weight", "bias", "targets", "temperature", "final_logit_softcapping", "logit_scale",
+        "outputs",
+    ),
+    optional=("chunk_size", "support_ids", "score_ids", "vocab_size"),
 )  # fmt: skip
+# A release without `score_ids` lacks the last result.
 RESULTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")
 SERVED = frozenset({"log_probs", "entropy", "mean_logits", "is_top1"})
 
@@ -50,6 +54,12 @@ def trl_function(module: str = MODULE, name: str = NAME) -> Any:
     return found.stock if isinstance(found, _Switch) else found
 
 
+def seam_signature() -> inspect.Signature:
+    """The parameters of the seam's `apply`, which are those of its `forward` after the context."""
+    signature = inspect.signature(trl_function().forward)
+    return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
 class _Switch:
     """Holds the seam's name while any thread is inside a patched model."""
 
@@ -58,17 +68,19 @@ class _Switch:
         self.servers: dict[int, Callable[..., Any]] = {}
 
     @torch.compiler.disable
-    def apply(self, *args: Any) -> Any:
-        serve = self.servers.get(threading.get_ident())
-        results = None if serve is None else serve(**dict(zip(ARGUMENTS, args, strict=False)))
-        return self.stock.apply(*args) if results is None else results
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        """For a seam that is an autograd function."""
+        return self._run(self.stock.apply, args, kwargs)
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """For a seam that is a plain function."""
+        return self._run(self.stock, args, kwargs)
+
+    def _run(self, stock: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         serve = self.servers.get(threading.get_ident())
         results = None if serve is None else serve(*args, **kwargs)
-        return self.stock(*args, **kwargs) if results is None else results
+        return stock(*args, **kwargs) if results is None else results
 
 
 _lock = threading.Lock()
@@ -116,23 +128,30 @@ class Seam:
         shifted, labels = kwargs.get("shift_labels"), kwargs.get("labels")
         shifted = labels[:, 1:] if shifted is None and labels is not None else shifted
 
-        def serve(**given: Any) -> Any:
-            if (reason := _refusal(**given)) is not None:
+        def serve(*seam_args: Any, **seam_kwargs: Any) -> list[Tensor | None] | None:
+            signature = seam_signature()
+            given = by_name(signature, seam_args, seam_kwargs)
+            if (reason := PARAMETERS.refusal(signature, given)) is not None:
+                override.lose(f"{reason}, so TRL's own head runs")
+                return None
+            if (reason := _refusal(given)) is not None:
                 override.lose(reason := f"{reason}, so TRL's own head runs")
                 self.obstacle = reason  # a policy and its reference must round alike
                 return None
             override.count(model)
-            return self._results(shifted, override.options, **given)
+            return self._results(shifted, override.options, given)
 
         with served_by(serve):
             return forward(model, *args, **kwargs)
 
-    def _results(self, shifted: Tensor | None, options: dict[str, Any], **given: Any) -> list[Tensor | None]:
-        hidden, weight, bias, target = (given[name] for name in ARGUMENTS[:4])
+    def _results(self, shifted: Tensor | None, options: Keywords, given: Keywords) -> list[Tensor | None]:
+        hidden, target = given["hidden"], given["targets"]
+        weight, bias = scored_rows(given["weight"], given["bias"], given.get("vocab_size"))
         if shifted is not None and shifted.numel() == len(target):  # TRL scores all, and masks afterwards
             target = target.masked_fill(shifted.reshape(-1).to(target.device) == -100, -100)
         if not is_autocasting(hidden):
-            weight, bias = (x if x is None else x.to(hidden.dtype) for x in (weight, bias))
+            weight = weight.to(hidden.dtype)
+            bias = None if bias is None else bias.to(hidden.dtype)
         temperature, cap, wanted = given["temperature"], given["final_logit_softcapping"], given["outputs"]
         logits = {"logit_scale": given["logit_scale"] / temperature, "softcap": cap and cap / temperature}
         results, score_ids = {}, given.get("score_ids")
@@ -152,7 +171,7 @@ class Seam:
         return [results.get(n) if n in (*wanted, "log_probs", "score_log_probs") else None for n in names]
 
 
-def _refusal(**given: Any) -> str | None:
+def _refusal(given: Keywords) -> str | None:
     if unserved := sorted(set(given["outputs"]) - SERVED):
         return f"the trainer asks for {' and '.join(unserved)}"
     if given.get("support_ids") is not None:

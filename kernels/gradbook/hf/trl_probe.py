@@ -1,6 +1,5 @@
 """Runs TRL's head and ours on a tiny model, to show that this TRL has the seam that `trl_head` expects."""
 
-import inspect
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -10,6 +9,8 @@ import torch
 
 from gradbook.hf import probe, trl_head
 from gradbook.hf.override import Unfusable
+
+_ROWS, _UNPADDED = 32, 24  # the tiny head's rows, and how many of them count when it is padded
 
 
 def trl_obstacle(device: torch.device) -> str | None:
@@ -33,27 +34,29 @@ def obstacle_to(check: Callable[[], None]) -> str | None:
 
 
 def _check_head(device: torch.device) -> None:
-    if (function := trl_head.trl_function()) is None:
+    if trl_head.trl_function() is None:
         raise Unfusable(f"it has no {trl_head.NAME}")
-    names = tuple(inspect.signature(function.forward).parameters)[1:]
-    if "outputs" not in names or names != trl_head.ARGUMENTS[: len(names)]:
-        raise Unfusable(f"its head takes unknown arguments ({', '.join(names)})")
-    _compare(device, scores=False)
-    if "score_ids" in names:
-        _compare(device, scores=True)
+    signature = trl_head.seam_signature()
+    trl_head.PARAMETERS.check(signature)
+    _compare(device, scores=False, padded="vocab_size" in signature.parameters)
+    if "score_ids" in signature.parameters:
+        _compare(device, scores=True, padded=False)
 
 
-def _compare(device: torch.device, scores: bool) -> None:
+def _compare(device: torch.device, scores: bool, padded: bool) -> None:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+    sizes = {"vocab_size": _ROWS, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
     config = LlamaConfig(**sizes, num_hidden_layers=1, logit_scale=1.5, final_logit_softcapping=4.0)
+    if padded:
+        config.unpadded_vocab_size = _UNPADDED
     model = LlamaForCausalLM(config)
-    model.lm_head = torch.nn.Linear(16, 32)
+    model.lm_head = torch.nn.Linear(16, _ROWS)
     model.to(device, torch.float32)
     sys.modules[trl_head.MODULE].add_fused_lm_head(model, temperature=0.7, outputs=tuple(trl_head.SERVED))
-    ids, upstream = torch.randint(32, (2, 6)).to(device), torch.randn(2, 2, 5).to(device)
-    labels = model(input_ids=ids).logits.argmax(-1).roll(1, 1)  # so that some are the likeliest class
+    ids, upstream = torch.randint(_UNPADDED, (2, 6)).to(device), torch.randn(2, 2, 5).to(device)
+    logits = model(input_ids=ids).logits[..., :_UNPADDED]
+    labels = logits.argmax(-1).roll(1, 1)  # so that some are the likeliest class
     labels[0, :3], labels[1, 2:] = -100, ids[1, 2:]
     keywords = {"input_ids": ids, "labels": labels, "fused_lm_head": True}
     if scores:
@@ -66,9 +69,12 @@ def _compare(device: torch.device, scores: bool) -> None:
         names = [*sorted(trl_head.SERVED), *["score_log_probs"] * scores]
         return [*(output[name].float() for name in names), *gradients]
 
-    calls: list[Any] = []
-    override = SimpleNamespace(options={}, count=calls.append, lose=lambda reason: None)
+    calls: list[torch.nn.Module] = []
+    refusals: list[str] = []
+    override = SimpleNamespace(options={}, count=calls.append, lose=refusals.append)
     ours = results(trl_head.Seam(False).call(override, model, model.forward.__func__, (), keywords))
+    if refusals:
+        raise Unfusable(refusals[0])
     if not calls:
         raise Unfusable(f"its head does not call {trl_head.NAME} as expected")
     for x, theirs in zip(ours, results(model(**keywords)), strict=True):
