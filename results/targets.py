@@ -174,15 +174,15 @@ def _awkward(judge: _Judge) -> Iterator[Verdict]:
 
 def _train(judge: _Judge) -> Iterator[Verdict]:
     small, large = ["1x2048"], ["8x2048"]
-    for model in ("llama-3.2-1b", "qwen3-0.6b"):
-        speed = partial(judge.over, model, name="tokens_per_s")
-        yield from judge(f"{model}: speed / Liger's", large, speed("liger"), "≥ 1.05")
-        yield from judge(f"{model}: speed / compile's", large, speed("compile"), "≥ 0.95")
-        yield from judge(f"{model}: speed / compile's", large, speed("compile"), "> 1", True)
-        yield from judge(f"{model}: memory / Liger's", large, judge.over(model, "liger", "peak_gib"), "≤ 1")
-        yield from judge(f"{model}: speed / stock's", small, speed("eager"), "> 1")
-        both = speed("compile", ours="gradbook_compile")
-        yield from judge(f"{model}, compiled: speed / compile's", small + large, both, "≥ 1")
+    model = "qwen3-0.6b"
+    speed = partial(judge.over, model, name="tokens_per_s")
+    yield from judge(f"{model}: speed / Liger's", large, speed("liger"), "≥ 1.05")
+    yield from judge(f"{model}: speed / compile's", large, speed("compile"), "≥ 0.95")
+    yield from judge(f"{model}: speed / compile's", large, speed("compile"), "> 1", True)
+    yield from judge(f"{model}: memory / Liger's", large, judge.over(model, "liger", "peak_gib"), "≤ 1")
+    yield from judge(f"{model}: speed / stock's", small, speed("eager"), "> 1")
+    both = speed("compile", ours="gradbook_compile")
+    yield from judge(f"{model}, compiled: speed / compile's", small + large, both, "≥ 1")
 
 
 def _adapters(judge: _Judge) -> Iterator[Verdict]:
@@ -226,11 +226,10 @@ def _memory(judge: _Judge) -> Iterator[Verdict]:
         return min(mixes + [t for _, t in lean]) / ours["ms"]
 
     yield from judge("mixed: speed / best peer's", full, partial(speed, "mixed"), "≥ 1.05")
-    yield from judge(
-        "lora-8b, auto: speed / best checkpointed peer's", ["2x2048"], partial(speed, "lora-8b"), "≥ 1.45"
-    )
-    over_compiled = judge.over("full", "compile", "tokens_per_s")
-    yield from judge("full: speed / compile's", full, over_compiled, "≥ 1.05")
+    yield from judge("full: speed / best peer's", full, partial(speed, "full"), "≥ 1.05")
+    yield from judge("full: speed / Liger's", full, judge.over("full", "liger", "tokens_per_s"), "≥ 1.05")
+    over_plain = judge.over("full", "gradbook", "tokens_per_s", ours=_REPLAY)
+    yield from judge("full, with pack and replay: speed / that without", full, over_plain, "≥ 1")
     yield from judge("full: memory / Liger's", full, judge.over("full", "liger", "peak_gib"), "≤ 0.82")
     over_kept = judge.over("full", "gradbook", "tokens_per_s", peer_case="full-norms-kept")
     yield from judge("full: speed / that with norms' outputs kept", full, over_kept, "≥ 0.99")
@@ -248,7 +247,7 @@ def _memory(judge: _Judge) -> Iterator[Verdict]:
 
 
 def _host(judge: _Judge) -> Iterator[Verdict]:
-    chat, small, short, full = ["8xany"], ["1x1024"], ["1x2048"], ["8x2048"]
+    chat, small, short = ["8xany"], ["1x1024"], ["1x2048"]
     cold = partial(judge.figure, "chat-300", candidate=_REPLAY)
 
     def busy(case: str) -> Callable[[str], float]:
@@ -260,15 +259,14 @@ def _host(judge: _Judge) -> Iterator[Verdict]:
     def growth(shape: str) -> float:
         return cold("reserved_gib.3")(shape) / max(cold(f"reserved_gib.{third}")(shape) for third in (1, 2))
 
-    yield from judge(
-        "chat: speed / best peer's", chat, judge.speed_over_peers("chat", _REPLAY, "chat-flat"), "≥ 2.7"
-    )
+    over_any_batch = judge.speed_over_peers("chat", _REPLAY, "chat-flat", "chat-flex")
+    yield from judge("chat: speed / best peer's", chat, over_any_batch, "≥ 2.7")
     yield from judge("small: speed / best peer's", small, judge.speed_over_peers("small", _REPLAY), "≥ 2.5")
     yield from judge("short: speed / best peer's", short, judge.speed_over_peers("short", _REPLAY), "≥ 1.1")
     yield from judge("chat: share of the step that the GPU works", chat, busy("chat"), "≥ 0.85")
     yield from judge("small: share of the step that the GPU works", small, busy("small"), "≥ 0.75")
-    over_plain = judge.over("full", "gradbook", "tokens_per_s", ours=_REPLAY)
-    yield from judge("full: speed / that without pack and replay", full, over_plain, "≥ 1")
+    over_stock = judge.over("short", "eager", "tokens_per_s")
+    yield from judge("short, without pack and replay: speed / stock's", short, over_stock, "> 1")
     yield from judge("300 chat batches: seconds in captures", chat, cold("capture_s"), "≤ 20")
     yield from judge("300 chat batches: most GiB reserved", chat, reserved, "≤ 6")
     yield from judge("300 chat batches: reserved in the last 100 / before", chat, growth, "≤ 1")

@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -6,14 +7,14 @@ import pytest
 import torch
 
 import gradbook as gb
-from gradbook.bench import compiler, job, peers, runner, suites, targets, train
+from gradbook.bench import compiler, host, job, memory, peers, recipes, runner, suites, targets, train, tuning
 from gradbook.bench.comparison import Candidate, Case, Comparison, Floor
 from gradbook.bench.job import Settings
 from gradbook.bench.worker import RemoteWorker
 from gradbook.cli import main
 from gradbook.measure import real_rows
 from gradbook.measure.accuracy import gaussian
-from gradbook.measure.results import Results, Row, Run
+from gradbook.measure.results import Results, Row, Run, recorded
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TINY = Settings(device="cpu", tiny=True, rounds=2)
@@ -182,6 +183,91 @@ def test_the_host_and_sft_suites_check_packed_steps_against_the_stock_model():
     assert all(row["error"] < 0.05 and row["tokens_per_s"] > 0 for row in ours)
 
 
+def test_no_step_is_in_two_suites():
+    def step(planned):
+        if isinstance(planned, train.Training):
+            options = train.MODELS[planned.name] | {"tie_word_embeddings": True}
+            return recipes.Recipe(options, planned.batch, planned.length, rank=0, full=True)
+        if not isinstance(planned, memory.Budgeted):
+            return planned.recipe
+        budget = planned.case.activation_bytes if planned.candidate in tuning.OURS else None
+        return planned.recipe._replace(full=planned.case.weights is not None, activation_bytes=budget)
+
+    homes = {}
+    for planned in suites.plan(Settings(suites=("train", "adapters", "memory", "host"))):
+        if (planned.suite, *planned.names[0]) != ("memory", *memory.CHECK_ONLY):
+            key = repr(step(planned)), planned.candidate
+            assert homes.setdefault(key, planned.suite) == planned.suite, planned.names
+
+
+def test_each_recorded_step_is_one_that_the_benchmark_still_has():
+    names = ("train", "adapters", "memory", "host", "sft")
+    planned = {(j.suite, j.shape, *j.names[0]) for j in suites.plan(Settings(suites=names))}
+    assert {(r.suite, r.shape, r.case, r.candidate) for r in recorded() if r.suite in names} <= planned
+
+
+def test_a_stock_model_that_only_checks_gets_no_row():
+    pytest.importorskip("peft")
+    (row,) = run(suites=("memory",), cases=("lora-8b",))
+    assert row.candidate == "gradbook" and 0 < row["error"] < 0.05
+
+
+@pytest.mark.parametrize(("suite", "case", "graphs"), [("host", "small", 1), ("adapters", "lora-8b", 2)])
+def test_the_peer_with_cuda_graphs_compiles_ahead_and_agrees_with_the_stock_model(
+    suite, case, graphs, monkeypatch
+):
+    pytest.importorskip("peft")
+    torch._dynamo.reset()
+    modes, backend = [], compiler.OPTIONS["backend"]
+
+    def noting(graph, inputs, mode=None):
+        modes.append(mode)
+        return backend(graph, inputs, mode=mode)
+
+    monkeypatch.setitem(compiler.OPTIONS, "backend", noting)
+    stock, peer = suites.plan(replace(TINY, suites=(suite,), cases=(case,), candidates=(tuning.GRAPHS,)))
+    peer.prepare()
+    assert modes == ["reduce-overhead"] * graphs
+    _, row = suites.BY_NAME[suite].finish(stock.measure({}) + peer.measure({}))
+    assert row.failure is None and row["error"] < 0.05 and len(modes) == graphs
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize(
+    ("captures", "replays", "reason"),
+    [(0, 0, "replayed 0 of 4"), (0, 3, "replayed 3 of 4"), (1, 4, "still capturing"), (0, 4, None)],
+)
+def test_steps_that_did_not_replay_their_graphs_get_no_time(captures, replays, reason, monkeypatch):
+    class Graph:
+        capture_begin = replay = lambda self: None
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    with compiler.counting_graphs() as calls:
+        for name in ["capture_begin"] * captures + ["replay"] * replays:
+            getattr(Graph(), name)()
+    with pytest.raises(RuntimeError, match=reason) if reason else nullcontext():
+        compiler.require_replayed(calls, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["reduce-overhead", None])
+def test_the_peer_with_cuda_graphs_fails_without_them(mode, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(tuning.Tuning, "_mode", mode)
+    recipe = host.CASES["small"][0].shrunk()
+    (row,) = tuning.Tuning("host", "small", recipe, tuning.GRAPHS, Settings()).measure({})
+    assert row["graphs"] == 2 if mode else "skipped CUDA graphs" in row.failure
+
+
+def test_the_flattened_batch_is_given_to_flex_attention():
+    pytest.importorskip("peft")
+    recipe = host.CASES["chat-flex"][0].shrunk()
+    assert recipes.build(recipe, "eager", "meta").config._attn_implementation == "flex_attention"
+    rows = run(suites=("host",), cases=("chat-flex",), candidates=("compile",))
+    assert rows.one(case="chat-flex").failure == "flex_attention has no backward on a CPU"
+
+
 def test_every_kernel_suite_runs():
     names = ("head", "losses", "rows", "layers", "awkward", "accuracy")
     results = run(suites=names, candidates=("gradbook", "gradbook_fast"))
@@ -238,7 +324,7 @@ def test_a_patch_that_leaves_a_layer_unfused_gets_no_time(monkeypatch):
 def test_a_patched_model_with_compiled_layers_gets_a_time(monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.setattr(compiler, "OPTIONS", {"backend": "eager"})
-    results = run(suites=("train",), cases=("llama-3.2-1b",), candidates=("gradbook_compile",))
+    results = run(suites=("train",), cases=("qwen3-0.6b",), candidates=("gradbook_compile",))
     assert results.one(candidate="gradbook_compile").failure is None
 
 
@@ -303,4 +389,4 @@ def test_everything_runs_in_parallel_processes_with_torch_compile():
     results = run(suites=tuple(suites.BY_NAME), jobs=2)
     ours = [row for row in results if row.candidate.startswith(("gradbook", "compile", "eager"))]
     assert {row.suite for row in ours} == set(suites.BY_NAME)
-    assert [row for row in ours if row.failure] == []
+    assert {row.failure for row in ours} == {None, "flex_attention has no backward on a CPU"}

@@ -74,21 +74,38 @@ def test_the_headline_compares_like_with_like_and_names_what_did_not_run():
     assert absent["PyTorch, chunked"] == "too old" and "Liger, sm90" in absent and "Liger" not in absent
 
 
-def test_a_peer_gets_the_faster_of_the_padded_and_the_flattened_batch():
+def test_a_peer_gets_the_fastest_of_the_padded_and_the_flattened_batches():
     speeds = {("chat", "gradbook_replay"): 50, ("chat", "gradbook"): 10, ("chat-flat", "gradbook_replay"): 60}
     speeds |= {
         ("chat", "compile"): 18,
         ("chat-flat", "compile"): 12,
         ("chat", "liger"): 11,
         ("chat-flat", "liger"): 14,
+        ("chat-flex", "liger"): 13,
+        ("chat-flex", "eager"): 9,
     }
     rows = [
         Row("host", case, "8xany", who, 1 / x, metrics={"tokens_per_s": 1e3 * x})
         for (case, who), x in speeds.items()
     ]
     results = Results((Run("host", "card", {}, "commit", "date", "method"),), tuple(rows))
-    assert "| 50.0 | 10.0 | 18.0 | not run | 14.0 | not run |" in recipes.steps(results, "chat")
+    assert "| 50.0 | 10.0 | 18.0 | not run | not run | 14.0 | 9.0 |" in recipes.steps(results, "chat")
     assert shortfalls.slower(results) == []
+    assert "or `flex_attention`" in recipes.notes(results)
+    assert "was not run" in recipes.notes(results.select(case="chat"))
+
+
+def test_the_steps_say_which_checkpoint_and_tell_a_failure_from_an_absence():
+    def row(case, who, speed):
+        return Row("adapters", case, "s", who, 1 / speed, metrics={"tokens_per_s": 1e3 * speed})
+
+    rows = [row("lora", "gradbook_replay", 80), row("lora", "compile_graphs", 80.1)]
+    rows.append(Row("adapters", "lora-8b", "s", "compile_graphs", failure="Inductor skipped CUDA graphs"))
+    rows.append(Row("adapters", "lora-8b", "s", "unsloth", failure="unsloth is not installed"))
+    results = Results((Run("adapters", "card", {}, "commit", "date", "method"),), tuple(rows))
+    drawn = recipes.steps(results, "lora", "lora-8b", plain=False)
+    assert "Llama 3.2 1B | 80.0 | not run | 80.1, a tie |" in drawn
+    assert "Llama 3.1 8B, checkpointed | not run | not run | failed | not run |" in drawn
 
 
 def test_a_result_files_words_stay_text():

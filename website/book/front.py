@@ -71,6 +71,7 @@ def headlines(results: Results) -> str:
         recipes.steps(results, *recipes.RECIPES, plain=False)
         + "\n\nWhole AdamW steps, with `pack=True, replay=True` in all rows but the last. Padding is not "
         f"counted. The lead on small steps depends on the host, whose CPU here is {text(cpu)}\n\n"
+        + f"{recipes.notes(results)}\n\n"
         + table(
             [f"bf16, on an {text(head.run.card)}", *(">" + look(column)[0] for column in _COLUMNS)], lines
         )

@@ -7,7 +7,7 @@ import torch
 from gradbook.bench import train
 from gradbook.bench.job import Settings
 from gradbook.bench.recipes import LARGE, SMALL, Recipe, build
-from gradbook.bench.tuning import OURS, Tuning, with_their_stock
+from gradbook.bench.tuning import GRAPHS, OURS, Tuning, with_their_stock
 from gradbook.measure.results import Row
 
 METHOD = (
@@ -16,8 +16,9 @@ METHOD = (
     "autocast; qlora has bitsandbytes' NF4 with double quantisation. Each candidate starts from the same "
     "weights, and times consecutive steps after two to warm up. Its first loss and gradient are checked "
     "against stock PEFT's, which is `eager`. `compile` is torch.compile on each layer and on the loss. "
-    'lora-8b-auto has activation_bytes="auto" in place of checkpointing. '
-    "gradbook_replay has pack and replay, and its peak includes its graphs' pool. "
+    'compile_graphs has mode="reduce-overhead", and compiles the checkpoint with its layer; `graphs` counts '
+    'the CUDA graphs that a step replays. lora-8b-auto has activation_bytes="auto" in place of '
+    "checkpointing. gradbook_replay has pack and replay. A peak includes the graphs' pool. "
     "gpu_ms is the sum of a step's kernels. lora-frozen has no adapters, lora-dropout has dropout 0.05, and "
     "lora-gradients is the mean relative error of the adapters' gradients against a float32 model's."
 )
@@ -30,7 +31,7 @@ OURS_ALONE = {"lora-frozen": Recipe(SMALL, 4, rank=0), "lora-dropout": Recipe(SM
 BUDGETED = "lora-8b-auto"
 GRADIENTS = "lora-gradients"
 _STOCK = {name: name for name in COMPARED} | {BUDGETED: "lora-8b"}
-CANDIDATES: tuple[str, ...] = ("eager", "liger", "compile", "unsloth", "gradbook", "gradbook_replay")
+CANDIDATES: tuple[str, ...] = ("eager", "liger", "compile", GRAPHS, "unsloth", *OURS)
 
 
 @dataclass

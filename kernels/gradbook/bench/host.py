@@ -8,7 +8,7 @@ import torch
 from gradbook.bench import train
 from gradbook.bench.job import Settings
 from gradbook.bench.recipes import SMALL, Recipe
-from gradbook.bench.tuning import GIB, OURS, Loop, Tuning, with_their_stock
+from gradbook.bench.tuning import GIB, GRAPHS, OURS, Loop, Tuning, with_their_stock
 from gradbook.hf.subclass import override_of
 from gradbook.measure.results import Row
 from gradbook.measure.timing import synchronize
@@ -16,11 +16,14 @@ from gradbook.measure.timing import synchronize
 METHOD = (
     "Forward, backward and fused AdamW on a randomly initialised bf16 model. chat is LoRA on Llama 3.2 1B "
     "with checkpointing, on 8 padded rows of lengths exp(N(5.7, 0.7²)), the first half of each without "
-    "labels; chat-flat has those rows joined by a collator. Its 12 batches run once before they are timed, "
-    "ms is their mean, and tokens/s counts real tokens. small trains all of Qwen3 0.6B; short and full, all "
-    "of Llama 3.2 1B. The first loss and gradient are checked against the stock model's. `compile` is "
-    "torch.compile on each layer and on the loss, with dynamic shapes for chat. gradbook_replay has pack and "
-    "replay, and its peak includes its graphs' pool. gpu_ms is the sum of a step's kernels. chat-300 runs "
+    "labels; chat-flat has those rows joined by a collator, and chat-flex gives that row to flex_attention. "
+    "The 12 batches run once before they are timed, ms is their mean, and tokens/s counts real tokens. small "
+    "trains all of Qwen3 0.6B, and short all of Llama 3.2 1B. The first loss and gradient are checked "
+    "against the stock model's. `compile` is torch.compile on each layer and on the loss, with dynamic "
+    "shapes for chat; in chat-flex it compiles the layer's checkpoint too. compile_graphs has the model and "
+    'its loss as one graph, with mode="reduce-overhead"; `graphs` counts the CUDA graphs that a step '
+    "replays. gradbook_replay has pack and replay. A peak includes the graphs' pool, and no time includes "
+    "compiling. gpu_ms is the sum of a step's kernels. chat-300 runs "
     "300 new batches from a cold start: capture_s is the time in captures, and reserved_gib the most that "
     "the allocator held in each third of the run."
 )
@@ -29,15 +32,15 @@ _PEERS = ("eager", "liger", "compile")
 CASES = {
     "chat": (CHAT, (*_PEERS, "unsloth", *OURS)),
     "chat-flat": (CHAT._replace(lengths="flat"), (*_PEERS[1:], "unsloth", "gradbook_replay")),
+    "chat-flex": (CHAT._replace(lengths="flat", flex=True), _PEERS),
     "chat-300": (CHAT, ("gradbook_replay",)),
     "small": (
         Recipe(train.MODELS["qwen3-0.6b"] | {"tie_word_embeddings": True}, 1, 1024, rank=0, full=True),
-        (*_PEERS, *OURS),
+        (*_PEERS, GRAPHS, *OURS),
     ),
-    "short": (Recipe(SMALL, 1, rank=0, full=True), (*_PEERS, *OURS)),
-    "full": (Recipe(SMALL, 8, rank=0, full=True), ("eager", *OURS)),
+    "short": (Recipe(SMALL, 1, rank=0, full=True), (*_PEERS, GRAPHS, *OURS)),
 }
-_STOCK = {name: name for name in CASES} | {"chat-flat": "chat", "chat-300": "chat"}
+_STOCK = {name: name for name in CASES} | dict.fromkeys(("chat-flat", "chat-flex", "chat-300"), "chat")
 
 
 @dataclass

@@ -9,17 +9,18 @@ import torch
 from gradbook.bench import peers, train
 from gradbook.bench.job import Settings, release_memory
 from gradbook.bench.recipes import LARGE, SMALL, Recipe
-from gradbook.bench.tuning import GIB, Loop, Tuning, with_their_stock
+from gradbook.bench.tuning import GIB, GRAPHS, Loop, Tuning, with_their_stock
 from gradbook.measure.results import Row
 
 METHOD = (
     "Forward, backward and fused AdamW on a randomly initialised model, as in the suite `adapters`. full is "
     "Llama 3.2 1B in bf16; mixed has float32 weights under autocast, with checkpointing. full-Ngib has that "
     "activation_bytes, and `kept` is the growth of the allocated memory over the decoder's forward, less its "
-    "output. full-0.N has that activation_memory_budget of torch.compile's. In lora-8b the peers checkpoint, "
-    'and gradbook has activation_bytes="auto". long-8b is LoRA with checkpointing. longest-8b is QLoRA with '
-    "checkpointing and offload, and the allocator capped at 15 GiB. The first loss and gradient are checked "
-    "against the stock model's, except in longest-8b, where the stock model does not fit."
+    "output. full-0.N has that activation_memory_budget of torch.compile's. lora-8b has "
+    'activation_bytes="auto", and its peers are in `adapters`. long-8b is LoRA with checkpointing. '
+    "longest-8b is QLoRA with checkpointing and offload, and the allocator capped at 15 GiB. The first loss "
+    "and gradient are checked against the stock model's, except in longest-8b, where the stock model does "
+    "not fit."
 )
 
 
@@ -43,7 +44,7 @@ _FULL, _LONG = Recipe(SMALL, 8, rank=0), Recipe(LARGE, 1, 16384, checkpointing=T
 _CHECKPOINTED = _FULL._replace(checkpointing=True)
 BUDGETS = {f"full-{gib:g}gib": Case(_FULL, activation_bytes=int(gib * GIB)) for gib in (10, 7, 4, 1.5)}
 COMPILED = {
-    "full": Case(_FULL, _ALL, steps=10),
+    "full": Case(_FULL, ("eager", "liger", "compile", GRAPHS, "gradbook", "gradbook_replay"), steps=10),
     **{f"full-{share}": Case(_FULL, ("compile",), compiler_budget=share) for share in (0.7, 0.3)},
     "full-checkpointed": Case(_CHECKPOINTED, ("compile", "gradbook")),
 }
@@ -53,7 +54,9 @@ CASES = {
     **BUDGETS,
     **COMPILED,
     "mixed": Case(_CHECKPOINTED, _ALL, "mixed", torch.float32),
-    "lora-8b": Case(Recipe(LARGE, 2, checkpointing=True), _ALL, "lora-8b", None, "auto", steps=5),
+    "lora-8b": Case(
+        Recipe(LARGE, 2, checkpointing=True), ("eager", "gradbook"), "lora-8b", None, "auto", steps=5
+    ),
     "long-8b": Case(_LONG, ("eager", "gradbook"), "long-8b", None, steps=2),
     "long-8b-offloaded": Case(_LONG, stock="long-8b", weights=None, offload=True, steps=2),
     "longest-8b": Case(
@@ -66,6 +69,7 @@ CASES = {
     ),
 }
 _STOCK = {name: case.stock for name, case in CASES.items()}
+CHECK_ONLY = ("lora-8b", "eager")  # the suite `adapters` has this step's figures
 
 
 @dataclass
@@ -92,7 +96,8 @@ class Budgeted(Tuning):
         return stack
 
     def patch_options(self) -> dict[str, Any]:
-        return {"activation_bytes": self.case.activation_bytes, "offload": self.case.offload}
+        budget = {"activation_bytes": self.case.activation_bytes, "offload": self.case.offload}
+        return super().patch_options() | budget
 
     def build(self, recipe: Recipe) -> tuple[Any, Any]:
         (model, patch), case = super().build(recipe), self.case
@@ -111,7 +116,8 @@ class Budgeted(Tuning):
                 release_memory(device)
                 stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
                 torch.cuda.set_per_process_memory_fraction(self.case.cap / torch.cuda.mem_get_info()[1])
-            metrics = loop.probed_step(batch)
+            for _ in range(self.steps_to_check):
+                metrics = loop.probed_step(batch)
             loop.update()
             if self.case.steps > 2:  # beside a step of seconds, the allocator's growth takes no time
                 loop.step(batch)
@@ -136,4 +142,4 @@ def memory(settings: Settings) -> list[Tuning]:
 
 def checked(rows: list[Row]) -> list[Row]:
     """`train.checked`, with each row beside the stock model of its case."""
-    return train.checked_against(rows, _STOCK)
+    return [row for row in train.checked_against(rows, _STOCK) if (row.case, row.candidate) != CHECK_ONLY]

@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
         full: Train every weight in bf16 instead, without autocast.
         lengths: "equal"; or conversations of many lengths, "padded", or "flat" in one row.
         activation_bytes: For gradbook's patch.
+        flex: Attend with `flex_attention`, which skips the blocks between the conversations of a flat row.
     """
 
     options: dict[str, Any]
@@ -40,6 +41,7 @@ class Recipe(NamedTuple):
     full: bool = False
     lengths: str = "equal"
     activation_bytes: int | str | None = None
+    flex: bool = False
 
     def shrunk(self) -> "Recipe":
         return self._replace(options=self.options | _TINY_MODEL, batch=2, length=16)
@@ -54,12 +56,18 @@ def build(recipe: Recipe, candidate: str, device: str) -> Any:
     if candidate == "unsloth":
         return _initialise(_from_unsloth(recipe, lora)).train()
     transformers = peers.load("transformers")
+    if recipe.flex and device == "cpu":
+        raise peers.Unavailable("flex_attention has no backward on a CPU")
     if candidate == "liger":
         getattr(
             peers.load("liger_kernel.transformers"), f"apply_liger_kernel_to_{recipe.options['model_type']}"
         )()
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(_config(recipe), dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(
+            _config(recipe),
+            dtype=torch.bfloat16,
+            attn_implementation="flex_attention" if recipe.flex else "sdpa",
+        )
         if recipe.four_bit:
             _quantise(model, device)
         model.requires_grad_(recipe.full).enable_input_require_grads()

@@ -1,4 +1,4 @@
-"""The suite `train`: a whole AdamW step of a Hugging Face model, randomly initialised."""
+"""The suite `train`: a whole AdamW step of Qwen3 0.6B. Llama's steps are in `host` and `memory`."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -238,10 +238,9 @@ def _initialise(model: torch.nn.Module) -> None:
 def train(settings: Settings) -> Iterator[Training]:
     """The stock model runs whenever another candidate does, because it is what they are checked against."""
     for batch, length in [(2, 16)] if settings.tiny else [(1, 2048), (8, 2048)]:
-        for name in MODELS:
-            jobs = [Training(name, batch, length, candidate, settings) for candidate in CANDIDATES]
-            if wanted := [job for job in jobs if settings.wants(name, job.shape, job.candidate)]:
-                yield from (job for job in jobs if job.candidate == "eager" or job in wanted)
+        jobs = [Training("qwen3-0.6b", batch, length, candidate, settings) for candidate in CANDIDATES]
+        if wanted := [job for job in jobs if settings.wants(job.name, job.shape, job.candidate)]:
+            yield from (job for job in jobs if job.candidate == "eager" or job in wanted)
 
 
 def checked_against(rows: list[Row], stock: Mapping[str, str | None]) -> list[Row]:

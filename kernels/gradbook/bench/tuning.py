@@ -17,8 +17,10 @@ from gradbook.measure import timing
 from gradbook.measure.results import Row
 
 OURS = ("gradbook", "gradbook_replay")
+GRAPHS = "compile_graphs"
 GIB = 2**30
 Batch = dict[str, Tensor]
+_STEPS = 12
 _PACKAGES = {"liger": "liger_kernel", "unsloth": "unsloth"}  # they change transformers for the whole process
 
 
@@ -79,22 +81,60 @@ class Tuning:
 
     @property
     def compile_seconds(self) -> float:
-        return {"eager": 2, "compile": 40 if self.recipe.lengths == "equal" else 100}.get(self.candidate, 10)
+        if self.compiles:
+            return 40 if self.recipe.lengths == "equal" and not self.compiles_whole else 100
+        return 40 if self.recipe.flex else 2 if self.candidate == "eager" else 10
 
     @property
     def needs_own_process(self) -> bool:
+        if self.candidate == GRAPHS and self.settings.device == "cuda":
+            return True  # Inductor's pool outlives the model, and would count in the next job's peak
         return self.candidate in _PACKAGES and peers.installed(_PACKAGES[self.candidate])
+
+    @property
+    def compiles(self) -> bool:
+        return self.candidate in ("compile", GRAPHS)
+
+    @property
+    def compiles_whole(self) -> bool:
+        """Whether the model and its loss are one graph, which takes much longer to compile than one layer.
+
+        On a small step, even launching a CUDA graph for each layer would keep the GPU waiting.
+        """
+        return (
+            self.candidate == GRAPHS and self.recipe.full and self.recipe.batch * self.recipe.length <= 2048
+        )
+
+    @property
+    def compiles_checkpoint(self) -> bool:
+        """Whether the compiler sees a layer's checkpoint, and so recomputes inside its backward graph."""
+        return self.candidate == GRAPHS or self.recipe.flex
+
+    @property
+    def layers_are_dynamic(self) -> bool | None:
+        """None makes dynamic only the sizes that change, so flex_attention's blocks stay constants."""
+        return None if self.recipe.flex else self.recipe.lengths != "equal"
+
+    @property
+    def steps_to_check(self) -> int:
+        """The last of them is checked against the stock model's. With graphs, the third is a replay."""
+        return 3 if self.candidate in ("gradbook_replay", GRAPHS) else 1
+
+    @property
+    def _mode(self) -> str | None:
+        return "reduce-overhead" if self.candidate == GRAPHS else None
 
     @cached_property
     def _compiled_loss(self) -> compiler.Compiled:
-        return compiler.Compiled(train._final_norm_and_loss, self.recipe.lengths != "equal")
+        function = _model_and_loss if self.compiles_whole else train._final_norm_and_loss
+        return compiler.Compiled(function, self.recipe.lengths != "equal", mode=self._mode)
 
     def _autocast(self) -> Any:
         return nullcontext() if self.recipe.full else torch.autocast(self.settings.device, torch.bfloat16)
 
     def _strictly(self) -> Any:
         """Unsloth has settings of its own for the compiler."""
-        return compiler.strictly() if self.candidate == "compile" else nullcontext()
+        return compiler.strictly() if self.compiles else nullcontext()
 
     def patch_options(self) -> dict[str, Any]:
         replays = self.candidate == "gradbook_replay"
@@ -110,28 +150,53 @@ class Tuning:
     def build(self, recipe: Recipe) -> tuple[Any, Any]:
         """The model, and gradbook's patch of it if there is one."""
         model = recipes.build(recipe, self.candidate, self.settings.device)
-        if self.candidate == "compile":  # the final norm is compiled with the loss
-            body = model.get_decoder()
-            model.final_norm, body.norm = body.norm, torch.nn.Identity()
-            for layer in body.layers:
-                layer.compile(**compiler.OPTIONS | {"dynamic": recipe.lengths != "equal"})
+        if self.compiles_whole:
+            model.disable_input_require_grads()  # a hook, which only frozen embeddings need
+        elif self.compiles:
+            self._compile_layers(model)
         if self.candidate not in OURS:
             return model, None
         return model, peers.load("gradbook.hf").patch(model, strict=True, **self.patch_options())
 
+    def _compile_layers(self, model: Any) -> None:
+        """The final norm is set aside, to be compiled with the loss."""
+        body = model.get_decoder()
+        model.final_norm, body.norm = body.norm, torch.nn.Identity()
+        options = compiler.OPTIONS | {"dynamic": self.layers_are_dynamic, "mode": self._mode}
+        for index, layer in enumerate(body.layers):
+            if self.compiles_checkpoint:
+                body.layers[index] = torch.compile(layer, fullgraph=True, **options)
+            else:
+                layer.compile(**options)
+
     def loss(self, model: Any, batch: Batch) -> Tensor:
+        if self.candidate == GRAPHS:  # the last step's outputs, its gradients among them, may be written over
+            torch.compiler.cudagraph_mark_step_begin()
         with self._autocast():
-            if self.candidate != "compile":
+            if not self.compiles:
                 return model(**batch).loss
+            if self.compiles_whole:
+                body, weight = model.get_decoder(), model.lm_head.weight
+                return self._compiled_loss(body, weight, batch["input_ids"], batch["labels"])
             return self._compiled_loss(
                 model.final_norm, _hidden(model, batch), model.lm_head.weight, batch["labels"]
             )
 
     def prepare(self) -> None:
-        """Runs one layer only: that compiles every kernel, in a fraction of the memory."""
+        """Runs one layer only, if that compiles every kernel: it takes a fraction of the memory."""
         with guarded(self.names[0], {}, self.settings.device), self._strictly():
-            (model, _), (batch,) = self.build(self.recipe.with_one_layer()), self.batches(1)
-            if self.candidate != "compile":
+            model, _ = self.build(self.recipe if self.compiles_whole else self.recipe.with_one_layer())
+            (batch,) = self.batches(1)
+            if self.compiles_whole:
+                with compiler.build_only():
+                    self.loss(model, batch)
+                return
+            for other in self.batches(_STEPS) if self.recipe.flex else ():  # a new length can compile again
+                with self._autocast(), compiler.build_only() if self.compiles else nullcontext():
+                    _hidden(model, other).sum().backward()
+            if self.recipe.flex and self.candidate == "eager":
+                return
+            if not self.compiles:
                 few = {name: x[:1, :16] for name, x in batch.items()} if self.candidate == "eager" else batch
                 self.loss(model, few).backward()
                 return
@@ -149,17 +214,15 @@ class Tuning:
         return [replace(row, failure=failures.get(name))]
 
     def run(self, row: Row) -> Row:
-        loop, steps = Loop(self), 5 if self.recipe.checkpointing and self.recipe.lengths == "equal" else 12
-        batches = self.batches(steps)
-        for _ in range(
-            3 if self.candidate == "gradbook_replay" else 1
-        ):  # so that a replay is what is checked
+        loop, is_equal = Loop(self), self.recipe.lengths == "equal"
+        batches = self.batches(5 if self.recipe.checkpointing and is_equal else _STEPS)
+        for _ in range(self.steps_to_check):
             metrics = loop.probed_step(batches[0])
         loop.update()
         release_memory(self.settings.device)
-        for batch in batches[:1] if self.recipe.lengths == "equal" else batches * (1 + loop.is_replaying()):
+        for batch in batches[:1] if is_equal else batches * (1 + loop.is_replaying()):
             loop.step(batch)  # libraries plan each new shape, and the allocator grows
-        row, is_equal = self.timed(row, loop, batches, metrics), self.recipe.lengths == "equal"
+        row = self.timed(row, loop, batches, metrics)
         if self.settings.device != "cuda" or not (is_equal or self.candidate in OURS):
             return row
         profiled = batches[: 1 if self.recipe.checkpointing else 3] if is_equal else batches
@@ -167,6 +230,20 @@ class Tuning:
 
     def timed(self, row: Row, loop: Loop, batches: list[Batch], metrics: dict[str, float]) -> Row:
         """`row`, with a step's time on those batches and its peak memory."""
+        if self.candidate != GRAPHS or self.settings.device != "cuda":
+            return self._timed(row, loop, batches, metrics)
+        for _ in range(5):  # Inductor captures again if other outputs are alive than at the last capture
+            with compiler.counting_graphs() as calls:
+                loop.step(batches[0])
+            if not calls["capture_begin"]:
+                break
+        with compiler.counting_graphs() as calls:
+            row = self._timed(row, loop, batches, metrics)
+        regions = 1 if self.compiles_whole else len(loop.model.get_decoder().layers) + 1
+        compiler.require_replayed(calls, 2 * regions * len(batches))  # each has a forward and a backward
+        return replace(row, metrics=row.metrics | {"graphs": calls["replay"] / len(batches)})
+
+    def _timed(self, row: Row, loop: Loop, batches: list[Batch], metrics: dict[str, float]) -> Row:
         device, each = self.settings.device, itertools.cycle(batches)
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
@@ -197,6 +274,15 @@ def real_tokens(batch: Batch) -> int:
 
 def _hidden(model: Any, batch: Batch) -> Tensor:
     return model.get_decoder()(**{name: x for name, x in batch.items() if name != "labels"}).last_hidden_state
+
+
+def _model_and_loss(body: Any, weight: Tensor, ids: Tensor, labels: Tensor) -> Tensor:
+    """Traced, the model's own forward would build a mask, and so lose attention's causal kernel."""
+    hidden = body.embed_tokens(ids)
+    angles = body.rotary_emb(hidden, torch.arange(ids.shape[1], device=ids.device)[None])
+    for layer in body.layers:
+        hidden = layer(hidden, position_embeddings=angles)
+    return train._final_norm_and_loss(body.norm, hidden, weight, labels)
 
 
 def _idle_pool_bytes() -> int:
