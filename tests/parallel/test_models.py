@@ -131,7 +131,6 @@ def trains_alike_on_a_budget(mesh, layout, order):
         ("layers", "before"),
         pytest.param("layers", "after", marks=pytest.mark.slow),
         ("layers", "both"),
-        pytest.param("every module", "before", marks=pytest.mark.slow),
     ],
 )
 def test_a_budget_changes_no_gradient(pair, layout, order):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf import free_memory
+from gradbook.hf import collectives, free_memory
 from gradbook.hf.held import Held, Offloaded
 from gradbook.hf.recompute import Recording
 from gradbook.ops.autocast import product_dtype
@@ -92,7 +92,8 @@ class Pass:
 
     Attributes:
         ample: The plan of an earlier batch of this form, if "auto" has room for twice what it kept. The
-            layers then run unrecorded, which spares the host about a tenth of its time.
+            layers then run unrecorded, which spares the host about a tenth of its time. Beside other ranks
+            they are always recorded, since any step may be the first in which a layer communicates.
     """
 
     def __init__(self, budget: Budget, x: Tensor, others: list[Tensor]) -> None:
@@ -112,7 +113,8 @@ class Pass:
         which = hash(tuple(map(id, trained)))  # unfreezing a lower layer adds to what is kept
         self._form = which, x.dtype, product_dtype(x), x.shape, *(y.shape for y in others)
         self.ample: MemoryPlan | None = None
-        if (known := budget.whole.get(self._form)) and 2 * known[0].kept <= self._room - known[1]:
+        known = None if collectives.has_other_ranks() else budget.whole.get(self._form)
+        if known and 2 * known[0].kept <= self._room - known[1]:
             self.ample, self._workspace = known
 
     def goes_on(self, budget: Budget, index: int) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from gradbook.hf import caches
+from gradbook.hf import caches, collectives
 from gradbook.hf.budget import Budget, Pass
 from gradbook.hf.held import Offloaded
 from gradbook.hf.mlp import FusedMLP, is_candidate, tiled
@@ -26,6 +26,7 @@ from gradbook_reference.budget import KEEP, LAYER, MLP, Cost, backward_bytes, is
 _MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "moe")
 _COMPILED = "under torch.compile every layer that may be recomputed is, and nothing is offloaded"
 _CACHED = "it continues from a cache, so it cannot be recomputed"
+_COLLECTIVE = "it exchanges data with other ranks, so each of them recomputes all of it, whatever the budget"
 _DETAILS = {"nothing": "keeps everything", "mlp": "recomputes its MLP", "layer": "recomputes the layer"}
 
 
@@ -105,6 +106,7 @@ class BudgetedLayer(Override):
         in_tiles = mlp_bytes > 0 and (checkpointed or forward.drops_next_mlp(x, mlp_bytes))
         run = functools.partial(self._run, module, stock, others, bool(args), in_tiles)
         recording = Recording(run, x, held := forward.hold(x), hooks_below(module))
+        watch = None if self.budget.limit is None else collectives.Watch()
         with recording.hooks():
             output = run(x, recording)
         if isinstance(held, Offloaded):
@@ -121,6 +123,9 @@ class BudgetedLayer(Override):
         mlp_work = tokens * self.mlp_weights or (kept[KEEP] - kept[MLP]) // size * x.shape[-1]
         work = 0, mlp_work, mlp_work + tokens * (self.weights + x.shape[-2:].numel())
         level = LAYER if checkpointed else MLP if in_tiles else KEEP
+        if watch is not None and watch.communicates(module):
+            level = LAYER  # the one level that every rank reaches, whatever its own plan
+            self.lose(_COLLECTIVE)
         forward.add(recording, Cost(tuple(kept), work), level, workspace)
         return output
 
