@@ -151,6 +151,16 @@ def test_a_bad_label_trips_a_device_side_assert(label):
     assert "each label in target must be a class from 0 to 2" in result.stdout + result.stderr
 
 
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [("linear_soft_cross_entropy(x, x, x.long(), -x)", "probs"), ("cross_entropy(x, -x)", "target")],
+)
+def test_a_negative_probability_trips_a_device_side_assert(call, name):
+    result = python(f"import torch, gradbook as gb; x = torch.ones(3, 8).cuda(); print(gb.{call}.item())")
+    assert result.returncode != 0
+    assert f"each probability in {name} must be at least 0" in result.stdout + result.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer(tool, monkeypatch):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gradbook.ops.checks import check_float, check_integer, check_tensor
 from gradbook.ops.linear_cross_entropy import linear_cross_entropy
-from gradbook.ops.loss_checks import check_ignore_index, check_integers
+from gradbook.ops.loss_checks import BadLabelError, check_ignore_index, check_integers
 
 
 def causal_lm_loss(
@@ -86,25 +86,28 @@ def causal_lm_loss(
     counted = target != check_ignore_index(op, ignore_index)
     if norm is not None:  # a NaN in an ignored token must not reach the norm's own gradients
         scored = norm(scored if l2warp else scored.where(counted[..., None], 1))
-    loss_sum = linear_cross_entropy(
-        scored,
-        weight,
-        target,
-        bias=bias,
-        workspace_bytes=workspace_bytes,
-        accumulate_fp32=accumulate_fp32,
-        skip_ignored=skip_ignored,
-        ignore_index=ignore_index,
-        reduction="sum",
-        label_smoothing=label_smoothing,
-        class_weights=class_weights,
-        logit_scale=logit_scale,
-        softcap=softcap,
-        z_loss=z_loss,
-        token_weights=token_weights,
-        excluded_class=excluded_class,
-        l2warp=l2warp,
-        schedule=schedule,
-        path=path,
-    )
+    try:
+        loss_sum = linear_cross_entropy(
+            scored,
+            weight,
+            target,
+            bias=bias,
+            workspace_bytes=workspace_bytes,
+            accumulate_fp32=accumulate_fp32,
+            skip_ignored=skip_ignored,
+            ignore_index=ignore_index,
+            reduction="sum",
+            label_smoothing=label_smoothing,
+            class_weights=class_weights,
+            logit_scale=logit_scale,
+            softcap=softcap,
+            z_loss=z_loss,
+            token_weights=token_weights,
+            excluded_class=excluded_class,
+            l2warp=l2warp,
+            schedule=schedule,
+            path=path,
+        )
+    except BadLabelError as error:
+        raise BadLabelError("labels", *error.args[1:]) from None
     return loss_sum, counted.sum()

@@ -148,7 +148,8 @@ def cross_entropy(
         logits: $z$, `[..., vocab]`.
         target: `[...]`, integer classes. Or `[..., vocab]`, probabilities of any float dtype, as in
             `F.cross_entropy`: they need not sum to 1, they may require grad, and the mean divides by the
-            number of tokens. `excluded_class`, `l2warp` and `return_stats` need classes.
+            number of tokens. A negative one is an error, like a bad label. `excluded_class`, `l2warp` and
+            `return_stats` need classes.
         inplace_backward: Let backward write the gradient over `logits`, which saves a buffer of their size.
             Anything that still needs them in backward, a second backward included, then raises. It has no
             effect under `torch.compile`, or on logits whose rows overlap, have gaps within them or are

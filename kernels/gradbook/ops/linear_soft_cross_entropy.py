@@ -41,7 +41,7 @@ def linear_soft_cross_entropy(
         hidden: $X$, `[..., hidden]`.
         weight: $W$, `[vocab, hidden]`, of the same dtype.
         ids: `[..., K]`, integer classes. They may repeat.
-        probs: `[..., K]`, of any float dtype. They need not sum to 1.
+        probs: `[..., K]`, of any float dtype. They need not sum to 1, but none in use may be negative.
         bias: $b$, `[vocab]`, of the same dtype as `hidden`.
         ignore_index: A slot with this id is empty, whatever its probability. A token whose slots are all
             empty costs no product work and adds nothing, whatever its hidden state holds.
@@ -57,7 +57,8 @@ def linear_soft_cross_entropy(
 
     Raises:
         TypeError: for a wrong dtype.
-        ValueError: as in `linear_cross_entropy`.
+        ValueError: for a negative probability, and as in `linear_cross_entropy`. On a GPU a negative
+            probability trips a device-side assert, as a bad id does.
 
     Examples:
         >>> ids, probs = torch.tensor([[2, 0, -100]]), torch.tensor([[0.75, 0.25, 0.0]])

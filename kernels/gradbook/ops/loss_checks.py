@@ -121,25 +121,47 @@ def check_weights(op: str, class_weights: Any, token_weights: Any, target: Tenso
     return Weights(class_weights, token_weights)
 
 
+class BadLabelError(ValueError):
+    """A label that is no class. Its arguments are the tensor's name, the label, and what labels must be."""
+
+    def __str__(self) -> str:
+        name, label, needs = self.args
+        return f"{name} holds the label {label}, but each label must be {needs}"
+
+
 def checked_labels(
-    fused: bool, target: Tensor, vocab: int, ignore_index: int, excluded: int | None, sort: bool = False
-) -> Labels:
-    """The labels, each known to be a class or `ignore_index`."""
+    fused: bool, target: Tensor, vocab: int, ignore_index: int, excluded: int | None, sort: bool = False,
+    name: str = "target",
+) -> Labels:  # fmt: skip
+    """The labels, each known to be a class or `ignore_index`. An error calls the tensor `name`."""
     labels = implementation(fused).labels.read(target, vocab, ignore_index, excluded, sort)
-    check_labels(labels, target, vocab, ignore_index, excluded)
+    check_labels(labels, target, vocab, ignore_index, excluded, name)
     return labels
 
 
-def check_labels(labels: Labels, target: Tensor, vocab: int, ignore_index: int, excluded: int | None) -> None:
+def check_labels(
+    labels: Labels, target: Tensor, vocab: int, ignore_index: int, excluded: int | None, name: str = "target"
+) -> None:
     """The `labels` that were read from `target` are valid. On a GPU the check is a device-side assert."""
     needs = f"a class from 0 to {vocab - 1}, or ignore_index ({ignore_index})"
     if excluded is not None:
         needs += f", and not excluded_class ({excluded})"
     if target.is_cuda:
-        torch._assert_async(labels.valid, f"gradbook: each label in target must be {needs}")
+        torch._assert_async(labels.valid, f"gradbook: each label in {name} must be {needs}")
     elif has_values(target) and not labels.valid:
         bad = target[(labels.target == IGNORED) & (target != ignore_index)]
-        raise ValueError(f"target holds the label {int(bad[0])}, but each label must be {needs}")
+        raise BadLabelError(name, int(bad[0]), needs)
+
+
+def check_probabilities(name: str, probs: Tensor) -> None:
+    """None of `probs` is negative. On a GPU the check is a device-side assert."""
+    if probs.numel() == 0 or not has_values(probs):
+        return
+    least = probs.amin()  # NaN passes, and makes the loss NaN
+    if probs.is_cuda:
+        torch._assert_async(~(least < 0), f"gradbook: each probability in {name} must be at least 0")
+    elif least < 0:
+        raise ValueError(f"{name} holds {least.item():g}, but each probability must be at least 0")
 
 
 def saved_labels(fused: bool, target: Tensor, sort: bool = False) -> Labels:

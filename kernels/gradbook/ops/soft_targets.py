@@ -8,7 +8,7 @@ from torch import Tensor
 from gradbook.backends import implementation, use_triton
 from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_same_shape
-from gradbook.ops.loss_checks import Weights, check_weights
+from gradbook.ops.loss_checks import Weights, check_probabilities, check_weights
 from gradbook_reference.loss import Options, unsupported
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.soft_targets import Statistics, Terms
@@ -57,6 +57,7 @@ def _weighted(per_token: Tensor, o: Options, weights: Weights) -> Tensor:
 class _SoftTargets(Op[_Settings, _Inputs, _Outputs, _Saved]):
     def forward(self, s: _Settings, inputs: _Inputs) -> _Outputs:
         (z, target, weights), o, code = inputs, s.options, implementation(s.fused).soft_targets
+        check_probabilities("target", target)
         stats = code.forward(z, target, _classes(o, z, weights), o.label_smoothing)
         penalty = o.z_loss * (stats.top + stats.log_sum).square() if o.z_loss else 0
         loss = _weighted(stats.cross_entropy + penalty, o, weights)

@@ -11,7 +11,7 @@ from gradbook.head.sparse import Sparse
 from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.head import HeadSettings, Run, fake_gradients
 from gradbook.ops.head_loss import Precomputing
-from gradbook.ops.loss_checks import check_integers, checked_labels, saved_labels
+from gradbook.ops.loss_checks import check_integers, check_probabilities, checked_labels, saved_labels
 from gradbook_reference import sparse
 from gradbook_reference.linear_cross_entropy import Gradients
 from gradbook_reference.precision import compute_dtype
@@ -69,7 +69,11 @@ def check_ids(op: str, name: str, ids: Any, hidden: Tensor) -> Tensor:
 def _checked(s: Settings, inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The ids, with `IGNORED` in empty slots, and each token's anchor."""
     vocab, flat = len(inputs.head.weight), inputs.ids.reshape(-1)
-    ids = checked_labels(s.head.fused, flat, vocab, s.ignore_index, None).target.view(inputs.ids.shape)
+    name = "target" if inputs.probs is None else "ids"  # in `linear_logprobs`, and in the soft loss
+    labels = checked_labels(s.head.fused, flat, vocab, s.ignore_index, None, name=name)
+    ids = labels.target.view(inputs.ids.shape)
+    if inputs.probs is not None:
+        check_probabilities("probs", inputs.probs.masked_fill(ids == IGNORED, 0))
     return ids, sparse.anchors(ids, inputs.probs)
 
 

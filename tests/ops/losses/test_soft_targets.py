@@ -33,7 +33,7 @@ def make(device):
     ids = [[3, 149, 3, 0], [-100] * 4, [-100, 7, 7, 7], [140, -100, 20, 1], [5, 6, 7, 8], [9, 8, 9, 8]]
     ids, probs = torch.tensor(ids, device=device), probs.abs()
     x[1], probs[1], probs[3, 1], probs[4] = math.nan, math.nan, math.inf, 0
-    probs[5] = torch.tensor([2, -1, -2, 1]) + torch.tensor([0, 0.5, -0.5, 0])  # they sum to 0
+    probs[2, 0] = -1  # in an empty slot
     return x, w, b, ids, probs
 
 
@@ -77,6 +77,17 @@ def test_logprobs_at_k_ids(device, way, workspace):
     assert_close(got, want, rtol=1e-8, atol=1e-9)
 
 
+@pytest.mark.parametrize("way", ["general", "fast"])
+def test_upstream_gradients_that_sum_to_zero(device, way):
+    def weighted(function, **options):
+        return lambda x, w, b: (function(x, w, ids, bias=b, **options) * signed).sum()
+
+    *leaves, ids, _ = make(device)
+    signed = torch.tensor([2, -0.5, -2.5, 1], device=device)
+    got = results(weighted(gb.linear_logprobs, path=way), leaves)
+    assert_close(got, results(weighted(sparse.logprobs_definition), leaves), rtol=1e-8, atol=1e-9)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_classes_at_minus_infinity(device, path, reduction):
     x, w, b, ids, probs = make(device)
@@ -118,12 +129,31 @@ def test_a_scalar_loss_makes_its_logits_once(monkeypatch):
         (torch.ones(2, 0).long(), torch.ones(2, 0), ValueError, "at least one"),
         (torch.ones(2, 3).long(), torch.ones(2, 2), ValueError, r"probs has shape \(2, 2\)"),
         (torch.ones(2, 3), torch.ones(2, 3), TypeError, "ids has dtype torch.float32"),
-        (torch.full((2, 3), 5), torch.ones(2, 3), ValueError, "the label 5, but .* from 0 to 4"),
+        (torch.full((2, 3), 5), torch.ones(2, 3), ValueError, "ids holds the label 5, but .* from 0 to 4"),
     ],
 )
 def test_bad_sparse_input(ids, probs, error, message):
     with pytest.raises(error, match=message):
         gb.linear_soft_cross_entropy(torch.ones(2, 8), torch.ones(5, 8), ids, probs)
+
+
+@pytest.mark.parametrize("trains", [False, True], ids=["recompute", "precompute"])
+def test_a_negative_probability_is_refused_by_name(trains):
+    x, probs = torch.ones(2, 3, requires_grad=trains), torch.tensor([[0.5, 0.5, 0], [1, -0.25, 0.25]])
+    with pytest.raises(ValueError, match=r"^probs holds -0\.25, but each probability must be at least 0"):
+        gb.linear_soft_cross_entropy(x, torch.ones(5, 3), torch.ones(2, 3).long(), probs)
+    with pytest.raises(ValueError, match=r"^target holds -0\.25"):
+        gb.cross_entropy(x, probs)
+
+
+def test_a_bad_class_is_named_as_the_caller_passed_it():
+    x, w, bad = torch.ones(2, 3, 8, requires_grad=True), torch.ones(5, 8), torch.full((2, 3), 5)
+    with pytest.raises(ValueError, match=r"^ids holds the label 5"):
+        gb.linear_soft_cross_entropy(x[:, 0], w, bad, torch.ones(2, 3))
+    with pytest.raises(ValueError, match=r"^target holds the label 5"):
+        gb.linear_logprobs(x[:, 0], w, bad)
+    with pytest.raises(ValueError, match=r"^labels holds the label 5"):
+        gb.causal_lm_loss(x, w, bad)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
