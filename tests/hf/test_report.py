@@ -117,6 +117,51 @@ def test_deepseeks_rope_is_fused_only_where_it_runs(interleave):
     assert fused(patch, "rope") == [not interleave] * 2 and patch.calls["rope"] == 2 * (not interleave)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reason"),
+    [
+        ("qwen4_text", {"num_hidden_layers": 4}, "is called in a way that the op does not take"),
+        ("mamba2", {"num_heads": 4}, "it is given more than one input"),
+    ],
+)
+def test_a_call_that_was_never_fusable_is_reported_without_a_warning(model_type, settings, reason):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    model = tiny(model_type, use_cache=False, **settings)
+    expected = step(model)
+    patch = gb.hf.patch(model, strict=True)
+    assert_same(step(model), expected)
+    assert any(reason in finding.detail and not finding.fused for finding in patch.findings)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "autocast", "reason"),
+    [("mamba", False, "its input is wider than its weight"), ("zaya", True, "is called in a way")],
+)
+def test_a_models_own_mix_of_dtypes_is_reported_without_a_warning(model_type, autocast, reason):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    model = tiny(model_type, use_cache=False, num_experts_per_tok=1)
+    patch = gb.hf.patch(model if autocast else model.bfloat16(), strict=True)
+    with torch.autocast("cpu", enabled=autocast):
+        step(model)
+    assert any(reason in finding.detail and not finding.fused for finding in patch.findings)
+
+
+def test_rotary_tables_that_come_to_need_a_gradient_warn():
+    stock, model = tiny("llama"), gb.hf.patch(tiny("llama")).model
+    for each in stock, model:
+        each.model.rotary_emb.register_forward_hook(lambda _, x, y: tuple(t.requires_grad_() for t in y))
+    with pytest.warns(gb.hf.FusionLostWarning, match="apply_rotary_pos_emb is given tensors"):
+        assert_same(step(model), step(stock))
+
+
+def test_the_report_is_ascii():
+    patch = gb.hf.patch(tiny("qwen3"), activation_bytes=2**20)
+    step(patch.model)
+    assert b"2 x model.layers.*.mlp" in str(patch).encode("ascii")
+
+
 @pytest.mark.parametrize("whole", [False, True])
 def test_compiled_layers_are_not_called_fused(whole):
     torch._dynamo.reset()

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.hf import adapter, probe, projections
-from gradbook.hf.override import Arguments, Facts, Keywords, Override, Stock, Unfusable, sole_input
+from gradbook.hf.override import (
+    MORE_INPUTS,
+    Arguments,
+    Facts,
+    Keywords,
+    Override,
+    Stock,
+    Unfusable,
+    sole_input,
+)
 from gradbook.hf.subclass import stock_class
 from gradbook.plain import Unit, glu, glu_then, is_plain, is_plain_linear, project
 from gradbook_reference.glu import ACTIVATIONS, definition
@@ -53,7 +62,7 @@ class FusedMLP(Override):
 
     def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         x = sole_input(args, kwargs)
-        if (reason := "it is given more than one input" if x is None else self.obstacle(module)) is not None:
+        if (reason := MORE_INPUTS if x is None else self.obstacle(module)) is not None:
             return self.decline(reason, module, stock, args, kwargs)
         inputs, up_first, down, unit = self.wiring
         children = module._modules

@@ -9,13 +9,24 @@ from torch import nn
 import gradbook as gb
 from gradbook.backends import use_triton
 from gradbook.hf import probe
-from gradbook.hf.override import Arguments, Facts, Keywords, Override, Stock, Unfusable, sole_input
+from gradbook.hf.override import (
+    MORE_INPUTS,
+    Arguments,
+    Facts,
+    Keywords,
+    Override,
+    Stock,
+    Unfusable,
+    sole_input,
+)
 from gradbook.hf.subclass import stock_class
 from gradbook.ops.autocast import is_autocasting, product_dtype
 from gradbook.ops.binding import is_tracing
 from gradbook.ops.rebuilt import Source, remember
 from gradbook.ops.rms_norm import Settings
 from gradbook.plain import has_hooks, is_plain
+
+_WIDER_INPUT = "its input is wider than its weight"  # as in a model with a float32 residual stream
 
 
 class Variant(NamedTuple):
@@ -27,6 +38,7 @@ class Variant(NamedTuple):
 
 class FusedNorm(Override):
     kind = "norm"
+    inherent = (MORE_INPUTS, _WIDER_INPUT)
     feeds_matmuls = False  # see `norm_readers`
 
     def __init__(self, module: nn.Module) -> None:
@@ -36,20 +48,22 @@ class FusedNorm(Override):
         self.variant = _probe(module, self.facts)
 
     def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
-        reason = self.refusal(module, x := sole_input(args, kwargs))
+        x = sole_input(args, kwargs)
+        reason = MORE_INPUTS if x is None else self.refusal(module, x)
         return self.run(module, x) if reason is None else self.decline(reason, module, stock, args, kwargs)
 
     def refusal(self, module: nn.Module, x: Any) -> str | None:
         """Why `run` is not what the layer would compute for `x` just now, if it is not."""
         if not is_plain(x):
-            return "it is given more than one input, or one that is no ordinary tensor"
+            return "its input is no ordinary tensor"
         weight = weight_of(module)
         if not self.weighted:
             return self.obstacle(module) if weight is None else "it has been given a weight"
         if not is_plain(weight) or weight.shape != x.shape[-1:]:
             return "its weight is sharded, or does not match its input"
         if not (self.variant.keeps_dtype or weight.dtype == x.dtype or is_autocasting(x)):
-            return "its weight has another dtype than its input"
+            is_wider = x.dtype.itemsize > weight.dtype.itemsize
+            return _WIDER_INPUT if is_wider else "its weight has another dtype than its input"
         return self.obstacle(module)
 
     def run(self, module: nn.Module, x: torch.Tensor) -> torch.Tensor:

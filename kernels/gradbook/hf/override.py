@@ -20,10 +20,19 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 REPLACED = "another library has replaced its forward"
+MORE_INPUTS = "it is given more than one input"
 
 
 class Unfusable(Exception):
-    """A probe's verdict that a layer must be left alone. The message is the reason."""
+    """The model's own code must run. The message is the reason.
+
+    Attributes:
+        lasting: Whether the reason will hold for every step, so that the user should be told.
+    """
+
+    def __init__(self, reason: str = "", lasting: bool = True) -> None:
+        super().__init__(reason)
+        self.lasting = lasting
 
 
 def follow(start: Any, path: Path) -> Any:
@@ -96,6 +105,8 @@ class Override:
 
     kind: ClassVar[str]
     method: ClassVar[str] = "forward"
+    # Reasons that lie in the model's own code. No fusion has been lost, so they are reported with no warning.
+    inherent: ClassVar[tuple[str, ...]] = (MORE_INPUTS,)
 
     # Until the instance has its own
     visits = calls = 0
@@ -160,7 +171,7 @@ class Override:
         """Note that it does not, and tell the user."""
         if not torch.compiler.is_compiling():
             self.lost = reason
-            if reason != self._known:
+            if reason not in (self._known, *self.inherent):
                 self.tally.report_loss(self.kind, reason)
 
     def decline(self, reason: str, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:

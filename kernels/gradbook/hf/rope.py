@@ -55,10 +55,12 @@ class _Forward:
         output = self.rotations[name].fused(*args, **kwargs) if name in self.rotations else None
         if not torch.compiler.is_compiling() and _running.layer is not None:
             module, override = _running.layer
-            if output is None:
-                override.lose(self.refused.get(name, f"{name} is called in a way that the op does not take"))
-            else:
+            if output is not None:
                 override.count(module)
+            elif name in self.rotations and self.rotations[name].takes_form(args, kwargs):
+                override.lose(f"{name} is given tensors that the op does not take")
+            else:  # the model's own code always calls it so, and no fusion has been lost
+                override.lost = self.refused.get(name, f"{name} is called in a way that the op does not take")
         if output is None:
             return stock(*map(real, args), **{key: real(x) for key, x in kwargs.items()})
         return output

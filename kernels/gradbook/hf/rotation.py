@@ -13,7 +13,7 @@ from gradbook.hf import probe
 from gradbook.hf.attention import DeferredNorm
 from gradbook.hf.deferred import real
 from gradbook.hf.norm import weight_of
-from gradbook.hf.override import Unfusable
+from gradbook.hf.override import Arguments, Keywords, Unfusable
 from gradbook.hf.subclass import override_of
 from gradbook.ops.autocast import is_autocasting
 from gradbook.ops.rms_norm_rope import WIDEST
@@ -97,9 +97,7 @@ class Rotation:
 
     def fused(self, *args: Any, **kwargs: Any) -> Any:
         """The op's result, or None for a kind of call that was not probed."""
-        known = not kwargs or (
-            self.takes_heads_dim and len(kwargs) == 1 and kwargs.get("unsqueeze_dim") in (1, 2)
-        )
+        known = self._takes_keywords(kwargs)
         heads_dim = kwargs.get("unsqueeze_dim", 1)
         if known and not self.single and len(args) == 4 and self._fits_with_norms(args, heads_dim):
             q, k, cos, sin = args
@@ -112,6 +110,20 @@ class Rotation:
             q, k, cos, sin = args
             return self.convention.apply(q, k, cos, sin, heads_dim)
         return None
+
+    def takes_form(self, args: Arguments, kwargs: Keywords) -> bool:
+        """Whether the op takes these keywords, and q, k and the tables match each other."""
+        args = (*args[:1], *args) if self.single else args
+        if not self._takes_keywords(kwargs) or len(args) != 4:
+            return False
+        tensors = tuple(map(real, args))
+        are_tensors = all(isinstance(x, Tensor) for x in tensors)
+        return are_tensors and self._match_each_other(tensors, kwargs.get("unsqueeze_dim", 1))
+
+    def _takes_keywords(self, kwargs: Keywords) -> bool:
+        return not kwargs or (
+            self.takes_heads_dim and len(kwargs) == 1 and kwargs.get("unsqueeze_dim") in (1, 2)
+        )
 
     def _fits_with_norms(self, args: tuple[Any, ...], heads_dim: int) -> bool:
         q, k, cos, sin = args
@@ -126,6 +138,14 @@ class Rotation:
         q, k, cos, sin = args
         if not (is_plain(q) and is_plain(k) and is_plain(cos) and is_plain(sin)):
             return False
+        return (
+            self._match_each_other(args, heads_dim)
+            and (self.keeps_dtype or cos.dtype == q.dtype or is_autocasting(q))
+            and not (cos.requires_grad or sin.requires_grad)
+        )
+
+    def _match_each_other(self, args: tuple[Tensor, ...], heads_dim: int) -> bool:
+        q, k, cos, sin = args
         qs, ks, table, seq_dim = q.shape, k.shape, cos.shape, 3 - heads_dim
         if len(qs) != 4 or len(ks) != 4 or len(table) != 3 or sin.shape != table:
             return False
@@ -136,6 +156,4 @@ class Rotation:
             and (table[0] == 1 or table[0] == qs[0])
             and (rotary_dim == qs[3] or (self.partial and 0 < rotary_dim < qs[3] and rotary_dim % 2 == 0))
             and (q.dtype, cos.dtype) == (k.dtype, sin.dtype)
-            and (self.keeps_dtype or cos.dtype == q.dtype or is_autocasting(q))
-            and not (cos.requires_grad or sin.requires_grad)
         )
