@@ -47,7 +47,7 @@ def only(check, monkeypatch):
 def test_a_right_op_passes_every_check_and_leaves_no_trace():
     state = torch.get_rng_state()
     lines = lab.check_op(op(), definition, make_inputs).text.splitlines()[1:]
-    assert [line.split(" | ")[:2] for line in lines[: len(CHECKS)]] == [[check, "✓"] for check in CHECKS]
+    assert [line.split(" | ")[:2] for line in lines[: len(CHECKS)]] == [[check, "ok"] for check in CHECKS]
     assert re.search(r"`backward_kernel`: \d+ registers", lines[len(CHECKS) - 1])
     assert len(lines) == len(CHECKS) + 8 * gpu.present()
     assert torch.equal(state, torch.get_rng_state()) and not torch.are_deterministic_algorithms_enabled()

@@ -57,17 +57,17 @@ def check_op(op: Function, definition: Function, make_inputs: MakeInputs, *, scr
         ...     return [torch.randn(shape, requires_grad=True) for _ in range(2)]
         >>> print(lab.check_op(gb.swiglu, definition, make_inputs))
         check | outcome | detail
-        values | ✓
-        gradients | ✓
+        values | ok
+        gradients | ok
         ...
-        memory | ✓ | Extra memory: ...
+        memory | ok | Extra memory: ...
     """
     findings = Contract(definition, make_inputs, scratch=scratch).findings(op)
     shown = _show(findings)
     if fault := _fault(findings):
         raise AssertionError(fault)
     # A notebook's plain form hides the details, which vary. In a script the text is all that there is.
-    lines = [f"{check} | ✓" + f" | {detail}" * bool(detail) for check, _, detail in findings]
+    lines = [f"{check} | ok" + f" | {detail}" * bool(detail) for check, _, detail in findings]
     return replace(shown, text="\n".join(["check | outcome | detail", *lines]))
 
 
