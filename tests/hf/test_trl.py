@@ -44,7 +44,9 @@ def reward(completion_ids, **_):
 @pytest.fixture
 def build(tmp_path):
     def build(name, model="gemma2", lora=False, kind=None, **settings):
-        tiny(model, final_logit_softcapping=3.0).save_pretrained(tmp_path / model)
+        tiny(model, final_logit_softcapping=3.0, attn_logit_softcapping=None).save_pretrained(
+            tmp_path / model
+        )
         online = name in ("GRPO", "RLOO")
         defaults = {"bf16": False, "gradient_checkpointing": False} | (ONLINE if online else {})
         arguments = getattr(trl, f"{name}Config")(
@@ -326,7 +328,8 @@ def test_an_older_release(tmp_path, older):
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     version = run(sys.executable, "-c", "import trl; print(trl.__version__)", env=environment)
     assert version.strip() == older
-    run(sys.executable, "-m", "pytest", "-q", Path(__file__), cwd=ROOT, env=environment)
+    files = Path(__file__), Path(__file__).with_name("test_trl_distillation.py")
+    run(sys.executable, "-m", "pytest", "-q", *files, cwd=ROOT, env=environment)
 
 
 def test_a_model_that_was_patched_before_the_trainer_was_built(build):

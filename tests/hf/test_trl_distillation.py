@@ -44,7 +44,10 @@ def distiller(tmp_path):
         if teachers:
             rows = [row | {"teacher_id": teachers[i % 2]} for i, row in enumerate(rows)]
             teacher = dict(zip(teachers, (teacher, model("qwen3", 2)), strict=True))
-        data, student = datasets.Dataset.from_list(rows), model("gemma2", 3, final_logit_softcapping=3.0)
+        data, student = (
+            datasets.Dataset.from_list(rows),
+            model("gemma2", 3, final_logit_softcapping=3.0, attn_logit_softcapping=None),
+        )
         adapter = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False) if lora else None
         return trl.DistillationTrainer(
             student, teacher, args=arguments, train_dataset=data, eval_dataset=data.select(range(4)),
@@ -70,6 +73,8 @@ def spying_on_the_divergence():
     ids=str,
 )
 def test_loss_gradients_and_metrics_are_the_unpatched_trainers(distiller, settings):
+    if "teachers" in settings and "teacher_models" not in inspect.getsource(trl.DistillationTrainer):
+        pytest.skip("this TRL takes one teacher")
     trainer, stock = distiller(**settings), distiller(**settings)
     # The student samples its own text. In bf16, layers that round otherwise would sample other tokens.
     layers = dict.fromkeys(("norm", "rope", "mlp"), not settings.get("bf16"))
@@ -79,7 +84,7 @@ def test_loss_gradients_and_metrics_are_the_unpatched_trainers(distiller, settin
     assert theirs.call_count == patch.calls["head"] > 0  # each ran in one of the two trainers
     assert "entropy" in trainer.state.log_history[0]
     assert all(finding.fused for finding in patch.findings)
-    assert len(head_findings(patch)) == 1 + len(trainer.teacher_models)
+    assert len(head_findings(patch)) == 1 + len(settings.get("teachers", [None]))
 
 
 def test_undo_gives_trl_its_head_back(distiller):
