@@ -162,7 +162,7 @@ class Tuning:
         """The final norm is set aside, to be compiled with the loss."""
         body = model.get_decoder()
         model.final_norm, body.norm = body.norm, torch.nn.Identity()
-        options = compiler.OPTIONS | {"dynamic": self.layers_are_dynamic, "mode": self._mode}
+        options: dict[str, Any] = compiler.OPTIONS | {"dynamic": self.layers_are_dynamic, "mode": self._mode}
         for index, layer in enumerate(body.layers):
             if self.compiles_checkpoint:
                 body.layers[index] = torch.compile(layer, fullgraph=True, **options)
