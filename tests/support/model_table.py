@@ -3,6 +3,8 @@
 python tests/support/model_table.py > docs/models.md
 """
 
+import contextlib
+import re
 import sys
 import warnings
 from collections import Counter, defaultdict
@@ -13,10 +15,14 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import gradbook.hf
+from gradbook.lab.tape import tapes_for_graphs
+from padded import flattened, padded
 from tiny_models import DEFAULT, batch, counting, error, step, tiny
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 KINDS = ("norm", "rope", "mlp", "experts", "head")
+RANDOM = re.compile("^p$|drop|jitter")
+OPTIONS = ("pack", "replay")
 TOLERANCE = 1e-4
 
 # Tried in turn, until the unpatched model trains. Four layers reach the attention of most hybrid models.
@@ -70,16 +76,19 @@ has no list of models: this page records what its probes found. It is made by
 `python tests/support/model_table.py > docs/models.md`, and `make test-full` runs the same check.
 
 Each model is built tiny, with random weights and otherwise its config's defaults. It takes one float32
-training step on the CPU (torch {torch}, reference backend), unpatched and then patched. A real checkpoint's
-config may choose other layers, so `print(patch)` has the last word.
+training step on the CPU (torch {torch}, reference backend), unpatched and then patched. Then it is patched
+with [`pack` and `replay`](packing.md), and takes steps on a batch that is padded on the right, padded on the
+left, and flattened. The last two columns are about the first of those. Tapes stand in for CUDA graphs, so a
+GPU's kernels may differ. A real checkpoint's config may choose other layers, so `print(patch)` has the last
+word.
 
-Of {types} model types, {built} could be built, and {heads} of those have a fused head. The largest relative
-error of the loss or of any gradient is {worst:.0e}.
+Of {types} model types, {built} could be built. Of those, {heads} have a fused head, {packed} pack and
+{replayed} replay. The largest relative error of the loss or of any gradient is {worst:.0e}.
 
 A dash means that no such layer was found. The numbers refer to the [reasons](#reasons).
 
-| model type | norm | RoPE | MLP | experts | head |
-|---|---|---|---|---|---|
+| model type | norm | RoPE | MLP | experts | head | pack | replay |
+|---|---|---|---|---|---|---|---|
 {rows}
 
 ## Reasons
@@ -99,6 +108,7 @@ class Result(NamedTuple):
     findings: list
     calls: Counter
     error: float
+    step_findings: list
 
     def idle(self):
         """The kinds of layer that are reported as fused, though their op never ran."""
@@ -127,7 +137,46 @@ def try_model(model_type):
     patch = gradbook.hf.patch(model)
     with counting() as calls:
         got = step(model, inputs)
-    return Result(patch.findings, calls, error(got, expected))
+    findings = patch.findings
+    patch.undo()
+    step_findings, step_error = try_pack_and_replay(model, state)
+    return Result(findings, calls, max(error(got, expected), step_error), step_findings)
+
+
+def try_pack_and_replay(model, state):
+    """What the options did with a padded batch, and the largest error on any kind of batch."""
+    for module in model.modules():  # packed rows draw other masks
+        for holder in module, getattr(module, "config", module):
+            chances = [name for name, x in vars(holder).items() if type(x) is float and RANDOM.search(name)]
+            vars(holder).update(dict.fromkeys(chances, 0.0))
+
+    def steps(inputs, count):
+        for _ in range(count):
+            model.load_state_dict(state)
+            yield step(model, {name: x.cpu() for name, x in inputs.items()})
+
+    batches, errors, findings = [], [0.0], None
+    for inputs in padded(), padded(left=True), flattened(padded()):
+        with contextlib.suppress(Exception):  # the unpatched model does not take every kind
+            (expected,) = steps(inputs, 1)
+            if all(x.isfinite().all() for x in expected.values()):
+                batches.append((inputs, expected))
+    with tapes_for_graphs():
+        patch = gradbook.hf.patch(model, pack=True, replay=True)
+        for inputs, expected in batches:
+            errors += [error(got, expected) for got in steps(inputs, 3 if findings is None else 2)]
+            findings = findings or [latest(finding) for finding in patch.step_findings]
+    return findings or [], torch.tensor(errors).max().item()
+
+
+def latest(finding):
+    """The finding, without its counts of steps and the layers' numbers."""
+    reasons = [
+        reason
+        for reason in finding.detail.split("; ")
+        if not re.match(r"its shape|see |.* had changed", reason)
+    ]
+    return finding._replace(detail=re.sub(r"\.\d+", ".*", reasons[0] if reasons else finding.detail))
 
 
 def cell(findings, notes):
@@ -144,11 +193,14 @@ def table(results, unbuilt):
     notes = defaultdict(lambda: len(notes) + 1)
     rows = [
         f"| `{name}` | "
-        + " | ".join(cell([f for f in r.findings if f.kind == k], notes) for k in KINDS)
+        + " | ".join(
+            cell([f for f in r.findings + r.step_findings if f.kind == k], notes) for k in KINDS + OPTIONS
+        )
         + " |"
         for name, r in results.items()
     ]
     heads = sum(result.calls["head"] > 0 for result in results.values())
+    used = Counter(f.kind for result in results.values() for f in result.step_findings if f.fused)
     worst = max(result.error for result in results.values())
     return PAGE.format(
         transformers=transformers.__version__,
@@ -156,6 +208,8 @@ def table(results, unbuilt):
         types=len(MODEL_TYPES),
         built=len(results),
         heads=heads,
+        packed=used["pack"],
+        replayed=used["replay"],
         worst=worst,
         rows="\n".join(rows),
         reasons="\n".join(f"{number}. `{reason}`" for reason, number in notes.items()),
@@ -174,7 +228,15 @@ def main(model_types):
             (unbuilt if name in KNOWN_UNBUILDABLE else wrong).append(name)
             print(name, "not built:", reason, file=sys.stderr)
             continue
-        print(name, f"{result.error:.0e}", dict(result.calls), result.idle() or "", file=sys.stderr)
+        print(
+            name,
+            f"{result.error:.0e}",
+            dict(result.calls),
+            result.idle() or "",
+            *(f.detail for f in result.step_findings),
+            sep=" | ",
+            file=sys.stderr,
+        )
         if not result.error < TOLERANCE or result.idle():
             wrong.append(name)
     print(table(results, unbuilt))

@@ -1,6 +1,8 @@
 """Padded batches, and pairs of a patched model and its stock copy, for the tests of `pack` and `replay`."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import peft
 import torch
@@ -47,3 +49,23 @@ def pair(model="llama", **options):
 def finding(patch, kind):
     (found,) = [f for f in patch.step_findings if f.kind == kind]
     return found
+
+
+def hybrid(family):
+    """A model in which a convolution or a recurrent state mixes the tokens of a row."""
+    mixer = {"lfm2": "conv", "qwen3_5_text": "linear_attention"}[family]
+    return tiny(family, layer_types=[mixer, "full_attention"], full_attn_idxs=[1], use_cache=False)
+
+
+@contextlib.contextmanager
+def shapes_seen():
+    """The rows and length of the batches that patched layers run on. A hook would stop packing."""
+    seen, rms_norm = set(), gradbook.rms_norm
+
+    def spy(x, *args, **kwargs):
+        if x.dim() == 3:
+            seen.add(tuple(x.shape[:2]))
+        return rms_norm(x, *args, **kwargs)
+
+    with mock.patch.object(gradbook, "rms_norm", spy):
+        yield seen

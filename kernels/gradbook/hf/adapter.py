@@ -113,5 +113,5 @@ def _probe(kind: Any, forward: Any) -> str | None:
             if torch.allclose(forward(layer, x.clone()), sum(terms, layer.base_layer(x)), atol=1e-5):
                 return None
         except Exception as error:  # another version of PEFT may need more of a layer than this one has
-            return f"it could not be probed ({probe.summary(error)})"
+            return probe.crashed(error)
     return f"the forward of {name} does not compute plain LoRA"

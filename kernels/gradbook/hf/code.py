@@ -7,13 +7,14 @@ for one model, `with_globals` copies the layer's own `forward`. The alternatives
 the whole process, or to keep a `forward` of our own for each family.
 """
 
-import functools
 import inspect
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Self
 
 from torch import nn
+
+from gradbook.hf import library
 
 
 def globals_read(function: Any) -> dict[str, Any]:
@@ -55,9 +56,14 @@ def with_globals(function: Any, replacements: dict[str, Any]) -> FunctionType | 
 
 
 class Code:
-    """Some methods, and all that they reach through globals outside PyTorch, as it was when it was added."""
+    """Some methods, and all that they reach through globals outside PyTorch, as it was when it was added.
+
+    Attributes:
+        custom: The name of a function among them that no library defines, if there is one.
+    """
 
     def __init__(self) -> None:
+        self.custom: str | None = None
         self._methods: list[tuple[type, str, Any]] = []
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
         self._added: list[tuple[Any, ...]] = []  # the calls that a pickle repeats
@@ -73,6 +79,19 @@ class Code:
         """Add a global that the `forward` of `kind` names, with its helpers."""
         self._added.append((kind, name))
         self._function(globals_read(kind.forward)[name])  # type: ignore[attr-defined]
+
+    def add_class_attributes(self, kind: type, name: str) -> None:
+        """Add that attribute of `kind`. If it is a method, add the class's attributes that it names, too."""
+        if not self._is_new("attributes", kind, name):
+            return
+        self._method(kind, name)
+        value = getattr(kind, name)
+        method = inspect.unwrap(value.fget if isinstance(value, property) else value)  # type: ignore[arg-type]
+        if isinstance(method, FunctionType):
+            self._function(method)
+            for other in _names(method.__code__):
+                if hasattr(kind, other) and not hasattr(nn.Module, other):
+                    self.add_class_attributes(kind, other)
 
     def replaced(self) -> str | None:
         """The name of something that is no longer what it was, if there is any."""
@@ -95,17 +114,15 @@ class Code:
                 scope = inspect.unwrap(method).__globals__
                 self._globals += [(scope, *item) for item in globals_read(method).items()]
 
-    def _function(self, f: Any) -> None:
-        if isinstance(f, functools.partial | MethodType):
-            self._function(f.func if isinstance(f, functools.partial) else f.__func__)
-        elif isinstance(f, nn.Module):
-            self._method(type(f), "forward")
-        elif isinstance(f, FunctionType) and self._is_new(f):
-            if f.__globals__.get("__name__", "").partition(".")[0] in ("torch", "gradbook"):
-                return
-            for value in inspect.getclosurevars(f).nonlocals.values():
-                self._function(value)
-            self._scope(f.__globals__, list(_names(f.__code__)))
+    def _function(self, function: object) -> None:
+        for part in library.parts_of(function):
+            if isinstance(part, nn.Module):
+                self._method(type(part), "forward")
+            elif isinstance(part, FunctionType) and self._is_new(part):
+                if not library.is_library(part):
+                    self.custom = self.custom or part.__code__.co_qualname
+                if library.package_of(part) not in library.SUPPORT_LIBRARIES:
+                    self._scope(part.__globals__, list(_names(part.__code__)))
 
     def _scope(self, scope: dict[str, Any], names: list[str]) -> None:
         """A name may be an attribute of an imported module too, as in `F.silu`."""
@@ -136,3 +153,30 @@ class Code:
         self._stale = state["stale"]
         for call in state["added"] if self._stale is None else ():
             self.add_method(*call) if len(call) == 3 else self.add_global(*call)
+
+
+_of_classes: dict[type, Code] = {}
+_of_functions: dict[FunctionType, Code] = {}
+
+
+def of_class(kind: type) -> Code:
+    """All that the `forward` of `kind` uses. It is the same object for as long as none of that changes."""
+    if kind not in _of_classes or _of_classes[kind].replaced() is not None:
+        _of_classes[kind] = Code()
+        _of_classes[kind].add_class_attributes(kind, "forward")
+    return _of_classes[kind]
+
+
+def custom_in_class(kind: type) -> str | None:
+    """The name of a user's own code that a module of that class would run, if there is any."""
+    return library.custom_class(kind) or of_class(kind).custom
+
+
+def custom_in_function(function: object) -> str | None:
+    """The same for a call of `function`."""
+    if (name := library.custom_callable(function)) is not None or not isinstance(function, FunctionType):
+        return name
+    if function not in _of_functions or _of_functions[function].replaced() is not None:
+        _of_functions[function] = Code()
+        _of_functions[function]._function(function)
+    return _of_functions[function].custom

@@ -16,6 +16,7 @@ from gradbook.hf.head_probe import find_head, path_of, probe_head
 from gradbook.hf.head_weight import head_obstacle
 from gradbook.hf.override import REPLACED, Arguments, Keywords, Path, Stock, Unfusable, follow
 from gradbook.hf.root import RootOverride
+from gradbook.hf.step import readers
 from gradbook.hf.subclass import stock_class
 from gradbook.hf.view import view
 from gradbook.plain import has_hooks
@@ -53,8 +54,10 @@ class FusedHead(RootOverride):
             return self._watch(stock(module, *args, **kwargs))
         if (reason := self._obstacle(module)) is not None:
             return self.decline(reason, module, stock, args, kwargs)
-        most_counted = self._most_counted(labels, kwargs)
+        most_counted = self._most_counted(module, labels, kwargs)
         call = HeadCall(follow(module, self.path), self.options, self.tally.key, most_counted)
+        if (reader := self._current_reader(module)) is not None:
+            reader.returns_logits = False
         if opaque or torch.compiler.is_compiling():  # the compiler can trace a swap, but not a view
             output = _with_swap(module, self.path, call, stock, args, kwargs)
         else:
@@ -68,10 +71,15 @@ class FusedHead(RootOverride):
             self.lose("the last step with labels needed its logits")
         return output
 
-    def _most_counted(self, labels: Any, kwargs: Keywords) -> Callable[[], int] | None:
+    def _current_reader(self, module: nn.Module) -> readers.Reader | None:
+        reader = readers.current() if self.shows_labels and not torch.compiler.is_compiling() else None
+        return reader if reader is not None and reader.model is module else None
+
+    def _most_counted(self, module: nn.Module, labels: Any, kwargs: Keywords) -> Callable[[], int] | None:
         """To skip ignored tokens, the op waits for the decoder. A packed or replayed step counts first."""
-        if not self.shows_labels or "skip_ignored" in self.options or torch.compiler.is_compiling():
-            return None
+        reader = self._current_reader(module)
+        if reader is None or reader.unknown is not None or "skip_ignored" in self.options:
+            return None  # a user's own loss may score more tokens than have labels
         if type(labels) is not Tensor or not has_values(labels) or kwargs.get("shift_labels") is not None:
             return None
         if labels.is_cuda and torch.cuda.is_current_stream_capturing():

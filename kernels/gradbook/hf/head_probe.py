@@ -120,7 +120,7 @@ def probe_head(model: nn.Module, path: Path) -> Probed:
         except Unfusable:
             raise
         except Exception as error:
-            raise Unfusable(f"the model's forward could not be probed ({probe.summary(error)})") from error
+            raise Unfusable(probe.crashed(error, "the model's forward does not run in the probe")) from error
 
     ours = loss(call := _DryCall(head, known, defer=True))
     theirs = loss(_DryCall(head, known, defer=False))

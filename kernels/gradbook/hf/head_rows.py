@@ -11,9 +11,5 @@ def counted_first(rows: Tensor, target: Tensor, ignore_index: int, most: int) ->
     if most >= (1 - _FEW_IGNORED) * len(target):
         return rows, target
     ignored, order = (target == ignore_index).byte().sort(stable=True)
-    torch._assert_async(
-        ignored[most],
-        "gradbook.hf.patch: the loss has more targets than there are labels from 0 up; check the labels, or "
-        'patch with head_options={"skip_ignored": True}',
-    )
+    torch._assert_async(ignored[most], "gradbook.hf.patch: a label is negative, and is not the ignore_index")
     return rows.index_select(0, order[:most]), target[order[:most]]

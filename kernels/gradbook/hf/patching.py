@@ -49,6 +49,7 @@ class Settings(NamedTuple):
     replay: bool = False
     activation_bytes: float | str | None = None
     offload: bool = False
+    trust_code: bool = False
 
     def check(self, op: str) -> None:
         for name, default in self._field_defaults.items():
@@ -107,6 +108,7 @@ def patch(
     replay: bool = False,
     activation_bytes: float | str | None = None,
     offload: bool = False,
+    trust_code: bool = False,
 ) -> Patch:
     """Make one model run gradbook's kernels, wherever a probe shows that they compute the same thing.
 
@@ -125,16 +127,18 @@ def patch(
         fuse_compiled: Use the ops in norms, RoPE and MLPs under `torch.compile` too. By default those run the
             model's own code there, which the compiler fuses with its neighbours, and only the head is ours.
         head_options: `workspace_bytes`, `accumulate_fp32` or `skip_ignored`, for `linear_cross_entropy`.
-        strict: Raise `FusionLostError` whenever a fused layer has to run the model's own code. By default
-            each cause gives one `FusionLostWarning`.
-        pack: Leave padding out of a training step's layers. Hidden states at padded positions are then 0. A
-            batch or a model for which that could change the loss runs padded, and the report says why.
-        replay: Run a training step's layers from CUDA graphs. Where that cannot be done, the step runs as
-            before, and the report says why.
+        strict: Raise `FusionLostError` whenever a fused layer has to run the model's own code, or `pack` or
+            `replay` cannot run for a reason that lasts. By default each cause gives one `FusionLostWarning`.
+        pack: Leave padding out of a training step's layers. A step for which that could change the loss or
+            the gradients runs padded, and the report says why.
+        replay: Run a training step's layers from CUDA graphs. Where that cannot be done, the step runs
+            eagerly, and the report says why.
         activation_bytes: The most that the decoder may keep between forward and backward, or `"auto"` for
             what the card has room for. It takes the place of the model's own checkpointing setting, and
             recomputes only what it must. A training step raises `ValueError` if the number is too small.
         offload: Keep the layers' inputs in pinned host memory, where they do not count against the budget.
+        trust_code: Let `pack` and `replay` run with your own layers and loss. You vouch that those layers
+            treat each token alone and keep no state in Python, and that nothing reads a padded position.
 
     Returns:
         The record of what was fused, what was not, and why.
@@ -157,6 +161,7 @@ def patch(
         raise TypeError(f"patch: model is of type {type(model).__name__}, but must be a torch.nn.Module")
     settings = Settings(norm, rope, mlp, head, fuse_evaluation, fuse_compiled, head_options, strict, adapter)
     settings = settings._replace(pack=pack, replay=replay, activation_bytes=activation_bytes, offload=offload)
+    settings = settings._replace(trust_code=trust_code)
     settings.check("patch")
     record = new_record(model, settings)
     fuse(record, model, settings)
@@ -204,7 +209,9 @@ def fuse(
         if isinstance(outcome, Override) or expected:
             record._layers.append((kind, prefix + name, outcome))
     adapters.adopt(model.modules(), record._tally, late=False)
-    for name, step in fuse_decoders(model, record._tally, settings.pack, settings.replay):
+    for name, step in fuse_decoders(
+        model, record._tally, settings.pack, settings.replay, settings.trust_code
+    ):
         record._steps += [
             (kind, prefix + name, step) for kind in ("pack", "replay") if kind in settings.switches
         ]
@@ -252,4 +259,4 @@ def _attempt(
     except Unfusable as reason:
         return str(reason)
     except Exception as error:  # code that we have never seen may fail in any way on a stand-in
-        return f"it could not be probed ({probe.summary(error)})"
+        return probe.crashed(error)

@@ -9,20 +9,25 @@ random points, over many orders of magnitude, are the same function.
 """
 
 import copy
+import enum
 import functools
 import inspect
+import logging
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import MappingProxyType, MethodType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from gradbook.backends import backend
+from gradbook.hf import library
 from gradbook.hf.override import Facts, Path, Unfusable
 from gradbook.hf.subclass import stock_class
 
@@ -37,7 +42,9 @@ _MOVEMENT = (
 )
 SMOOTH = frozenset(f"{_ARITHMETIC} {_NORMS} {_MOVEMENT}".split())
 SCALARS = (bool, int, float, str, type(None))
-_READ_ONLY: dict[type, Any] = {list: tuple, set: frozenset, dict: MappingProxyType}
+CRASHED = "its code does not run in the probe"
+_CONTAINERS = (list, set, dict, deque)
+_SHARED = (nn.Module, nn.Parameter, ModuleType, logging.Logger, enum.Enum, type, FunctionType, MethodType)
 _PARTS = {functools.partial: ("func", "args", "keywords"), MethodType: ("__func__",)}
 
 
@@ -75,12 +82,13 @@ def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except Unfusable:
         raise
     except Exception as error:
-        raise Unfusable(f"it could not be probed ({summary(error)})") from error
+        raise Unfusable(crashed(error)) from error
 
 
-def summary(error: Exception) -> str:
-    """An exception in one short line."""
-    return f"{type(error).__name__}: {str(error).partition(chr(10))[0][:80]}"
+def crashed(error: Exception, reason: str = CRASHED) -> str:
+    """`reason`, for the report. The error was about a stand-in, so it goes to the debug log alone."""
+    logging.getLogger("gradbook").debug(reason, exc_info=error)
+    return reason
 
 
 def sample(*shape: int, dtype: torch.dtype = torch.float32, decades: tuple[int, int] = (0, 0)) -> Tensor:
@@ -119,9 +127,32 @@ def shallow_copy(module: nn.Module) -> Any:
     result: Any = object.__new__(type(module))
     nn.Module.__init__(result)
     own = {name: x for name, x in vars(module).items() if name not in (*vars(result), "forward", "_gradbook")}
-    vars(result).update({name: copy.copy(x) if type(x) in _READ_ONLY else x for name, x in own.items()})
-    for name in ("_parameters", "_buffers", "_modules"):
-        vars(result)[name] = dict(vars(module)[name])
+    own |= {name: vars(module)[name] for name in ("_parameters", "_buffers", "_modules")}
+    if library.custom_class(stock_class(module)) is None:
+        vars(result).update(
+            {name: copy.copy(x) if isinstance(x, _CONTAINERS) else x for name, x in own.items()}
+        )
+    else:  # a user's own layer may write into any object that it holds
+        vars(result).update(_private_copy(own, {}))
+    return result
+
+
+def _private_copy(value: Any, copies: dict[int, Any]) -> Any:
+    """A deep copy, which shares modules, weights and code."""
+    if id(value) in copies or isinstance(value, _SHARED):
+        return copies.get(id(value), value)
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if type(value) is tuple:
+        return tuple(_private_copy(x, copies) for x in value)
+    if not isinstance(value, (*_CONTAINERS, np.ndarray)) and not hasattr(value, "__dict__"):
+        return value
+    result = copies[id(value)] = copy.copy(value)
+    if isinstance(value, dict | list | deque):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            result[key] = _private_copy(value[key], copies)
+    elif hasattr(value, "__dict__") and result is not value:
+        vars(result).update({name: _private_copy(x, copies) for name, x in vars(value).items()})
     return result
 
 
@@ -168,21 +199,36 @@ def stand_in(module: nn.Module, facts: Facts, replace: dict[str, Any], path: Pat
 def _note(value: Any, facts: Facts, path: Path) -> Any:
     if isinstance(value, Tensor):
         raise Unfusable(f"it also uses the tensor {'.'.join(path)}")
-    if hasattr(value, "__dict__") and not callable(value):
+    is_of_an_object = isinstance(value, MethodType) and not isinstance(value.__self__, nn.Module)
+    if is_of_an_object and library.custom_callable(value) is not None:  # it would run on the real object
+        raise Unfusable(f"it also calls {'.'.join(path)}")
+    if hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _CONTAINERS):
         return _Watched(value, facts, path)
     if parts := _PARTS.get(type(value)):  # equal in each layer, though the objects differ
         for name in parts:
             _note(getattr(value, name), facts, (*path, name))
     elif all(path != seen for seen, _ in facts.values):
-        facts.values.append((path, copy.copy(value) if type(value) in _READ_ONLY else value))
-    return _READ_ONLY[type(value)](value) if type(value) in _READ_ONLY else value
+        facts.values.append((path, copy.copy(value) if isinstance(value, _CONTAINERS) else value))
+    return _read_only(value)
+
+
+def _read_only(value: Any) -> Any:
+    """Code that writes into a container has an effect that the op would skip. Here it raises."""
+    if isinstance(value, dict):
+        return MappingProxyType({key: _read_only(x) for key, x in value.items()})
+    if isinstance(value, list | deque):
+        return tuple(map(_read_only, value))
+    return frozenset(value) if isinstance(value, set) else value
 
 
 class _Watched:
     """A config, whose attributes are noted as they are read."""
 
     def __init__(self, *state: Any) -> None:
-        self._state = state
+        vars(self)["_state"] = state
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise Unfusable(f"it also sets {'.'.join((*self._state[2], name))}")
 
     def __getattr__(self, name: str) -> Any:
         config, facts, path = self._state

@@ -1,7 +1,6 @@
 """The override of a whole model's forward, which other libraries often wrap before or after the patch."""
 
 import inspect
-from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -10,13 +9,13 @@ from torch import nn
 
 from gradbook.hf import smoothing, trl_head
 from gradbook.hf.override import Arguments, Keywords, Override, Stock
-from gradbook.hf.step.batch import scoring
+from gradbook.hf.step import readers
 from gradbook.hf.subclass import is_ours, override_of, stock_class
 from gradbook.hf.tally import Tally
 
 
 class RootOverride(Override):
-    """It shows the labels to the decoder, which packs by them. `FusedHead` adds the loss.
+    """It tells the decoder who reads its output, and at which positions. `FusedHead` adds the loss.
 
     A hook would not do: PEFT calls `forward` directly.
 
@@ -53,7 +52,7 @@ class RootOverride(Override):
     def enter(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         if not self.shows_labels or torch.compiler.is_compiling():
             return super().enter(module, stock, args, kwargs)
-        with self._showing_labels(args, kwargs):
+        with readers.reading(self._reader(module, None, args, kwargs)):
             return super().enter(module, stock, args, kwargs)
 
     def enter_wrapper(
@@ -63,25 +62,42 @@ class RootOverride(Override):
         is_eager = not torch.compiler.is_compiling()
         if is_eager:
             self.visits += 1
-        with self._showing_labels(args, kwargs) if self.shows_labels and is_eager else nullcontext():
-            if self.seam is not None:
-                return self.seam.call(self, module, inner, args, kwargs)
-            return self.call(module, inner, args, kwargs, opaque)
+        if not (self.shows_labels and is_eager):
+            return self._call_wrapper(module, inner, args, kwargs, opaque)
+        with readers.reading(self._reader(module, inner, args, kwargs)):
+            return self._call_wrapper(module, inner, args, kwargs, opaque)
+
+    def _call_wrapper(
+        self, module: Any, inner: Stock, args: Arguments, kwargs: Keywords, opaque: bool
+    ) -> Any:
+        if self.seam is not None:
+            return self.seam.call(self, module, inner, args, kwargs)
+        return self.call(module, inner, args, kwargs, opaque)
 
     def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords, opaque: bool = False) -> Any:
         """`opaque` says that `stock` is bound to the model, whatever it is given as `self`."""
         return stock(module, *args, **kwargs)
 
     def bypassed(self, module: Any) -> None:
-        """Without the labels, the decoder checks the gradient of the padding instead."""
+        """The decoder notices that it has no known reader."""
 
     def labels(self, args: Arguments, kwargs: Keywords) -> Any:
         """The call's labels, or None."""
         return args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
 
-    def _showing_labels(self, args: Arguments, kwargs: Keywords) -> AbstractContextManager[None]:
+    def _reader(
+        self, module: nn.Module, wrapper: Stock | None, args: Arguments, kwargs: Keywords
+    ) -> readers.Reader | None:
+        """`wrapper` is the instance's `forward`, if the call goes through one."""
+        outer = readers.current()
+        if outer is not None and outer.model is module:  # the wrapper has led here
+            return outer
+        is_scoring = bool(kwargs.get("fused_lm_head")) and trl_head.has_trl_forward(module)
+        if not (is_scoring or (module.training and torch.is_grad_enabled())):
+            return None
         request = kwargs.get(smoothing.KEYWORD)
-        return scoring(kwargs | {"labels": self.labels(args, kwargs) if request is None else request.labels})
+        labels = self.labels(args, kwargs) if request is None else request.labels
+        return readers.of_model(module, wrapper, labels, kwargs, is_scoring)
 
 
 def _leads_here(forward: Any) -> bool:
@@ -94,6 +110,8 @@ def _wrap(module: nn.Module, forward: Any) -> MethodType:
     """A method that runs the override around `forward`, a wrapper such as accelerate's autocast."""
     is_method = isinstance(forward, MethodType) and forward.__self__ is module
     inner = forward.__func__ if is_method else lambda _, *args, **kwargs: forward(*args, **kwargs)
+    if not is_method:
+        vars(inner)["__wrapped__"] = forward  # to show whose code it is
 
     def outer(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (override := override_of(self)) is None:

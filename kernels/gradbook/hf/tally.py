@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class FusionLostWarning(UserWarning):
-    """A layer that was fused now runs the model's own code. Results are right, but slower or larger."""
+    """A layer or a step runs the model's own code. Results are right, but slower or larger."""
 
 
 class FusionLostError(RuntimeError):
@@ -50,13 +50,22 @@ class Tally:
         self._register()
 
     def report_loss(self, kind: str, reason: str) -> None:
-        """Warn once for each cause, however many layers it affects; or raise."""
-        message = f"gradbook.hf.patch: {kind} is not fused: {reason}"
+        """Warn, or raise under `strict`. `kind` may be several, as in "pack and replay"."""
         if self.strict:
-            raise FusionLostError(message)
+            raise FusionLostError(_message(kind, reason))
+        self.warn(kind, reason)
+
+    def warn(self, kind: str, reason: str) -> None:
+        """Warn once for each cause, however many layers it affects."""
+        message = _message(kind, reason)
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, FusionLostWarning, stacklevel=2)
+
+
+def _message(kind: str, reason: str) -> str:
+    verb = "cannot run" if kind.startswith(("pack", "replay")) else "is not fused"
+    return f"gradbook.hf.patch: {kind} {verb}: {reason}"
 
 
 @torch.compiler.assume_constant_result
@@ -68,9 +77,9 @@ def note_compiled(key: str, kind: str) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def report_compiled(key: str, kind: str, reason: str) -> bool:
-    """`note_compiled`, for a kind of layer that loses something by it."""
-    _tallies[key].report_loss(kind, reason)
+def report_compiled(key: str, kind: str, reason: str, what: str | None = None) -> bool:
+    """`note_compiled`, for a kind of layer that loses something by it. `what` names that in the warning."""
+    _tallies[key].report_loss(what or kind, reason)
     return note_compiled(key, kind)
 
 

@@ -34,7 +34,7 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
 
     Raises:
         TypeError: if `trainer` is no `Trainer`, and as in `patch`.
-        FusionLostError: with `strict=True`, if this version of TRL must keep its own head.
+        FusionLostError: with `strict=True`, if this version of TRL must keep its own head, or as in `patch`.
 
     Examples:
         >>> import gradbook.hf
@@ -54,6 +54,8 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
         earlier.undo()
     record = new_record(trainer.model, settings)
     _fuse_models(record, trainer, trainer.model, settings)
+    if (settings.pack or settings.replay) and trl_distil.is_distiller(trainer):
+        _set(record, trainer, trl_distil.METHOD, trl_distil.announcing_reader(trainer))
     if settings.head and _smooths_labels(trainer):
         _set(record, trainer, "label_smoother", smoothing.Smoother(trainer.label_smoother))
         _set(record, trainer, "compute_loss", _sending_labels(trainer))

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf import trl_head
+from gradbook.hf import library, trl_head
 from gradbook.hf.head import FusedHead
 from gradbook.hf.override import Unfusable, follow
 from gradbook.hf.report import Patch
+from gradbook.hf.step import readers
 from gradbook.hf.trl_arguments import Parameters, by_name, scored_rows
 from gradbook.hf.trl_probe import obstacle_to
 from gradbook.ops.autocast import is_autocasting
@@ -43,6 +44,24 @@ def teachers(trainer: Any) -> dict[str, nn.Module]:
     """By the prefix of their layers in the report."""
     found = getattr(trainer, "teacher_models", {}) if is_distiller(trainer) else {}
     return {"teacher_model." if id_ is None else f"teacher_models.{id_}.": x for id_, x in found.items()}
+
+
+def announcing_reader(trainer: Any) -> Callable[..., Any]:
+    """The trainer's method that runs the backbones. It also tells the decoder which positions it reads."""
+    stock, kind = getattr(trainer, METHOD), type(trainer)
+    methods = getattr(kind, METHOD), getattr(kind, "_get_last_hidden_state", None)
+    custom = next(filter(None, map(library.custom_callable, methods)), None)
+
+    @functools.wraps(stock)
+    def compute_loss(student: nn.Module, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        counts = torch.cat([torch.zeros_like(inputs["prompt_mask"]), inputs["completion_mask"]], 1)
+        reader = readers.Reader(student, labels=counts, ignore_index=0)
+        if custom is not None:
+            reader.unknown = f"the trainer runs {custom}, which is not library code"
+        with readers.reading(reader):
+            return stock(student, inputs, *args, **kwargs)
+
+    return compute_loss
 
 
 class DivergenceSeam(trl_head.Seam):

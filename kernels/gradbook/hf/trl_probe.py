@@ -29,7 +29,7 @@ def obstacle_to(check: Callable[[], None]) -> str | None:
     except Unfusable as reason:
         return f"TRL {version} keeps its own head: {reason}"
     except Exception as error:  # private code may fail in any way
-        return f"TRL {version} keeps its own head: it could not be probed ({probe.summary(error)})"
+        return f"TRL {version} keeps its own head: {probe.crashed(error)}"
     return None
 
 

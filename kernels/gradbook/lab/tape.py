@@ -37,7 +37,7 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__
         if name in _READS:
-            raise RuntimeError(f"{name} is a synchronizing operation, which a graph cannot hold")
+            raise graphs.WaitError(f"{name} is a synchronizing operation, which a graph cannot hold")
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         before, result = _generator_state() if is_random else b"", op(*args, **(kwargs or {}))
         if not op.is_view and "empty" not in name:  # those launch no kernel
@@ -84,7 +84,8 @@ class TapePool:
 
     def capture(self, work: graphs.Work) -> graphs.Work:
         state = self.generator.get_state()
-        with Tape(self._draws) as tape:
+        # transformers asks this, and then builds its masks without reading them.
+        with mock.patch("torch.cuda.is_current_stream_capturing", lambda: True), Tape(self._draws) as tape:
             work()
         self.generator.set_state(state)
         return tape.replay

@@ -12,6 +12,11 @@ import torch
 from torch import Tensor
 
 Work = Callable[[], None]
+_WAITS = ("when stream is capturing", "during CUDA graph capture")  # in CUDA's errors, and in PyTorch's
+
+
+class WaitError(RuntimeError):
+    """The captured code waited for the GPU, which runs nothing during a capture."""
 
 
 class Pool(Protocol):
@@ -57,6 +62,7 @@ class CudaPool:
 
     def capture(self, work: Work) -> Work:
         stream, graph = _capture_stream(self.device), torch.cuda.CUDAGraph()
+        _prepare_cublas(stream)
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()  # the pool cannot use cached blocks, and a capture cannot free them
         before = torch.cuda.memory_reserved(self.device)
@@ -64,14 +70,20 @@ class CudaPool:
             graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 work()
+            except RuntimeError as error:
+                if any(words in str(error) for words in _WAITS):
+                    raise WaitError from error
+                raise
             finally:
-                self._end(graph)
+                is_spoiled = not self._end(graph)
+        if is_spoiled:  # the work caught the error itself
+            raise WaitError
         stream.synchronize()
         self.nbytes += torch.cuda.memory_reserved(self.device) - before
         return graph.replay
 
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
-        """After an illegal CUDA call, PyTorch leaves its allocator and its generator in capture mode."""
+    def _end(self, graph: torch.cuda.CUDAGraph) -> bool:
+        """False after an illegal CUDA call. PyTorch then leaves its allocator and generator capturing."""
         try:
             graph.capture_end()
         except RuntimeError:
@@ -81,7 +93,8 @@ class CudaPool:
             empty = torch.cuda.CUDAGraph()
             empty.capture_begin(capture_error_mode="thread_local")
             empty.capture_end()
-            raise
+            return False
+        return True
 
     def place_for(self, x: Tensor) -> Tensor:
         return x.new_empty(x.shape)
@@ -100,25 +113,43 @@ class CudaPool:
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps workspaces for each stream. Made in a capture, they would pin a pool for ever."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
-        x = torch.zeros(64, 64, dtype=torch.float16, device=device)
-        torch.addmm(x[0], x, x @ x)
-    return stream
+    """PyTorch hands the same few streams to everyone. Those of high priority seldom run a matmul."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@functools.cache
+def _workspaces(device: torch.device) -> tuple[int, int]:
+    """The id of a pool that holds cuBLAS's workspaces alone, and is never released."""
+    return torch.cuda.graph_pool_handle()
+
+
+def _prepare_cublas(stream: torch.cuda.Stream) -> None:
+    """Give `stream` its cuBLAS workspaces, in memory that stays valid for as long as any graph does.
+
+    A graph bakes their addresses in, but anyone may free them: Inductor does, and so does the end of another
+    graph. Freed there, they go back to a pool that nothing else uses. Made in a capture, they would pin the
+    graphs' pool for ever.
+    """
+    index, pool = stream.device.index, _workspaces(stream.device)
+    with torch.cuda.stream(stream), torch.autocast("cuda", enabled=False):
+        x, y = torch.zeros(2, 64, 64, dtype=torch.float16, device=stream.device)
+        torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
+        try:
+            torch.mm(x, x, out=y)
+            torch.addmm(x[0], x, x, out=y)  # with a bias it runs cuBLASLt, which has a workspace of its own
+        finally:
+            torch._C._cuda_endAllocateToPool(index, pool)
 
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """A read of the GPU raises before it can spoil the capture, and no collection destroys another graph."""
-    mode, collects = torch.cuda.get_sync_debug_mode(), gc.isenabled()
+    """Backward runs on the capturing thread, and no collection destroys another graph meanwhile."""
+    collects = gc.isenabled()
     with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):
-        warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
-        torch.cuda.set_sync_debug_mode("error")
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
         gc.disable()
         try:
             yield
         finally:
-            torch.cuda.set_sync_debug_mode(mode)
             if collects:
                 gc.enable()

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -15,32 +16,30 @@ from hypothesis import strategies as st
 import gradbook.hf
 from gradbook.hf.step.attention import attend
 from gradbook.hf.step.packing import MOST_TOKENS, Rows, bucket, packing_of
-from padded import DEVICE, finding, flattened, padded, pair, with_lora
+from padded import DEVICE, finding, flattened, hybrid, padded, pair, shapes_seen, with_lora
 from tiny_models import assert_same, error, step, tiny
 
 pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
-
-
-def tokens_seen(model):
-    """The tokens in each call of the first layer."""
-    seen = []
-    model.get_decoder().layers[0].register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[:2].numel()))
-    return seen
 
 
 @pytest.mark.parametrize("left", [False, True])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma3_text", "phi3", "qwen3_moe"])
 def test_padding_is_dropped_and_nothing_else_changes(family, left):
     model, stock, patch = pair(tiny(family, sliding_window=5), pack=True)
-    seen, inputs = tokens_seen(model), padded(left=left)
-    assert_same(step(model, inputs), step(stock, inputs))
-    assert seen == [28] and patch.calls["head"] == 1 and patch.calls["rope"] == 2
+    with shapes_seen() as seen:
+        assert_same(step(model, padded(left=left)), step(stock, padded(left=left)))
+    assert seen == {(1, 28)} and patch.calls["head"] == 1 and patch.calls["rope"] == 2
     assert finding(patch, "pack")[2:] == (True, "1 of 1 steps, which were 22% padding")
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"rope": False}, {"head": False}, {"activation_bytes": 40_000}, {"attention": "eager"}],
+    [
+        {"rope": False},
+        {"head": False, "trust_code": True},
+        {"activation_bytes": 40_000},
+        {"attention": "eager"},
+    ],
     ids=str,
 )
 def test_it_needs_no_other_part_of_the_patch(options):
@@ -77,7 +76,7 @@ def test_adapters_added_later_and_checkpointing(reentrant):
 
 @pytest.mark.parametrize("more", [{}, {"return_flash_attn_kwargs": True, "return_seq_idx": True}])
 def test_a_flattened_batch_keeps_its_rows_apart(more):
-    model, stock, patch = pair(pack=True)
+    model, stock, patch = pair(tiny("llama", use_cache=False), pack=True)
     inputs = padded()
     rows = [
         {"input_ids": ids[real.bool()].tolist()} for ids, real in zip(*list(inputs.values())[:2], strict=True)
@@ -88,12 +87,12 @@ def test_a_flattened_batch_keeps_its_rows_apart(more):
     assert finding(patch, "pack").fused and flat["input_ids"].equal(flattened(inputs)["input_ids"])
 
 
-def test_hidden_states_are_0_at_padding():
-    model, stock, _ = pair(pack=True)
+def test_trusted_code_finds_hidden_states_of_0_at_padding():
+    model, stock, _ = pair(pack=True, trust_code=True)
     inputs = padded(left=True)
     real = inputs["attention_mask"].bool()
     ours, theirs = (m(**inputs, output_hidden_states=True).hidden_states for m in (model, stock))
-    alone = model.model(inputs["input_ids"], real, return_dict=False)[0]
+    alone = model.model(inputs["input_ids"], real, use_cache=False, return_dict=False)[0]
     for got, expected in zip((*ours, alone), (*theirs, theirs[-1]), strict=True):
         torch.testing.assert_close(got, expected * real[..., None], rtol=1e-4, atol=1e-5)
 
@@ -112,25 +111,27 @@ BATCHES = {
     "a padded position is scored": lambda: padded() | {"labels": padded()["input_ids"]},
     "predicts the first token": lambda: only_padding_masked(padded(left=True)),
     "padding between its tokens": with_hole,
-    "the call has use_cache": lambda: padded() | {"use_cache": True},
-    "the call has is_causal": lambda: padded() | {"is_causal": False},
-    "are not integers": lambda: padded() | {"position_ids": torch.arange(12, device=DEVICE)[None] / 2},
-    "of 2 dimensions": lambda: padded() | {"attention_mask": torch.ones(3, 1, 12, 12, device=DEVICE).bool()},
 }
 
 
-@pytest.mark.parametrize("head", [True, False])
 @pytest.mark.parametrize("reason", BATCHES)
-def test_a_batch_that_packing_would_change_runs_padded(reason, head):
-    model, stock, patch = pair(pack=True, head=head, strict=True)
-    seen, inputs = tokens_seen(model), BATCHES[reason]()
-    model(**inputs)  # before any backward, whose own check would raise
-    assert seen == [36] and not finding(patch, "pack").fused and reason in str(patch)
-    assert_same(step(model, inputs), step(stock, inputs))
+def test_a_batch_that_packing_would_change_runs_padded(reason):
+    model, stock, patch = pair(pack=True, strict=True)
+    with shapes_seen() as seen:
+        assert_same(step(model, BATCHES[reason]()), step(stock, BATCHES[reason]()))
+    assert seen == {(3, 12)} and not finding(patch, "pack").fused and reason in str(patch)
 
 
-def test_without_labels_a_loss_on_padding_raises():
-    model, stock, patch = pair(pack=True, head=False)
+def test_a_run_in_which_every_batch_stays_padded_warns():
+    model, _, _ = pair(pack=True, strict=True)
+    for _ in range(15):
+        model(**with_hole())
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="pack cannot run: a row has padding between"):
+        model(**with_hole())
+
+
+def test_trusted_code_that_reads_padding_raises():
+    model, stock, patch = pair(pack=True, head=False, trust_code=True)
     inputs = {name: x for name, x in padded(left=True).items() if name != "labels"}
     torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits)
     assert "without labels" in str(patch)
@@ -150,36 +151,104 @@ class Numbering(transformers.models.llama.modeling_llama.LlamaMLP):
         return super().forward(x) * (1 + torch.arange(x.shape[1], device=x.device)[:, None] // 4096)
 
 
+class Counting(transformers.models.llama.modeling_llama.LlamaMLP):
+    def forward(self, x):
+        if self.training:
+            self.tokens += x.shape[:2].numel()
+        return super().forward(x)
+
+
 def planted(kind):
     model = tiny("llama")
     model.model.layers[1].mlp.__class__ = kind
+    model.model.layers[1].mlp.register_buffer("tokens", torch.zeros(()))
+    return model
+
+
+def with_a_long_table():
+    """OPT counts positions from the mask, so left padding moves them."""
+    return tiny("opt", max_position_embeddings=8192, dropout=0.0)
+
+
+def with_a_later_window(window):
+    model = tiny("gemma3_text", sliding_window=4096)
+    model.config.sliding_window = window
     return model
 
 
 MODELS = {
-    "takes softcap": lambda: tiny("gemma2", attn_logit_softcapping=2.0),
-    "takes s_aux": lambda: tiny("gpt_oss"),
-    "in training, its rows leak": lambda: planted(Mixing),
-    "other results": lambda: planted(Numbering),
-    "rows leak": lambda: tiny("minimax"),
-    "pack    not fused": lambda: tiny("lfm2", layer_types=["conv", "full_attention"], full_attn_idxs=[1]),
+    "softcap": ("its attention takes softcap", lambda: tiny("gemma2", attn_logit_softcapping=2.0)),
+    "sinks": ("its attention takes s_aux", lambda: tiny("gpt_oss")),
+    "faint leak": ("in training, its rows leak", lambda: planted(Mixing)),
+    "numbering": ("packed rows give other results", lambda: planted(Numbering)),
+    "statistics": ("it keeps statistics of its tokens", lambda: planted(Counting)),
+    "long table": ("packed rows give other results", with_a_long_table),
+    "short window": ("its mask has another window", lambda: with_a_later_window(4)),
+    "long window": ("its mask has another window", lambda: with_a_later_window(4095)),
+    "linear": ("its linear_attention layers would carry", lambda: tiny("minimax")),
+    "conv": ("its conv layers would carry", lambda: hybrid("lfm2")),
+    "alora": ("aLoRA treats", lambda: with_lora(tiny("llama"), alora_invocation_tokens=[5])),
 }
 
 
-@pytest.mark.parametrize("reason", MODELS)
-def test_a_model_that_is_not_proved_runs_padded(reason):
-    model, stock, patch = pair(MODELS[reason](), pack=True, mlp=False)
-    assert reason in str(patch)
-    assert_same(step(model, padded()), step(stock, padded()))
-    assert not finding(patch, "pack").fused and reason in str(patch)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_that_is_not_proved_runs_padded(name):
+    reason, make = MODELS[name]
+    model, stock, patch = pair(make(), pack=True, mlp=False, adapter=False, trust_code=True)
+    assert finding(patch, "pack").detail.startswith(reason)
+    inputs = padded(left=True)
+    inputs["input_ids"][:, 7] = 5
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="pack cannot run"):
+        assert_same(step(model, inputs), step(stock, inputs))
+    assert not finding(patch, "pack").fused
 
 
-def test_a_layer_replaced_later_is_probed():
-    model, stock, patch = pair(pack=True, mlp=False)
+CHANGES = {
+    "leak": lambda model: setattr(model.model.layers[0].mlp, "__class__", Mixing),
+    "another window": lambda model: setattr(model.model.layers[0].self_attn, "sliding_window", 2),
+    "has another window": lambda model: setattr(model.config, "sliding_window", 4),
+}
+
+
+@pytest.mark.parametrize("reason", CHANGES)
+def test_a_change_after_the_first_step_is_probed(reason):
+    model, stock, patch = pair(
+        "llama" if reason == "leak" else "gemma3_text", pack=True, mlp=False, trust_code=True
+    )
     step(model, padded())
-    model.model.layers[0].mlp.__class__ = stock.model.layers[0].mlp.__class__ = Mixing
-    assert_same(step(model, padded()), step(stock, padded()))
-    assert not finding(patch, "pack").fused and "leak" in str(patch)
+    for each in model, stock:
+        CHANGES[reason](each)
+    with pytest.warns(gradbook.hf.FusionLostWarning, match=reason):
+        assert_same(step(model, padded()), step(stock, padded()))
+    assert not finding(patch, "pack").fused
+
+
+class Noting(transformers.models.llama.modeling_llama.LlamaMLP):
+    def forward(self, x):
+        self.notes.total += x.detach().sum()
+        self.notes.sums["x"].append(x.detach().sum())
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("trust_code", [False, True])
+def test_no_probe_writes_into_what_a_layer_holds(trust_code):
+    model = planted(Noting)
+    notes = model.model.layers[1].mlp.notes = SimpleNamespace(total=torch.zeros(()), sums={"x": []})
+    report = str(gradbook.hf.patch(model, pack=True, trust_code=trust_code))
+    assert ("in training steps" in report) == trust_code
+    assert notes.total == 0 and notes.sums == {"x": []}
+
+
+class Failing(transformers.models.llama.modeling_llama.LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) + self.up_proj.weight[0, 0]  # the miniature has no such weight
+
+
+def test_a_crash_in_a_probe_goes_to_the_log_and_not_to_the_report(caplog):
+    with caplog.at_level("DEBUG", "gradbook"):
+        patch = gradbook.hf.patch(planted(Failing), pack=True, trust_code=True)
+        assert finding(patch, "pack").detail == "its code does not run in the probe"
+    assert "Error" not in str(patch) and "IndexError" in caplog.text
 
 
 def test_the_probe_leaves_weights_and_random_numbers_alone():
@@ -191,13 +260,13 @@ def test_the_probe_leaves_weights_and_random_numbers_alone():
 
 
 def test_evaluation_copies_and_undo():
-    model, stock, patch = pair(pack=True, replay=True, rope=False, head=False)
+    model, stock, patch = pair(pack=True, replay=True, rope=False, head=False, trust_code=True)
     expected = step(stock, padded())
     step(model, padded())
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        seen = tokens_seen(twin)
-        assert_same(step(twin, padded()), expected)
-        assert seen[0] < 36
+        with shapes_seen() as seen:
+            assert_same(step(twin, padded()), expected)
+        assert [rows for rows, _ in seen] == [1]
     torch.testing.assert_close(model.eval()(**padded()).logits, stock.eval()(**padded()).logits)
     patch.undo()
     assert [type(m) for m in model.modules()] == [type(m) for m in stock.modules()]
@@ -217,20 +286,14 @@ def test_del_frees_the_weights_without_the_cycle_collector():
         gc.enable()
 
 
-def test_alora_runs_padded():
-    model, stock, patch = pair(with_lora(tiny("llama"), alora_invocation_tokens=[5]), pack=True)
-    inputs = padded()
-    inputs["input_ids"][:, 3] = 5
-    assert_same(step(model, inputs), step(stock, inputs))
-    assert "aLoRA" in finding(patch, "pack").detail
-
-
 def test_a_step_on_the_meta_device_runs_padded():
     model = tiny("llama").to("meta")
     model.set_attn_implementation("eager")
     patch = gradbook.hf.patch(model, pack=True)
     inputs = {name: x.to("meta") for name, x in padded().items() if name != "labels"}
-    assert model(**inputs).logits.is_meta and "meta device" in finding(patch, "pack").detail
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="meta device"):
+        assert model(**inputs).logits.is_meta
+    assert not finding(patch, "pack").fused
 
 
 def test_the_probe_ignores_the_default_dtype():
@@ -242,15 +305,11 @@ def test_the_probe_ignores_the_default_dtype():
         torch.set_default_dtype(torch.float32)
 
 
-def test_a_classifier_is_left_alone():
-    model = transformers.LlamaForSequenceClassification(tiny("llama").config)
-    assert "no language-model head" in str(gradbook.hf.patch(model, pack=True))
-
-
 def test_a_decoder_that_names_no_embedding_is_left_alone():
     model = tiny("llama")
     model.model.get_input_embeddings = mock.Mock(side_effect=NotImplementedError)
-    model, stock, patch = pair(model, pack=True, replay=True)
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="pack and replay cannot run"):
+        model, stock, patch = pair(model, pack=True, replay=True)
     assert_same(step(model, padded()), step(stock, padded()))
     assert "no decoder that can be called alone" in str(patch)
 

@@ -1,6 +1,7 @@
 """`replay=True`: a replayed step is the eager one, whatever has happened since the capture."""
 
 import copy
+import math
 import random
 import weakref
 from types import SimpleNamespace
@@ -12,10 +13,10 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import gradbook.hf
-from gradbook.hf.step import replay
+from gradbook.hf.step import obstacles, replay
 from gradbook.hf.subclass import override_of
 from gradbook.runtime import graphs as runtime
-from padded import DEVICE, finding, flattened, padded, pair, with_lora
+from padded import DEVICE, finding, flattened, padded, pair, shapes_seen, with_lora
 from tiny_models import assert_same, batch, error, step, tiny
 
 pytestmark = [
@@ -37,8 +38,13 @@ def captures(model):
     return override_of(model.get_decoder()).replay.captures
 
 
+def never_captures(model):
+    """The same filler, and no graphs."""
+    override_of(model.get_decoder()).replay._patience = math.inf
+
+
 def test_one_capture_serves_a_bucket_and_runs_no_python():
-    model, stock, patch = replayed()
+    model, stock, patch = replayed(tiny("llama", use_cache=False))
     with mock.patch.object(type(model.model.layers[0].mlp), "__call__", side_effect=AssertionError):
         for seed, lengths in enumerate([(5, 11, 3), (2, 12, 12), (1, 1, 4)]):
             inputs = padded(lengths, 12 + seed, left=seed == 1, seed=seed)
@@ -49,19 +55,11 @@ def test_one_capture_serves_a_bucket_and_runs_no_python():
     assert patch.calls == {"norm": 35, "rope": 14, "mlp": 14, "head": 7}
 
 
-@pytest.mark.parametrize("cache", [True, False])
-@pytest.mark.parametrize(("pack", "positions"), [(True, (0, 1, 2, 20, 21, 22)), (False, (0, 1, 2, 0, 1, 2))])
-def test_positions_that_are_not_packed_mean_what_they_did(pack, positions, cache):
-    model, stock, _ = pair(tiny("llama", use_cache=cache), pack=pack, replay=True)
-    inputs = batch(1, 6, DEVICE) | {"position_ids": torch.tensor([positions], device=DEVICE)}
-    for _ in range(3):
-        assert_same(step(model, inputs), step(stock, inputs))
-
-
 def test_a_model_that_numbers_its_tokens_by_their_ids_is_given_those():
     model = tiny("roberta", hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     model, stock, patch = pair(model, pack=True, replay=True)
-    assert_same(step(model, padded(left=True)), step(stock, padded(left=True)))
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="pack and replay cannot run"):
+        assert_same(step(model, padded(left=True)), step(stock, padded(left=True)))
     assert "needs the token ids" in finding(patch, "replay").detail
 
 
@@ -90,7 +88,7 @@ def test_buckets_take_turns_and_gradients_accumulate():
 
 
 def test_results_outlive_the_next_replay():
-    model, _, _ = replayed()
+    model, _, _ = replayed(trust_code=True)
     inputs = {name: x for name, x in batch(2, 8, DEVICE).items() if name != "labels"}
     for _ in range(2):
         hidden = model.model(**inputs).last_hidden_state
@@ -112,7 +110,7 @@ def test_dropout_and_two_forwards_before_two_backwards(how):
     options = checkpointed(model, how)
     model, eager, patch = replayed(with_lora(model, lora_dropout=0.3), **options)
     eager_patch = gradbook.hf.patch(eager, pack=True, replay=True, **options)
-    eager.get_decoder().norm.register_full_backward_hook(lambda *_: None)  # the same filler, and no graphs
+    never_captures(eager)
 
     def run(each, seed):
         each.zero_grad()
@@ -183,7 +181,7 @@ def test_a_change_to_the_model_is_never_stale(change):
 
 
 def test_replaced_code_and_autocast_are_never_stale():
-    model, stock, patch = replayed(rope=False)
+    model, stock, patch = replayed(rope=False, trust_code=True)
     with torch.autocast(DEVICE, torch.bfloat16):
         rounded = [model(**padded()).loss for _ in range(3)]
     assert rounded[0] == rounded[2] != step(model, padded())["loss"] and captures(model) == 2
@@ -198,9 +196,50 @@ def test_replaced_code_and_autocast_are_never_stale():
 def test_a_setting_inside_another_object_is_never_stale(held):
     model = faulty(lambda x: held.gain)
     model.model.layers[1].mlp.held = held
-    model, stock, _ = replayed(model, mlp=False)
+    model, stock, _ = replayed(model, mlp=False, trust_code=True)
     held.gain *= 3
     assert_same(step(model, padded()), step(stock, padded()))
+
+
+class Gained(modeling_llama.LlamaMLP):
+    gain = 1.0
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+def test_a_class_attribute_of_trusted_code_is_never_stale():
+    model = tiny("llama")
+    model.model.layers[1].mlp.__class__ = Gained
+    model, stock, patch = replayed(model, mlp=False, trust_code=True)
+    with mock.patch.object(Gained, "gain", 3.0):
+        assert_same(step(model, padded()), step(stock, padded()))
+    assert "Gained.gain had changed" in str(patch)
+
+
+class Appending(modeling_llama.LlamaMLP):
+    def forward(self, x):
+        self.losses.append(x.square().sum() / 100)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("trust_code", [False, True])
+def test_a_layer_that_appends_a_loss_is_never_captured(trust_code):
+    model = tiny("llama")
+    model.model.layers[1].mlp.__class__, model.model.layers[1].mlp.losses = Appending, []
+    model, stock, _ = pair(model, replay=True, mlp=False, trust_code=trust_code)
+
+    def run(each):
+        each.zero_grad()
+        loss = each(**padded()).loss + each.model.layers[1].mlp.losses.pop()
+        loss.backward()
+        return {name: p.grad for name, p in each.named_parameters()}
+
+    cause = "changes its Python attributes" if trust_code else "Appending, which is not library code"
+    with pytest.warns(gradbook.hf.FusionLostWarning, match=cause):
+        for _ in range(6):
+            assert_same(run(model), run(stock))
+    assert captures(model) == 0
 
 
 def test_hooks_run():
@@ -213,9 +252,9 @@ def test_hooks_run():
     assert finding(patch, "replay").fused
     for each in model, stock:
         each.model.layers[1].register_forward_hook(lambda _, x, y: y / 2)
-    for _ in range(3):
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="layers.1 has a hook"):
         assert_same(step(model, padded()), step(stock, padded()))
-    assert not finding(patch, "replay").fused and "layers.1 has a hook" in str(patch)
+    assert not finding(patch, "replay").fused
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -243,6 +282,16 @@ def test_a_batch_that_is_not_packed_replays_its_exact_shape():
     assert finding(patch, "replay").fused and captures(model) == 1
 
 
+@pytest.mark.parametrize("shape", [(1, 20), (3, 12)])
+def test_without_pack_the_rows_stay_as_they_are(shape):
+    model, stock, patch = pair(replay=True)
+    with shapes_seen() as seen:
+        for seed in range(3):
+            inputs = batch(*shape, DEVICE, seed)
+            assert_same(step(model, inputs), step(stock, inputs))
+    assert seen == {shape} and finding(patch, "replay").fused
+
+
 def faulty(fault):
     class Faulty(modeling_llama.LlamaMLP):
         def forward(self, x):
@@ -255,20 +304,21 @@ def faulty(fault):
 
 OUTSIDE = torch.ones((), device=DEVICE, requires_grad=True)
 FAULTS = {
-    "reads values from the GPU": lambda x: 1 + 0 * x.nan_to_num().sum().item(),
+    "waits for the GPU": lambda x: 1 + 0 * x.nan_to_num().sum().item(),
     "random numbers on the host": lambda x: 1 + 0 * random.random(),
     "not among its parameters": lambda x: OUTSIDE.to(x.device),
 }
-if DEVICE == "cuda":  # this spoils the capture itself
-    FAULTS["could not be captured"] = lambda x: torch.cuda.synchronize() or 1
+if DEVICE == "cuda":
+    FAULTS["its code waits"] = lambda x: torch.cuda.synchronize() or 1
 
 
 @pytest.mark.parametrize("reason", FAULTS)
 def test_a_failed_capture_leaves_a_working_model(reason):
-    model, stock, patch = pair(faulty(FAULTS[reason]), pack=True, replay=True, mlp=False)
+    model, stock, patch = pair(faulty(FAULTS[reason]), pack=True, replay=True, mlp=False, trust_code=True)
     weights, expected = list(model.parameters()), step(stock, padded())
-    for _ in range(4):
-        assert_same(step(model, padded()), expected)
+    with pytest.warns(gradbook.hf.FusionLostWarning, match=f"replay cannot run: .*{reason}"):
+        for _ in range(4):
+            assert_same(step(model, padded()), expected)
     assert reason in finding(patch, "replay").detail and captures(model) == 1
     assert all(a is b for a, b in zip(weights, model.parameters(), strict=True)) and patch.calls["rope"] == 8
     replayed()
@@ -283,7 +333,7 @@ def test_running_out_of_memory_in_a_capture_spares_smaller_batches():
         return 1
 
     raised, model = [], faulty(fault)
-    model, stock, patch = replayed(model, mlp=False)
+    model, stock, patch = replayed(model, mlp=False, trust_code=True)
     for inputs in [padded((40, 39, 9), 40)] * 3 + [padded()] * 2:
         assert_same(step(model, inputs), step(stock, inputs))
     assert raised and "too much of the free memory" in str(patch) and finding(patch, "replay").fused
@@ -349,20 +399,13 @@ def test_the_head_leaves_out_ignored_tokens_without_waiting_for_their_count(igno
     assert (len(head.call_args.args[0]), head.call_args.kwargs["skip_ignored"]) == (rows, False)
 
 
-def test_a_loss_with_more_targets_than_its_labels_is_refused():
-    def loss(logits, labels, **_):
-        rows = logits.view(-1, logits.shape[-1])
-        return torch.nn.functional.cross_entropy(rows, labels.clamp(min=0).flatten())
-
-    model, inputs = tiny("llama"), batch(2, 8)  # on the CPU: a GPU's assert would end the process
-    model.loss_function, inputs["labels"][:, :4] = loss, -100
-    expected = model(**inputs).loss
-    patch = gradbook.hf.patch(model, pack=True, strict=True)
-    with pytest.raises(RuntimeError, match=r"more targets than there are labels.*skip_ignored"):
-        model(**inputs)
-    patch.undo()
-    gradbook.hf.patch(model, pack=True, strict=True, head_options={"skip_ignored": True})
-    torch.testing.assert_close(model(**inputs).loss, expected)
+def test_a_process_group_on_rocm_runs_eagerly():
+    with (
+        mock.patch.object(torch.version, "hip", "7.0"),
+        mock.patch.object(torch.distributed, "is_initialized", lambda: True),
+    ):
+        assert "on ROCm" in obstacles.of_surroundings(padded()["input_ids"])
+    assert obstacles.of_surroundings(padded()["input_ids"]) is None
 
 
 def test_offloading_runs_eagerly():
@@ -397,13 +440,13 @@ def test_sixteen_bits_with_loss_scaling_and_attention_dropout(dtype, four_bit, t
         else None
     )
 
-    def train(hooked):
+    def train(eager):
         load = transformers.AutoModelForCausalLM.from_pretrained
         model = load(tmp_path, dtype=dtype, quantization_config=config, device_map={"": 0})
         model.gradient_checkpointing_enable()
         patch = gradbook.hf.patch(model := with_lora(model, lora_dropout=0.1), pack=True, replay=True)
-        if hooked:
-            model.get_decoder().layers[0].register_forward_hook(lambda *_: None)
+        if eager:
+            never_captures(model)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         optimizer, scaler = torch.optim.SGD(trained.values(), 0.05), torch.amp.GradScaler(init_scale=2.0**20)
         for i in range(12):
@@ -413,9 +456,9 @@ def test_sixteen_bits_with_loss_scaling_and_attention_dropout(dtype, four_bit, t
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
-        assert finding(patch, "replay").fused is not hooked, str(patch)
+        assert finding(patch, "replay").fused is not eager, str(patch)
         return {name: p.grad for name, p in trained.items()} | {
             "scale": torch.tensor(scaler.get_scale(), device="cuda").log()
         }
 
-    assert error(train(hooked=False), train(hooked=True)) < 2 * torch.finfo(dtype).eps
+    assert error(train(eager=False), train(eager=True)) < 2 * torch.finfo(dtype).eps

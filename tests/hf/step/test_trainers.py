@@ -9,7 +9,7 @@ import torch.distributed as dist
 import transformers
 
 import gradbook.hf
-from padded import DEVICE, finding, padded, pair, with_lora
+from padded import DEVICE, finding, padded, pair, shapes_seen, with_lora
 from site_tools import ROOT, need_modules
 from tiny_models import assert_same, step, tiny, tiny_tokenizer
 from trl_checks import assert_trains_alike, text
@@ -75,15 +75,40 @@ def test_patch_trainer_turns_both_on(name, settings, tmp_path):
 
 
 def test_a_reference_pass_leaves_compiled_layers_padded(tmp_path):
-    trainer, shapes = build("DPO", tmp_path), []
+    trainer = build("DPO", tmp_path)
     gradbook.hf.patch_trainer(trainer)
-    layer = trainer.model.get_decoder().layers[0]
-    layer.register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape[:2]))
-    with torch.no_grad():
+    with torch.no_grad(), shapes_seen() as packed:
         trainer.model(**padded(), fused_lm_head=True)
-        trainer.model.get_decoder().norm.compile(backend="eager")
+    trainer.model.get_decoder().norm.compile(backend="eager")
+    with torch.no_grad(), shapes_seen() as as_stock:
         trainer.model(**padded(), fused_lm_head=True)
-    assert shapes == [(1, 32), (3, 12)]
+    assert (packed, as_stock) == ({(1, 32)}, {(3, 12)})
+
+
+class EveryPosition(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        output = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
+        loss = output.logits.logsumexp(-1).square().mean()
+        return (loss, output) if return_outputs else loss
+
+
+def test_a_compute_loss_over_every_position_trains_as_stock(tmp_path):
+    trainer, stock = (build("Trainer", tmp_path) for _ in range(2))
+    trainer.__class__ = stock.__class__ = EveryPosition
+    gradbook.hf.patch_trainer(trainer, head=False)
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="called without labels"):
+        assert_trains_alike(trainer, stock)
+
+
+def test_a_resumed_run_is_packed_and_replayed_too(tmp_path):
+    stock = build("SFT", tmp_path)
+    stock.args.save_strategy, stock.args.save_steps = "steps", 1
+    stock.train()
+    trainer = build("SFT", tmp_path)
+    patch = gradbook.hf.patch_trainer(trainer, strict=True)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    assert_same(trainer.model.state_dict(), stock.model.state_dict())
+    assert finding(patch, "pack").detail.startswith("6 of 6") and finding(patch, "replay").fused
 
 
 def test_ddp_reduces_replayed_gradients(tmp_path):

@@ -20,6 +20,9 @@ NAME = "gradbook_packed"  # in transformers' `AttentionInterface`
 KEYWORD = "gradbook_rows"  # the decoder hands its keywords down to the attention function
 # What a model may also pass to that function, which transformers' own ignore
 _UNUSED = ("position_ids", "use_cache", "cache_position", "position_embeddings", "output_hidden_states")
+NO_KEYWORDS = "its layers do not pass keywords on to attention"
+OWN_MASK = "its attention makes a mask of its own"
+NOT_CAUSAL = "its attention is not causal"
 
 
 def arguments(x: Tensor, positions: Tensor, rows: Rows) -> Keywords:
@@ -42,17 +45,17 @@ def packed_attention(
     scaling: float | None = None, sliding_window: int | None = None, is_causal: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
-    """From [1, heads, tokens, width] to [1, tokens, heads, width], as transformers' functions do."""
+    """From [rows, heads, length, width] to [rows, length, heads, width], as transformers' functions do."""
     if (rows := kwargs.pop(KEYWORD, None)) is None:
-        raise Unfusable("its layers do not pass keywords on to attention")
+        raise Unfusable(NO_KEYWORDS)
     if unknown := [k for k, x in kwargs.items() if x is not None and x is not False and k not in _UNUSED]:
         raise Unfusable(f"its attention takes {unknown[0]}, which PyTorch's kernels for packed rows do not")
     if attention_mask is not None and attention_mask.numel():
-        raise Unfusable("its attention makes a mask of its own")
+        raise Unfusable(OWN_MASK)
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        raise Unfusable("its attention is not causal")
-    q, k, v = (x.squeeze(0).transpose(0, 1).to(product_dtype(x)) for x in (query, key, value))
-    return attend(q, k, v, rows, dropout, scaling, sliding_window)[None], None
+        raise Unfusable(NOT_CAUSAL)
+    q, k, v = (x.transpose(1, 2).flatten(0, 1).to(product_dtype(x)) for x in (query, key, value))
+    return attend(q, k, v, rows, dropout, scaling, sliding_window).unflatten(0, (len(query), -1)), None
 
 
 def attend(

@@ -1,94 +1,118 @@
-"""Reads a batch: which tokens are padding, where sequences start, and which positions the loss will score."""
+"""Reads a batch as the stock model would: which tokens are padding, and where each sequence starts."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gradbook.hf.override import Keywords
-from gradbook.hf.step.packing import Array, Packing, Unpackable, packing_of, whole_rows
+from gradbook.hf.override import Unfusable
+from gradbook.hf.step.call import CUMULATIVE, LONGEST, Call
+from gradbook.hf.step.packing import Array, Packing, packing_of, whole_rows
+from gradbook.hf.step.readers import Reader
+
+_JOINED = "the model's own attention would let the sequences of a flattened row see each other"
 
 
-class _Loss(threading.local):
-    """The loss's arguments, while this thread is in a model's forward. The decoder is not given them."""
+class Splitting(NamedTuple):
+    """How the stock model finds the sequences of a flattened row.
 
-    given: Keywords | None = None
+    Attributes:
+        flash: Whether it uses FlashAttention, which takes boundaries in place of a mask.
+        by_positions: Whether its attention, or the mask for it, is given `position_ids`.
+    """
 
-
-_loss = _Loss()
-
-
-@contextmanager
-def scoring(given: Keywords) -> Iterator[None]:
-    """In the block, the decoder's output goes to a language-model loss with these keywords."""
-    outer, _loss.given = _loss.given, given
-    try:
-        yield
-    finally:
-        _loss.given = outer
+    flash: bool
+    by_positions: bool
 
 
-def is_scored_by_trl() -> bool:
-    """Whether the decoder's output goes to TRL's head, and to nothing else."""
-    return _loss.given is not None and bool(_loss.given.get("fused_lm_head"))
+def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed: bool) -> Packing:
+    """The packing of the call's batch. Given a mask or positions, it waits once for the GPU.
 
-
-def read(x: Tensor, mask: Tensor | None, positions: Tensor | None, pack: bool, bucketed: bool) -> Packing:
-    """The packing of the batch `x`. Given a mask or positions, it waits once for the GPU."""
-    shape, device = x.shape[:2], x.device
-    if mask is None and positions is None:
-        return whole_rows(shape, torch.arange(shape[1], device=device), bucketed)
-    positions = (torch.arange(shape[1], device=device) if positions is None else positions).expand(shape)
-    if mask is None:  # a collator may have joined sequences; the positions start again with each
-        on_host = positions.cpu().numpy()
-        real, first = np.ones((2, *shape), bool)
-        first[:, 1:] = np.diff(on_host) != 1
-        if (restarts := on_host[:, 1:][first[:, 1:]]).size and not pack:
-            raise Unpackable("pack is off")
-        if (restarts != on_host.min()).any():
-            raise Unpackable("position_ids jump, and do not start again")
+    Without `pack`, only a batch in which each row is one whole sequence has a packing, which moves nothing.
+    """
+    shape, device = call.batch.shape[:2], call.batch.device
+    positions = torch.arange(shape[1], device=device) if call.positions is None else call.positions
+    positions = positions.expand(shape)
+    if not call.layout():
+        return whole_rows(shape, positions, bucketed and pack)
+    real, scored, on_host = _to_host(call.mask, reader, positions)
+    if real.all():
+        first = _starts_in_full_rows(call, on_host, splitting)
+        if not first[:, 1:].any():
+            return whole_rows(shape, positions, bucketed and pack)
     else:
-        unmasked, scored, on_host = torch.stack([mask != 0, _scored(mask), positions]).cpu().numpy()
-        real, first = unmasked != 0, unmasked != 0
-        first[:, 1:] &= ~real[:, :-1]
-        if not real.all():
-            _check(real, first, scored != 0, pack)
-    if real.all() and not first[:, 1:].any():
-        return whole_rows(shape, positions, bucketed)
+        first = _starts_in_padded_rows(call, real, scored, reader)
+    if not pack:
+        raise Unfusable("pack is off", lasting=False)
     return packing_of(real, first, on_host, bucketed, device)
 
 
-def _check(real: Array, first: Array, scored: Array, pack: bool) -> None:
-    if not pack:
-        raise Unpackable("pack is off")
+def _to_host(mask: Tensor | None, reader: Reader, positions: Tensor) -> tuple[Array, Array, Array]:
+    """Which tokens are real, which are scored, and their positions."""
+    if mask is None:
+        everywhere = np.ones(positions.shape, bool)
+        return everywhere, everywhere, positions.cpu().numpy()
+    levels = mask != 0 if mask.is_floating_point() else mask
+    levels, scored, on_host = torch.stack([levels, reader.scored(mask), positions]).cpu().numpy()
+    if levels.max() > 1:  # some libraries number a row's sequences there, and change attention to read that
+        raise Unfusable("attention_mask has other values than 0 and 1")
+    return levels != 0, scored != 0, on_host
+
+
+def _starts_in_padded_rows(call: Call, real: Array, scored: Array, reader: Reader) -> Array:
+    if call.boundaries:
+        raise Unfusable(f"the call has {next(iter(call.boundaries))} beside padding")
+    if reader.returns_logits:
+        raise Unfusable("the head is not fused, so the logits of padding may be read; see trust_code")
+    first = real.copy()
+    first[:, 1:] &= ~real[:, :-1]
     if (first.sum(1) > 1).any():
-        raise Unpackable("a row has padding between its tokens")
+        raise Unfusable("a row has padding between its tokens", lasting=False)
     if (scored & ~real).any():
-        if _loss.given is not None and _labels(_loss.given) is None:
-            raise Unpackable("without labels, the last position of left padding may be scored")
-        raise Unpackable(
-            "a padded position is scored: it has a label, or it predicts the first token after left padding"
+        if reader.labels is None:
+            raise Unfusable("without labels, the last position of left padding may be scored", lasting=False)
+        raise Unfusable(
+            "a padded position is scored: it has a label, or it predicts the first token after left padding",
+            lasting=False,
         )
+    return first
 
 
-def _labels(given: Keywords) -> Any:
-    return given.get("labels") if given.get("shift_labels") is None else given["shift_labels"]
+def _starts_in_full_rows(call: Call, positions: Array, splitting: Splitting) -> Array:
+    """A collator may have joined sequences. The positions then start again with each."""
+    first = np.ones(positions.shape, bool)
+    reads_positions = splitting.flash or call.mask is None  # otherwise the mask alone counts
+    first[:, 1:] = reads_positions & (np.diff(positions) != 1)
+    if first[:, 1:].any():
+        if (positions[:, 1:][first[:, 1:]] != positions.min()).any():
+            raise Unfusable("position_ids jump, and do not start again", lasting=False)
+        _check_split(call, splitting)
+    _check_boundaries(call, first)
+    return first
 
 
-def _scored(mask: Tensor) -> Tensor:
-    """A caller of the decoder alone tells nothing; `Packing.unpack` checks that one's gradient."""
-    if (given := _loss.given) is None:
-        return torch.zeros_like(mask, dtype=torch.bool)
-    if (labels := _labels(given)) is None:
-        return F.pad(mask[:, 1:] != 0, (0, 1))
-    if not isinstance(labels, Tensor) or labels.shape != mask.shape:
-        raise Unpackable("the labels do not have the shape of the batch")
-    counts = labels.to(mask.device) != given.get("ignore_index", -100)
-    if labels is given.get("shift_labels"):
-        return counts
-    return counts | F.pad(counts[:, 1:], (0, 1))  # most models shift their labels, and a few do not
+def _check_split(call: Call, splitting: Splitting) -> None:
+    """Raise unless the stock model, too, would keep the sequences apart."""
+    if splitting.flash:
+        is_told = all(name in call.boundaries for name in (*CUMULATIVE, *LONGEST))
+        if not (is_told or (splitting.by_positions and len(call.batch) == 1)):
+            raise Unfusable(f"without cu_seq_lens, {_JOINED}")
+    elif not splitting.by_positions:
+        raise Unfusable(_JOINED)
+    elif call.fills_cache:
+        raise Unfusable(f"with a cache, {_JOINED}; pass use_cache=False")
+
+
+def _check_boundaries(call: Call, first: Array) -> None:
+    """Which of a collator's arguments the stock model reads depends on its layers. So all must agree."""
+    starts = np.append(np.flatnonzero(first), first.size)
+    for name, value in call.boundaries.items():
+        if name in CUMULATIVE:
+            agrees = np.array_equal(np.unique(value.cpu().numpy()), starts)  # a sequence may be empty
+        elif name in LONGEST:
+            agrees = value >= np.diff(starts).max()
+        else:
+            agrees = np.array_equal(np.diff(value.cpu().numpy()) != 0, first[:, 1:])
+        if not agrees:
+            raise Unfusable(f"{name} does not agree with position_ids and attention_mask")

@@ -1,6 +1,6 @@
 """Finds a model's decoders, and overrides them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -13,31 +13,42 @@ from gradbook.hf.step.decoder import FusedDecoder
 from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import Tally
 
+_NO_DECODER = "it has no decoder that can be called alone"
+
 
 def fuse_decoders(
-    model: nn.Module, tally: Tally, pack: bool, replay: bool
+    model: nn.Module, tally: Tally, pack: bool, replay: bool, trust_code: bool
 ) -> Iterator[tuple[str, FusedDecoder | str]]:
     """Each decoder's name, with its override or the reason why it has none."""
-    names = {module: name for name, module in model.named_modules()} if pack or replay else {}
-    decoders: dict[Any, Any] = {}
-    for module in names:
-        if _is_decoder_only(module) and (find_head(module) is not None or module is model):
-            decoders.setdefault(
-                module.get_decoder() if find_head(module) is not None else module.base_model, module
-            )
-    for decoder, root in decoders.items():
-        if root is not decoder and find_head(root) is None:
-            yield names[decoder], "its output goes to no language-model head"
-        elif decoder not in names or not _can_run_alone(decoder):
-            yield names[root], "it has no decoder that can be called alone"
+    options = " and ".join(name for name, on in {"pack": pack, "replay": replay}.items() if on)
+    names = {module: name for name, module in model.named_modules()} if options else {}
+    for decoder, root in _decoders(names).items():
+        if decoder not in names or not _can_run_alone(decoder):
+            tally.report_loss(options, _NO_DECODER)
+            yield names[root], _NO_DECODER
         elif override_of(decoder) is not None or hub.has_foreign_forward(decoder):
+            tally.report_loss(options, REPLACED)
             yield names[decoder], REPLACED
         else:
-            if root is not decoder and override_of(root) is None:
-                (above := RootOverride(root)).shows_labels = True
+            if find_head(root) is not None and override_of(root) is None:
+                above = RootOverride(root)
+                above.shows_labels = True
                 above.install(root, tally, True)
-            (override := FusedDecoder(decoder, pack, replay)).install(decoder, tally, False)
+            override = FusedDecoder(decoder, pack, replay, trust_code)
+            override.install(decoder, tally, False)
             yield names[decoder], override
+
+
+def _decoders(modules: Iterable[Any]) -> dict[Any, Any]:
+    """Each decoder, with the model around it: a language model if there is one, or else the outermost."""
+    candidates = [module for module in modules if _is_decoder_only(module)]
+    decoders: dict[Any, Any] = {}
+    for module in candidates:
+        if find_head(module) is not None:
+            decoders.setdefault(module.get_decoder(), module)
+    if candidates and not decoders:
+        decoders[candidates[0].base_model] = candidates[0]
+    return decoders
 
 
 def _can_run_alone(decoder: Any) -> bool:

@@ -8,18 +8,21 @@ from gradbook.hf.step.packing import Packing
 class Log:
     """Counts steps by the reason why each option was not used, or by None if it was."""
 
+    padded_in_a_row = 0  # the latest steps that were not packed
+
     def __init__(self) -> None:
         self.steps: dict[str, Counter[str | None]] = {"pack": Counter(), "replay": Counter()}
         self.latest: dict[str, str | None] = {}
         self.tokens = self.real = 0
 
-    def note(self, **reasons: str | None) -> None:
-        self.latest |= reasons
-        for kind, reason in reasons.items():
-            self.steps[kind][reason] += 1
+    def note(self, option: str, reason: str | None) -> None:
+        self.latest[option] = reason
+        self.steps[option][reason] += 1
+        if option == "pack":
+            self.padded_in_a_row = 0 if reason is None else self.padded_in_a_row + 1
 
     def note_packed(self, packing: Packing) -> None:
-        self.note(pack=None)
+        self.note("pack", None)
         self.tokens, self.real = self.tokens + packing.shape.numel(), self.real + packing.real
 
     def finding(self, kind: str, captures: int) -> tuple[bool, str]:

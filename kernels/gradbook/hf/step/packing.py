@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gradbook.hf.override import Unfusable
 from gradbook.runtime.reading import later
 
 Array = np.ndarray
@@ -42,42 +43,36 @@ class Rows:
     longest: int
 
 
-class Unpackable(Exception):
-    """This batch must run as it is. The message is the reason."""
-
-
 class Packing(NamedTuple):
     """One batch, packed. Filler follows the real tokens: copies of the first, whose outputs are dropped."""
 
     shape: torch.Size  # of the batch: [rows, length]
     real: int  # how many tokens are not padding
     source: Tensor | None  # where each packed token was in the flattened batch; None if nothing moves
-    positions: Tensor  # [1, tokens]
+    positions: Tensor  # [1, tokens]; or [rows, length], if nothing moves
     rows: Rows
 
     def pack(self, x: Tensor) -> Tensor:
         """From [rows, length, width] to [1, tokens, width]."""
-        x = x.flatten(0, 1)
-        return (x if self.source is None else x.index_select(0, self.source))[None]
+        return x if self.source is None else x.flatten(0, 1).index_select(0, self.source)[None]
 
-    def unpack(self, x: Tensor) -> Tensor:
-        """Back again, with zeros for padding."""
+    def unpack(self, x: Tensor, check: bool = False) -> Tensor:
+        """Back again, with zeros for padding. With `check`, backward raises if padding has a gradient."""
+        if self.source is None:
+            return x
         if self.real == self.shape.numel():
             return x[0, : self.real].unflatten(0, self.shape)
-        assert self.source is not None
-        return _Unpack.apply(x[0], self.source[: self.real], self.shape)
+        return _Unpack.apply(x[0], self.source[: self.real], self.shape, check)
 
 
 def whole_rows(shape: torch.Size, positions: Tensor, bucketed: bool) -> Packing:
     """The packing of a batch in which each row is one sequence, without padding. It reads no tensor."""
     rows, length = shape
-    positions = positions.expand(shape).reshape(1, -1)
     if not bucketed or rows > 1 or length % 256 == 0 or length == bucket(length):
         return Packing(shape, rows * length, None, positions, Rows(None, length))
+    # One row needs no boundary: attention is causal, so no real token sees the filler after it.
     index = F.pad(torch.arange(length, device=positions.device), (0, bucket(length) - length))
-    return Packing(
-        shape, length, index, positions[:, index], Rows(None, len(index))
-    )  # causal: filler is unseen
+    return Packing(shape, length, index, positions[:, index], Rows(None, len(index)))
 
 
 def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, device: torch.device) -> Packing:
@@ -91,7 +86,7 @@ def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, devi
     index = np.flatnonzero(real)
     count, kept, furthest = len(index), positions.take(index), int(positions.max())
     if count == 0:
-        raise Unpackable("the batch is all padding")
+        raise Unfusable("the batch is all padding", lasting=False)
     size = count + (int(kept.max()) < furthest)  # some rotary tables depend on the furthest position
     size = bucket(size) if bucketed else size
     starts = np.append(np.flatnonzero(first.take(index)), count)
@@ -115,27 +110,36 @@ def _power_of_two(n: int) -> int:
 
 
 class _Unpack(torch.autograd.Function):
-    """Scatters the real tokens, and refuses a gradient for any other: their values are not the model's."""
+    """Scatters the real tokens into a batch of zeros."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, shape: torch.Size) -> Tensor:
+    def forward(ctx: Any, x: Tensor, index: Tensor, shape: torch.Size, check: bool) -> Tensor:
         ctx.save_for_backward(index)
-        ctx.filler, out = len(x) - len(index), x.new_zeros(*shape, x.shape[1])
+        ctx.filler = len(x) - len(index)
+        ctx.check = check
+        out = x.new_zeros(*shape, x.shape[1])
         out.flatten(0, 1).index_copy_(0, index, x[: len(index)])
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (index,), grad = ctx.saved_tensors, grad.flatten(0, 1)
-        sizes = torch.linalg.vector_norm(grad.detach(), math.inf, dim=1)
-        stray = later(sizes.index_fill_(0, index, 0).amax())
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (index,) = ctx.saved_tensors
+        grad = grad.flatten(0, 1)
+        if ctx.check:
+            _refuse_stray_gradient(grad, index)
+        return F.pad(grad.index_select(0, index), (0, 0, 0, ctx.filler)), None, None, None
 
-        def check() -> None:
-            if 0 < stray() < math.inf:  # an overflow in loss scaling gives NaN everywhere
-                raise RuntimeError(
-                    "gradbook.hf.patch: the loss depends on padded positions, which packing left out, so "
-                    "these gradients are wrong; mask them, give the model labels, or use pack=False"
-                )
 
-        torch.autograd.Variable._execution_engine.queue_callback(check)  # once the rest has been launched
-        return F.pad(grad.index_select(0, index), (0, 0, 0, ctx.filler)), None, None
+def _refuse_stray_gradient(grad: Tensor, index: Tensor) -> None:
+    """Raise at the end of backward if a row outside `index` has a gradient."""
+    sizes = torch.linalg.vector_norm(grad.detach(), math.inf, dim=1)
+    stray = later(sizes.index_fill_(0, index, 0).amax())
+
+    def check() -> None:
+        if 0 < stray() < math.inf:  # an overflow in loss scaling gives NaN everywhere
+            raise RuntimeError(
+                "gradbook.hf.patch: the loss depends on padded positions, which packing left out, so these "
+                "gradients are wrong; mask them, or patch without trust_code"
+            )
+
+    torch.autograd.Variable._execution_engine.queue_callback(check)  # once the rest has been launched

@@ -4,12 +4,17 @@ from typing import Any
 
 from torch import nn
 
-from gradbook.hf.code import Code
+from gradbook.hf import code
 from gradbook.hf.override import Unfusable
+from gradbook.hf.step import obstacles
 from gradbook.hf.step.attention import SteeredAttention
+from gradbook.hf.step.batch import Splitting
+from gradbook.hf.step.miniature import is_projection
 from gradbook.hf.step.probe import Trial
 from gradbook.hf.subclass import override_of, stock_class
 from gradbook.hf.tally import Tally
+
+_SWITCHED_OFTEN = ("training", "gradient_checkpointing")
 
 
 class Proof:
@@ -18,30 +23,47 @@ class Proof:
     Attributes:
         failure: Why the decoder cannot run on packed rows, if it cannot.
         takes_embeddings: Whether it may be given embeddings in place of ids. A replay needs only that.
-        code: The forward of each of its classes, with their helpers.
+        splitting: How the stock decoder finds the sequences of a flattened row.
     """
 
     def __init__(self, decoder: Any, tally: Tally) -> None:
         self.failure: str | None = None
         self.takes_embeddings = False
         self.attentions: list[nn.Module] = []
+        self.splitting = Splitting(obstacles.uses_flash(decoder), by_positions=False)
         try:
-            trial, self.takes_embeddings = Trial(decoder), True
+            trial = Trial(decoder)
+            self.takes_embeddings = True
             self.attentions = [decoder.get_submodule(name) for name in trial.packed()]
+            by_positions = trial.attention_has_positions if self.splitting.flash else trial.mask_has_positions
+            self.splitting = self.splitting._replace(by_positions=by_positions)
         except Unfusable as reason:
             self.failure = str(reason)
         for layer in self.attentions:
             if override_of(layer) is None:
                 SteeredAttention(layer).install(layer, tally, False)
-        self._outline, self.code = _outline(decoder), Code()
-        for kind in {stock_class(module) for module in decoder.modules()}:
-            self.code.add_method(kind, "forward")
+        self._outline = _outline(decoder)
 
     def holds(self, decoder: Any) -> bool:
-        """Whether the decoder has the same layers, config and code."""
-        return self.code.replaced() is None and self._outline == _outline(decoder)
+        """Whether the decoder has the same layers, settings and code."""
+        return self._outline == _outline(decoder)
 
 
 def _outline(decoder: Any) -> Any:
-    _, *below = decoder.modules()
-    return [(m, stock_class(m), vars(m).get("forward")) for m in below], decoder.config.to_dict()
+    modules = list(decoder.modules())
+    configs = {id(config): config for m in modules if hasattr(config := vars(m).get("config"), "to_dict")}
+    return (
+        [(m, stock_class(m)) for m in modules[1:]],
+        [_settings(m) for m in modules if not is_projection(m)],
+        [(config.to_dict(), getattr(config, "_attn_implementation", None)) for config in configs.values()],
+        {kind: code.of_class(kind) for kind in set(map(stock_class, modules))},
+    )
+
+
+def _settings(module: nn.Module) -> dict[str, object]:
+    """Such as a window. Floats are left out, since a schedule may change one at each step."""
+    return {
+        name: x
+        for name, x in vars(module).items()
+        if isinstance(x, int | str | None) and name not in _SWITCHED_OFTEN
+    }

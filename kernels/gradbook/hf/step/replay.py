@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.hf import probe
+from gradbook.hf.override import Unfusable
 from gradbook.hf.step.captured import Captured, Function, Shared
 from gradbook.hf.step.packing import MOST_TOKENS
 from gradbook.runtime import graphs
@@ -15,11 +16,12 @@ from gradbook.runtime import graphs
 MOST_GRAPHS = 64
 _PAID_OFF = 8  # replays for each capture
 _RARE = 32  # steps for each of that size
+_RESTLESS = 3  # a first step or two may set attributes once and for all
 _NO_ROOM = "graphs of this size would take too much of the free memory"
 
 
-class Eager(Exception):
-    """This step must run eagerly. The message is the reason."""
+def _for_now(reason: str) -> Unfusable:
+    return Unfusable(reason, lasting=False)
 
 
 class Replay:
@@ -29,12 +31,16 @@ class Replay:
 
     Attributes:
         captures: How many there have been, and `seconds` how long they took.
+        is_rehearsing: Whether the latest step runs eagerly because its size is new.
     """
 
     def __init__(self) -> None:
         self.captures, self.seconds, self._patience, self._most_tokens = 0, 0.0, 1, MOST_TOKENS
         self._graphs: dict[Hashable, Captured] = {}
         self._replays = self._largest = 0
+        self.is_rehearsing = False
+        self._restless = 0  # rehearsals in a row that changed the model
+        self._keeps_state: str | None = None
         self.forget()
 
     def forget(self, changed: str | None = None) -> None:
@@ -45,6 +51,16 @@ class Replay:
         self._seen: Counter[Hashable] = Counter()
         self._failure: str | None = None
         self._release()
+
+    def rehearsed(self, changed: str | None) -> None:
+        """An eager step has run, and has changed that part of the model. A replay would not repeat that."""
+        if changed is None:
+            self._restless = 0
+            return
+        self._restless += 1
+        self.forget(changed)
+        if self._restless >= _RESTLESS:
+            self._keeps_state = f"{changed} changes its Python attributes as it runs"
 
     def _release(self) -> None:
         held, self._graphs = bool(self._graphs), {}
@@ -61,7 +77,7 @@ class Replay:
         self, function: Function, inputs: Sequence[Tensor], settings: Hashable,
         modules: Sequence[nn.Module], calls: Counter[str],
     ) -> Tensor:  # fmt: skip
-        """`function(*inputs)` by a replay, or else `Eager`.
+        """`function(*inputs)` by a replay, or else `Unfusable`.
 
         Args:
             settings: All that the function depends on, apart from its inputs and the state of `modules`.
@@ -69,11 +85,12 @@ class Replay:
         """
         key = settings, *((x.shape, x.dtype, x.device, x.requires_grad) for x in inputs)
         self._seen[key] += 1
+        self.is_rehearsing = False
         if key not in self._graphs:
             tokens = inputs[0].shape[:2].numel()
             try:
                 self._admit(key, tokens, inputs[0].device, modules, calls)
-            except Eager:
+            except Unfusable:
                 self._make_room(tokens)
                 raise
             self._capture(key, tokens, function, inputs)
@@ -88,21 +105,22 @@ class Replay:
         modules: Sequence[nn.Module],
         calls: Counter[str],
     ) -> None:
-        if self._failure is not None:
-            raise Eager(self._failure)
+        if (failure := self._keeps_state or self._failure) is not None:
+            raise Unfusable(failure)
         if tokens > MOST_TOKENS:
-            raise Eager(f"a batch of more than {MOST_TOKENS:,} tokens keeps the GPU busy without graphs")
+            raise _for_now(f"a batch of more than {MOST_TOKENS:,} tokens keeps the GPU busy without graphs")
         if tokens > self._most_tokens:
-            raise Eager(_NO_ROOM)
+            raise _for_now(_NO_ROOM)
         if len(self._graphs) == MOST_GRAPHS:
-            raise Eager(f"{MOST_GRAPHS} other shapes have graphs already")
+            raise _for_now(f"{MOST_GRAPHS} other shapes have graphs already")
         if self._shared is None:
             self._shared = Shared(graphs.pool_for(device), modules, calls)
         if self._seen[key] <= self._patience:
+            self.is_rehearsing = True
             change, self._change = self._change, None
-            raise Eager(change or "its shape was new")
+            raise _for_now(change or "its shape was new")
         if tokens > self._largest > 0 and _RARE * self._seen[key] < self._seen.total():
-            raise Eager("its size was too rare to grow the pool for")
+            raise _for_now("its size was too rare to grow the pool for")
 
     def _make_room(self, tokens: int) -> None:
         """An eager step cannot use the pool's memory."""
@@ -126,13 +144,12 @@ class Replay:
             self._most_tokens = tokens - 1
         except torch.OutOfMemoryError:
             self._most_tokens = tokens - 1
+        except graphs.WaitError:
+            self._failure = "its code waits for the GPU, as reading a value does"
+        except Unfusable as reason:
+            self._failure = str(reason)
         except Exception as error:  # code that we have never seen may fail in any way
-            reads = "synchronizing" in str(error)
-            self._failure = (
-                "its code reads values from the GPU"
-                if reads
-                else f"it could not be captured ({probe.summary(error)})"
-            )
+            self._failure = probe.crashed(error, "its code does not run in a capture")
         self._release()  # outside the handlers, where the traceback no longer holds the capture's tensors
         torch.cuda.empty_cache()
-        raise Eager(self._failure or _NO_ROOM)
+        raise _for_now(_NO_ROOM) if self._failure is None else Unfusable(self._failure)

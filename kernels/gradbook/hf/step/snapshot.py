@@ -7,15 +7,18 @@ and a weight with new storage all show in the same way. Nearly all of the compar
 import functools
 import logging
 import weakref
+from collections import deque
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
+from gradbook.hf import code
 from gradbook.hf.override import Override
 from gradbook.hf.probe import SCALARS
 from gradbook.hf.step import obstacles
+from gradbook.hf.subclass import stock_class
 
 _OPAQUE = (ModuleType, logging.Logger)  # they reach the whole process
 
@@ -54,7 +57,7 @@ def _copy(value: Any, found: list[Any]) -> Any:
         return weakref.proxy(value)
     if isinstance(value, dict):
         return {key: _copy(x, found) for key, x in value.items()}
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, deque):
         return type(value)(_copy(x, found) for x in value)
     if type(value) is set:
         return set(value)
@@ -70,18 +73,24 @@ class Snapshot:
 
     Attributes:
         modules: Those below it, but for the embedding, which no graph holds.
+        obstacle: Why they can be neither packed nor replayed, if there is a reason.
         uncapturable: Why a graph of them would be wrong, if it would.
-        compiled: Why it is left to the compiler, if it is.
+        proof: The `Proof` that is known to hold for this state.
     """
 
-    def __init__(self, root: Any) -> None:
-        outside = {root, *root.get_input_embeddings().modules()}
-        modules = {name: module for name, module in root.named_modules() if module not in outside}
+    proof: object = None
+
+    def __init__(self, root: Any, trust_code: bool) -> None:
+        modules = obstacles.layers_of(root)
         self.modules = list(modules.values())
-        self.uncapturable, self.compiled = obstacles.to_capture(modules), obstacles.of_modules(modules)
+        self.obstacle = obstacles.of_layers(root, modules, trust_code)
+        self.uncapturable = obstacles.to_capture(modules)
+        self._code = [code.of_class(kind) for kind in {stock_class(m) for m in (root, *self.modules)}]
         found: list[Any] = []
         self._root = _copy(vars(root), found)
-        self._parts = [(name, m, type(m), _copy(vars(m), found)) for name, m in modules.items()]
+        self._parts: list[tuple[str, Any, type, Any]] = [
+            (name, m, type(m), _copy(vars(m), found)) for name, m in modules.items()
+        ]
         seen: dict[int, Any] = {}
         for x in found:  # it grows meanwhile. bitsandbytes keeps its scales on the weight.
             if id(x) not in seen and (not isinstance(x, Tensor) or hasattr(x, "quant_state")):
@@ -93,6 +102,9 @@ class Snapshot:
 
     def changed(self, root: nn.Module) -> str | None:
         """The name of something that has changed, if anything has."""
+        for each in self._code:
+            if (replaced := each.replaced()) is not None:
+                return replaced
         name = "the decoder"
         try:
             if self._root != vars(root):

@@ -1,0 +1,101 @@
+"""A decoder's arguments, if every one of them is understood."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradbook.hf.override import Keywords, Unfusable
+
+_LAYOUT = ("attention_mask", "position_ids")
+# With these a collator says where its sequences start.
+CUMULATIVE = ("cu_seq_lens_q", "cu_seq_lens_k")
+LONGEST = ("max_length_q", "max_length_k")
+_BOUNDARIES = (*CUMULATIVE, *LONGEST, "seq_idx")
+# A model hands these down to its decoder, which does not use them.
+_FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep")
+_UNDERSTOOD = frozenset(
+    {
+        "input_ids",
+        "inputs_embeds",
+        *_LAYOUT,
+        *_BOUNDARIES,
+        *_FOR_THE_LOSS,
+        "return_dict",
+        "output_hidden_states",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a decoder.
+
+    Attributes:
+        batch: The token ids, [rows, length], or their embeddings, [rows, length, width].
+        boundaries: Those of a collator's arguments that the call has.
+        hidden_states: Its `output_hidden_states`.
+        fills_cache: Whether the stock decoder would return a KV cache, because its config asks for one.
+    """
+
+    batch: Tensor
+    mask: Tensor | None
+    positions: Tensor | None
+    boundaries: Keywords
+    hidden_states: Any
+    return_dict: bool
+    fills_cache: bool
+
+    def embeddings(self, decoder: Any) -> Tensor:
+        return self.batch if self.batch.dim() == 3 else decoder.get_input_embeddings()(self.batch)
+
+    def layout(self) -> Keywords:
+        """The arguments that say how the tokens lie in the batch."""
+        given = {"attention_mask": self.mask, "position_ids": self.positions}
+        return {name: x for name, x in given.items() if x is not None} | self.boundaries
+
+
+def understand(decoder: Any, arguments: Keywords) -> Call:
+    """The call with those arguments, by name. Raises `Unfusable` if any is not understood."""
+    config = decoder.config
+    given = {name: x for name, x in arguments.items() if x is not None}
+    defaults = {name: getattr(config, name, None) for name in ("output_attentions", "output_router_logits")}
+    for name, value in (defaults | given).items():
+        changes_nothing = value is None or value is (name == "is_causal")
+        if name not in _UNDERSTOOD and not changes_nothing:
+            raise Unfusable(f"the call has {name}")
+    if ("input_ids" in given) == ("inputs_embeds" in given):
+        raise Unfusable("the call needs one of input_ids and inputs_embeds")
+    batch = given["input_ids"] if "input_ids" in given else given["inputs_embeds"]
+    _check_tensors(batch, given)
+    checkpoints = getattr(decoder, "gradient_checkpointing", False) and decoder.training
+    return Call(
+        batch,
+        given.get("attention_mask"),
+        given.get("position_ids"),
+        {name: given[name] for name in _BOUNDARIES if name in given},
+        given.get("output_hidden_states", config.output_hidden_states),
+        given.get("return_dict", config.return_dict),
+        given.get("use_cache", getattr(config, "use_cache", False)) and not checkpoints,
+    )
+
+
+def _check_tensors(batch: Tensor, given: Keywords) -> None:
+    dimensions = {"input_ids": 2, "inputs_embeds": 3, "attention_mask": 2, "position_ids": 2, "seq_idx": 2}
+    for name, dims in (dimensions | dict.fromkeys(CUMULATIVE, 1)).items():
+        x = given.get(name)
+        if x is None:
+            continue
+        if type(x) is not Tensor or x.dim() != dims or x.device != batch.device or x.numel() == 0:
+            raise Unfusable(f"{name} is not an ordinary tensor of {dims} dimensions, on the batch's device")
+        rows = (len(batch), 1) if name == "position_ids" else (len(batch),)
+        if dims > 1 and (len(x) not in rows or x.shape[1] != batch.shape[1]):
+            raise Unfusable(f"{name} does not have the shape of the batch")
+    if batch.is_meta:
+        raise Unfusable("the batch is on the meta device")
+    if "position_ids" in given and torch.is_floating_point(given["position_ids"]):
+        raise Unfusable("position_ids are not integers")
+    for name in LONGEST:
+        if type(given.get(name, 0)) is not int:
+            raise Unfusable(f"{name} is not an int")

@@ -1,0 +1,73 @@
+"""Checks a decoder's masks at their real size.
+
+Packed attention has no mask: it is causal, within the window that the layer passes to it. The stock model
+builds its masks from the config, which may say something else. A few tokens would not show that, so this
+asks the rule behind each mask which keys a far query sees.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradbook.hf.override import Keywords, Unfusable
+from gradbook.hf.step import attention
+from gradbook.hf.step.miniature import Miniature
+
+_NAME = "gradbook_masks"  # in transformers' two interfaces
+_KEYWORD = "gradbook_seen"
+_FAR = 2**20 + 3  # beyond any window, and no multiple of a chunk
+
+
+def check(miniature: Miniature, embeddings: Tensor, mask: Tensor) -> bool:
+    """Raise `Unfusable` unless every mask is what packed attention does.
+
+    Returns:
+        Whether every attention function is given `position_ids`, as FlashAttention needs to split a row.
+    """
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, _mask)
+    has_positions: list[bool] = []
+    miniature.set_attention(_NAME)
+    miniature.model(
+        inputs_embeds=embeddings, attention_mask=mask, use_cache=False, **{_KEYWORD: has_positions}
+    )
+    miniature.set_attention(None)
+    return all(has_positions)
+
+
+def _mask(mask_function: Callable[..., Tensor], use_vmap: bool = False, **kwargs: object) -> Tensor:
+    """An empty mask, which notes how many keys a far query sees."""
+    if use_vmap:
+        raise Unfusable(attention.OWN_MASK)
+    zero, keys = torch.zeros((), dtype=torch.int64), torch.arange(_FAR + 2)
+    sees = mask_function(zero, zero, torch.tensor(_FAR), keys).expand(keys.shape)
+    if sees[-1]:
+        raise Unfusable(attention.NOT_CAUSAL)
+    window = int(sees.sum())
+    if not sees[-1 - window : -1].all():
+        raise Unfusable(attention.OWN_MASK)
+    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool)
+    vars(mask)["window"] = window
+    return mask
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    has_positions = kwargs.pop(_KEYWORD, None)
+    if has_positions is None:
+        raise Unfusable(attention.NO_KEYWORDS)
+    has_positions.append(kwargs.get("position_ids") is not None)
+    _check_window(attention_mask, kwargs)
+    return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
+
+
+def _check_window(mask: Any, kwargs: Keywords) -> None:
+    if not hasattr(mask, "window"):
+        raise Unfusable(attention.OWN_MASK)
+    if mask.window != min(kwargs.get("sliding_window") or _FAR + 1, _FAR + 1):
+        raise Unfusable("its mask has another window than its attention layer")

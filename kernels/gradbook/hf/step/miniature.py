@@ -1,0 +1,134 @@
+"""A copy of a decoder that is cheap to run on the CPU.
+
+It has every layer at its real width and with its real settings, but a cheap map in place of each projection.
+"""
+
+import copy
+import functools
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradbook.hf import adapter, mlp, probe
+from gradbook.hf.override import Unfusable
+from gradbook.hf.subclass import stock_class
+
+_SPAN = re.compile(r"(window|window_size|chunk_size|local_attention)$")  # a setting in tokens
+_SHORT_SPAN = 3
+_MOST_ELEMENTS = 2**26  # in the weights that the miniature cannot leave out
+_randn = functools.partial(torch.randn, dtype=torch.float32)  # whatever the default dtype is
+
+
+class _Tokenwise(nn.Module):
+    """Stands in for a projection, or for a stack of experts: a random map of rank 8, on each token alone."""
+
+    def __init__(self, original: Any, width: int | None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = width, getattr(original, "in_features", None)
+        self.weight, self.bias, self.seed = torch.empty(0), None, int(torch.randint(2**31, ()))
+
+    def forward(self, x: Tensor, *routing: Any, **named: Any) -> Tensor:
+        generator, width = torch.Generator().manual_seed(self.seed), x.shape[-1]
+        down, up = (_randn(8, n, generator=generator) for n in (width, self.out_features or width))
+        y = (x.float() @ down.T / width**0.5).tanh() @ up / 3
+        for weights in (t for t in (*routing, *named.values()) if t.is_floating_point()):
+            y = y * (1 + weights.square().sum(-1).reshape(*y.shape[:-1], 1))  # the router's part counts too
+        return y
+
+
+class _Table(nn.Embedding):
+    """Stands in for the embedding, and takes any id."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input % self.num_embeddings)
+
+
+def _lora_variants(module: nn.Module) -> list[str]:
+    return [type(variant).__name__ for variant in getattr(module, "lora_variant", {}).values()]
+
+
+def is_projection(module: Any) -> bool:
+    """Whether `module` is a linear layer, with or without LoRA."""
+    if adapter.is_candidate(module):
+        is_lora = hasattr(module, "lora_A") and all(
+            name.startswith("Dora") for name in _lora_variants(module)
+        )
+        return is_lora and is_projection(module.get_base_layer())
+    owner = next(kind for kind in stock_class(module).__mro__ if "forward" in vars(kind))
+    packaged = isinstance(module, nn.Linear) and owner.__module__.startswith("bitsandbytes.")
+    return owner is nn.Linear or packaged or f"{owner.__module__}.{owner.__name__}".endswith("utils.Conv1D")
+
+
+class Miniature:
+    """The copy of one decoder.
+
+    Attributes:
+        model: The copy, in evaluation mode.
+        names: The name that each of its modules has in the decoder.
+    """
+
+    def __init__(self, decoder: Any) -> None:
+        self._embedding = decoder.get_input_embeddings()
+        self._elements = 0
+        self._configs: dict[int, Any] = {}
+        self.names: dict[nn.Module, str] = {}
+        self.model = self._copy(decoder, "").eval()
+        self._attention = "sdpa" if decoder.config._attn_implementation == "sdpa" else "eager"
+        self.set_attention(None)
+
+    def set_attention(self, name: str | None) -> None:
+        """Use that attention function and its masks. None is the model's own, or eager for a GPU's."""
+        for config in self._configs.values():
+            config._attn_implementation = name or self._attention
+
+    def shorten_windows(self) -> None:
+        """Make every window so short that a few tokens cross it."""
+        for attributes in map(vars, [*self.names, *self._configs.values()]):
+            for key, value in attributes.items():
+                if type(value) is int and value > _SHORT_SPAN and _SPAN.search(key):
+                    attributes[key] = _SHORT_SPAN
+
+    def _copy(self, module: Any, name: str) -> Any:
+        if any(variant.startswith("ALora") for variant in _lora_variants(module)):
+            raise Unfusable("aLoRA treats the positions of each row differently")
+        if is_projection(module) or mlp.is_experts(module):
+            return _Tokenwise(module, getattr(module, "nf", None) or getattr(module, "out_features", None))
+        if module is self._embedding:  # it runs on the padded batch, so what it computes does not matter
+            width = next(m.embedding_dim for m in module.modules() if hasattr(m, "embedding_dim"))
+            return _Table(16, width, dtype=torch.float32)
+        result = probe.shallow_copy(module)
+        result.__class__ = stock_class(module)
+        if "config" in vars(result):
+            result.config = self._config(module.config)
+        if "gradient_checkpointing" in vars(result):
+            result.gradient_checkpointing = False
+        for key, x in module._parameters.items():
+            result._parameters[key] = x if x is None else nn.Parameter(self._random(x), False)
+        for key, x in module._buffers.items():
+            if x is not None:
+                result._buffers[key] = self._random(x) if x.is_meta else _widened(x)
+        for key, child in module._modules.items():
+            if child is not None:
+                result._modules[key] = self._copy(child, f"{name}.{key}".lstrip("."))
+        self.names[result] = name
+        return result
+
+    def _random(self, like: Tensor) -> Tensor:
+        if like.dim() == 2 and len(like) > 4096:  # a table: its rows differ, but overlap in memory
+            return (0.1 * _randn(sum(like.shape))).as_strided(like.shape, (1, 1))
+        self._elements += like.numel()
+        if self._elements > _MOST_ELEMENTS:
+            raise Unfusable("it has large weights outside its linear layers, so it cannot be probed")
+        return _randn(like.shape) / (like.shape[-1] ** 0.5 if like.dim() > 1 else 1)
+
+    def _config(self, config: Any) -> Any:
+        if id(config) not in self._configs:
+            own = self._configs[id(config)] = copy.deepcopy(config)
+            vars(own).update({key: False for key in vars(own) if key.lstrip("_").startswith("output_")})
+        return self._configs[id(config)]
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to("cpu", torch.float32 if x.is_floating_point() else x.dtype, copy=True)
