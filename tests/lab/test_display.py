@@ -136,7 +136,7 @@ def made_up(suite, case, shape):
     [
         (lab.plot_head, made_up("head", "default", "8192x4096x128256"), "2.0 ms, 2 GiB"),
         (lab.plot_copy_rate, made_up("layers", "swiglu", "16x32"), "80%"),
-        (lab.plot_training, made_up("train", "llama-3.2-1b", "8x2048"), "8,000"),
+        (lab.plot_training, made_up("train", "qwen3-0.6b", "8x2048"), "8,000"),
     ],
 )
 def test_benchmark_pictures_name_the_card_and_go_stale_with_the_results(drawing, plot, results, figure):

@@ -22,6 +22,7 @@ _CANDIDATES = {
     "gradbook_compile": ("gradbook + compile", TEAL),
     "eager": ("eager", GRAY),
     "compile": ("torch.compile", ORANGE),
+    "compile_graphs": ("torch.compile, CUDA graphs", RED),
     "liger": ("Liger", GREEN),
     "unsloth": ("Unsloth", GRAY),
     "liger_tuned": ("Liger, tuned", OLIVE),
@@ -174,7 +175,7 @@ def plot_times(labels: Mapping[str, str], *, alt: str) -> Output:
 
 
 def plot_training(
-    case: str = "llama-3.2-1b", shape: str = "8x2048", *, results: Results | None = None
+    case: str = "qwen3-0.6b", shape: str = "8x2048", *, results: Results | None = None
 ) -> Output:
     """A whole training step: tokens a second and peak memory, for each candidate."""
     if not (rows := _find(results, "train", case, shape)):
