@@ -47,6 +47,7 @@ NEEDS = {
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "kimi_linear": {"linear_num_heads": 2, "linear_head_dim": 8},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2, "num_hidden_layers": 4},
     "xmod": {"default_language": "en_XX"},
@@ -59,6 +60,9 @@ NEEDS = {
     "zamba2": {"use_mem_rope": True},
     "zaya": {"num_experts_per_tok": 1},
 }
+
+# With fewer keys than queries, their latent attention fails as soon as there is a mask.
+NEEDS |= {name: {"num_key_value_heads": 2} for name in ("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite")}
 
 # Any other model that does not build is a failure.
 KNOWN_UNBUILDABLE = {
