@@ -134,6 +134,12 @@ def test_the_widest_norm_that_holds_its_rows(arch):
     check_fits(OPS[0], arch, size=LLAMA._replace(hidden=16384))
 
 
+@pytest.mark.parametrize("size", [LLAMA, pytest.param(GPT2, marks=pytest.mark.slow)], ids=["even", "ragged"])
+def test_a_soft_cap_without_a_bias_as_in_gemma(size):
+    capped = Op("capped", partial(gb.linear_cross_entropy, softcap=30.0), ("x", "weight", "target"))
+    check_fits(capped, "sm90", size=size)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("rounds", [False, True])
 @pytest.mark.parametrize("hidden", [16, 64, 512, 896, 2304])

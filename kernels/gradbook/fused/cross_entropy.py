@@ -177,6 +177,8 @@ def merge(a: Statistics, b: Statistics) -> Statistics:
 def forward(z: Tensor, target: Tensor, classes: Classes, wanted: Wanted) -> Statistics:
     (grid, settings), parts = along_rows(z), count_parts(z)
     stats = Statistics.empty(z if parts == 1 else z[:1].expand(parts * len(z), -1), wanted)
+    if stats.gaps is not None and classes.weights is not None and z.shape[1] % 16:
+        settings["BLOCK"] //= 2  # on a ragged row, each logit and each weight needs an address of its own
     launch(statistics_kernel, (*grid, parts), z)(z, target, stats, classes, *z.shape, z.stride(), **settings)
     while (parts := parts // 2) > 0:
         half = parts * len(z)

@@ -94,9 +94,10 @@ def statistics_kernel(
             gap_q = capped(student, row[:, None], start + lane, n_rows, width, stride) - top_q[:, None]
             gap_p = capped(teacher, row[:, None], start + lane, n_rows, width, stride) - top_p[:, None]
             log_ratio = (gap_q - gap_p) - (log_sum_q - log_sum_p)[:, None]
+            e_q, e_p = exp(gap_q), exp(gap_p)
             q_over_m, p_over_m = over_mixture(log_ratio, beta, rest)
-            student_kl += tl.sum(times(exp(gap_q), q_over_m), 1)  # (eq: jsd)
-            teacher_kl += tl.sum(times(exp(gap_p), p_over_m), 1)  # (eq: jsd)
+            student_kl += tl.sum(times(e_q, q_over_m), 1)  # (eq: jsd)
+            teacher_kl += tl.sum(times(e_p, p_over_m), 1)  # (eq: jsd)
         student_kl /= sum_q
         divergence = beta * teacher_kl / sum_p + rest * student_kl  # (eq: jsd)
     divergence, entropy = tl.where(divergence < 0, 0, divergence), log_sum_q - moment / sum_q

@@ -43,6 +43,15 @@ def target_logit_kernel(
     tl.store(U_TARGET + row, tl.where(here, scale_and_cap(z, classes.scale, classes.cap), -INF), row < n_rows)
 
 
+@triton.jit
+def masked_slope(others, cap):
+    """The cap's slope, and 0 at −∞. Reading the unmasked logits would keep a second tile in registers."""
+    if cap is None:
+        return tl.full(others.shape, 1, others.dtype)
+    else:
+        return tl.clamp(slope(others, 1.0, cap), 0.0, 1.0)  # the clamp is part of the last multiplication
+
+
 @triton.jit(do_not_specialize=["n_rows"])
 def exp_tiles_kernel(
     X, W, E, n_rows, width, hidden, BIAS, TARGET, U_TARGET, SUMS, SHIFTS, LIVE, classes,
@@ -67,7 +76,7 @@ def exp_tiles_kernel(
             shift = tl.where(high > u_target + HEADROOM, high, u_target)  # (eq: shift)
             e = exp(others - finite(shift)[:, None])  # (eq: exp)
             if E is not None:  # first, so that the tile is on its way while its rows are summed
-                E.store([m, first], (e * slope(u, 1.0, classes.cap)).to(E.dtype))  # (eq: exp)
+                E.store([m, first], (e * masked_slope(others, classes.cap)).to(E.dtype))  # (eq: exp)
             slot = first // TILE * slots + row
             tl.store(SUMS + slot, tl.sum(e, 1), (row < n_rows) & (first < width))  # (eq: other-sum)
             tl.store(SHIFTS + slot, shift, (row < n_rows) & (first < width))

@@ -101,7 +101,8 @@ def wide_backward_kernel(
         if DX is not None:
             dx_hat = times_weight(dy, W, cols, stop, weight_offset)
             along = (others + tl.sum(dx_hat * x_hat)) / n_cols if ALONG is None else tl.load(ALONG + row)
-            dx = rstd * (dx_hat - along * x_hat)
+            # Left to choose, the compiler may fuse dx_hat's own product, and keep both of its factors.
+            dx = rstd * tl.fma(-along, x_hat, dx_hat)
             if DTOTAL is not None:
                 dx += load(DTOTAL, row, cols, mask)
             store(DX, row, cols, dx, mask)
