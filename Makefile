@@ -1,12 +1,14 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
+# tested: those in constraints.txt. own-torch: the same, around the torch that .venv has. newest: pip's choice.
+VERSIONS ?= tested
 BIN := .venv/bin
 LESSONS ?= $(wildcard lessons/*.ipynb)
 # Two workers with a thread each beat one worker with two threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 .NOTPARALLEL:
-.PHONY: verify test test-full lint unit notebooks lessons lab docs serve readme
+.PHONY: verify test test-full lint unit notebooks lessons lab docs serve readme constraints
 
 verify: .venv/.runtime
 	$(BIN)/gradbook verify
@@ -66,14 +68,28 @@ serve: .venv/.everything
 readme: .venv/.everything
 	PYTHONPATH=website $(BIN)/python -m book.front
 
+# Records what .venv holds as the tested versions. Run it once `make test VERSIONS=newest` has passed.
+constraints: .venv/.everything
+	$(BIN)/python .ci/constraints.py > .venv/tested.txt
+	mv .venv/tested.txt constraints.txt
+
 # Not python, which a venv that failed half-way has too.
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.runtime: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable .
+pins.tested := cat constraints.txt
+pins.own-torch := grep -vE '^(torch=|triton=|nvidia-|cuda-)' constraints.txt
+pins.newest := true
+PINS = $(or $(pins.$(VERSIONS)),$(error VERSIONS is "$(VERSIONS)", but must be tested, own-torch or newest))
+# As variables, the constraints also hold for the tools that build the package. A newer pip reads the second.
+INSTALL := PIP_CONSTRAINT=.venv/pins.txt PIP_BUILD_CONSTRAINT=.venv/pins.txt $(BIN)/python -m pip install --quiet
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PINS) > .venv/pins.txt
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/.everything: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[lessons,hf,docs,dev]"
+.venv/.everything: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PINS) > .venv/pins.txt
+	$(INSTALL) --editable ".[lessons,hf,docs,dev]"
 	touch $@ .venv/.runtime

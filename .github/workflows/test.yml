@@ -15,7 +15,7 @@ env:
   PIP_NO_CACHE_DIR: "1"
 
 jobs:
-  newest:
+  tested:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
@@ -34,6 +34,6 @@ jobs:
         with:
           python-version: "3.11"
       - run: python -m venv .venv && .venv/bin/pip install "torch==2.10.*"
-      - run: make unit
+      - run: make unit VERSIONS=own-torch
       - name: Installing left torch in place
         run: .venv/bin/pip freeze | grep '^torch==2\.10\.'
