@@ -12,7 +12,8 @@ OLDEST_PYTHON = Version("3.11")
 def pin(package: Distribution) -> str:
     """Its version, without a build's label such as +cpu. A Python too old for it is left free to choose."""
     line = f"{canonicalize_name(package.name)}=={Version(package.version).public}"
-    for clause in SpecifierSet(package.metadata.get("Requires-Python", "")):
+    pythons = package.metadata.get_all("Requires-Python", [])
+    for clause in SpecifierSet(",".join(pythons)):
         if clause.operator == ">=" and Version(clause.version) > OLDEST_PYTHON:
             return f'{line}; python_full_version >= "{clause.version}"'
     return line

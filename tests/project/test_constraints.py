@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import tomllib
+from email import message_from_string
 from types import SimpleNamespace
 
 import pytest
@@ -81,7 +82,8 @@ def test_the_newest_versions_have_no_constraint(make):
 )
 def test_a_recorded_pin_binds_only_the_pythons_that_can_install_it(python, marker):
     pin = runpy.run_path(str(ROOT / ".ci/constraints.py"))["pin"]
-    package = SimpleNamespace(name="Some_Name", version="2.0+cpu", metadata={"Requires-Python": python})
+    metadata = message_from_string(f"Requires-Python: {python}" if python else "")
+    package = SimpleNamespace(name="Some_Name", version="2.0+cpu", metadata=metadata)
     assert pin(package) == f"some-name==2.0{marker}"
 
 
