@@ -15,6 +15,8 @@ import transformers
 
 import gradbook as gb
 import gradbook.hf
+from gradbook.lab.tape import tapes_for_graphs
+from padded import padded
 from site_tools import ROOT
 from tiny_models import assert_same, counting, step, tiny
 
@@ -61,7 +63,7 @@ def filling_in_from(fresh):
     return mock.patch.object(kind, "__setstate__", set_state, create=True)
 
 
-def load():
+def load(folder):
     parts = {}
     for name in CALLS:
         model = tiny(name, **SIZES)
@@ -71,14 +73,14 @@ def load():
             if kind.__module__.startswith("transformers."):
                 stack.enter_context(filling_in_from(part))
         reader = SimpleNamespace(Unpickler=Unpickler, __name__="pickle")
-        path = ROOT / "tests/project/stored/0.1.0/patched-models.pt"
+        path = ROOT / "tests/project/stored" / folder / "patched-models.pt"
         return torch.load(path, weights_only=False, pickle_module=reader)
 
 
 @pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
 @pytest.mark.parametrize("name", CALLS)
 def test_a_pickle_of_the_first_form(name):
-    stored = load()[name]
+    stored = load("0.1.0")[name]
     model, patch = stored["model"], stored["patch"]
     assert_same(step(model), stored["step"])
     assert patch.calls == CALLS[name] and all(finding.fused for finding in patch.findings)
@@ -92,3 +94,42 @@ def test_a_pickle_of_the_first_form(name):
         assert_same(step(again), stored["step"])
     assert calls.total() == sum(CALLS[name].values())
     assert len(gb.hf.patch(again).findings) > 1
+
+
+# The calls of one more step, and the options that it uses.
+SECOND_FORM = {
+    # LoRA, pack, replay, strict, head_options, and a budget at which the layer is recomputed
+    "qwen3": ({"adapter": 14, "norm": 9, "rope": 2, "mlp": 1, "head": 1}, ["pack", "replay"]),
+    # pack, fuse_evaluation and activation_bytes="auto"
+    "mixtral": ({"norm": 3, "rope": 1, "experts": 1, "head": 1}, ["pack"]),
+    # replay, with head=False and rope=False
+    "gemma2": ({"norm": 5, "mlp": 1}, ["replay"]),
+}
+
+
+@pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
+@pytest.mark.parametrize("name", SECOND_FORM)
+def test_a_pickle_of_the_second_form(name):
+    stored, (calls, options) = load("0.1.0-second-form")[name], SECOND_FORM[name]
+    inputs = {key: x.cpu() for key, x in padded().items()}
+    for each in stored, pickle.loads(pickle.dumps(stored)):
+        model, patch = each["model"], each["patch"]
+        assert patch.calls == {kind: 2 * count for kind, count in calls.items()}
+        with tapes_for_graphs():
+            for _ in range(4):
+                assert_same(step(model, inputs), each["step"])
+        assert patch.calls == {kind: 6 * count for kind, count in calls.items()}
+        assert all(finding.fused for finding in patch.findings)
+        assert [finding.kind for finding in patch.step_findings if finding.fused] == options
+        assert ("in training mode" in str(patch)) == (name == "qwen3")
+        if name == "qwen3":
+            assert (patch.memory.budget, patch.memory.recomputed) == (5000, ("layer",))
+            with mock.patch.object(gb, "linear_cross_entropy", wraps=gb.linear_cross_entropy) as head:
+                step(model, inputs)
+            assert head.call_args.kwargs["workspace_bytes"] == 2**20
+            with pytest.raises(gb.hf.FusionLostError):
+                model(**inputs, use_cache=True)
+        patch.undo()
+        with counting() as after_undo:
+            assert_same(step(model, inputs), each["step"])
+        assert not after_undo

@@ -76,7 +76,7 @@ def with_adapters(model):
 @pytest.mark.parametrize(
     ("make", "bf16"),
     [
-        (lambda: tiny("gemma2", final_logit_softcapping=1.5), False),
+        (lambda: tiny("gemma2", final_logit_softcapping=1.5, attn_logit_softcapping=None), False),
         (lambda: with_adapters(tiny("llama")), False),
         (lambda: tiny("llama"), True),
     ],

@@ -392,7 +392,7 @@ def plain_ops(mesh):
         gb.linear_token_stats: head | {"target": y},
         gb.causal_lm_loss: head | {"labels": y} | weights,
         gb.lora_linear: {"x": x, "weight": square, "a": square, "b": square, "bias": row},
-        gb.linear_soft_cross_entropy: head | {"ids": y.expand(4, 4), "probs": x},
+        gb.linear_soft_cross_entropy: head | {"ids": y.expand(4, 4), "probs": x.abs()},
         gb.linear_divergence: head | {f"teacher_{name}": t for name, t in head.items()} | {"mask": y > 0},
     }
     assert {op.__name__ for op in calls} == {name for name in gb.__all__ if name.islower()} - {

@@ -62,7 +62,10 @@ NEEDS = {
 }
 
 # With fewer keys than queries, their latent attention fails as soon as there is a mask.
-NEEDS |= {name: {"num_key_value_heads": 2} for name in ("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite")}
+NEEDS |= {
+    name: {"num_key_value_heads": 2}
+    for name in ("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "minicpm3", "sarvam_mla", "youtu")
+}
 
 # Any other model that does not build is a failure.
 KNOWN_UNBUILDABLE = {
@@ -143,12 +146,13 @@ def try_model(model_type):
         got = step(model, inputs)
     findings = patch.findings
     patch.undo()
-    step_findings, step_error = try_pack_and_replay(model, state)
-    return Result(findings, calls, max(error(got, expected), step_error), step_findings)
+    step_findings, errors = try_pack_and_replay(model, state)
+    worst = torch.tensor([error(got, expected), *errors]).max().item()  # Python's max would drop a NaN
+    return Result(findings, calls, worst, step_findings)
 
 
 def try_pack_and_replay(model, state):
-    """What the options did with a padded batch, and the largest error on any kind of batch."""
+    """What the options did with a padded batch, and the error of each step on any kind of batch."""
     for module in model.modules():  # packed rows draw other masks
         for holder in module, getattr(module, "config", module):
             chances = [name for name, x in vars(holder).items() if type(x) is float and RANDOM.search(name)]
@@ -159,18 +163,20 @@ def try_pack_and_replay(model, state):
             model.load_state_dict(state)
             yield step(model, {name: x.cpu() for name, x in inputs.items()})
 
-    batches, errors, findings = [], [0.0], None
+    batches, errors, findings = [], [], None
     for inputs in padded(), padded(left=True), flattened(padded()):
         with contextlib.suppress(Exception):  # the unpatched model does not take every kind
             (expected,) = steps(inputs, 1)
             if all(x.isfinite().all() for x in expected.values()):
                 batches.append((inputs, expected))
+    if not batches:
+        raise Unbuildable("it takes no batch with a mask or with positions")
     with tapes_for_graphs():
         patch = gradbook.hf.patch(model, pack=True, replay=True)
         for inputs, expected in batches:
             errors += [error(got, expected) for got in steps(inputs, 3 if findings is None else 2)]
             findings = findings or [latest(finding) for finding in patch.step_findings]
-    return findings or [], torch.tensor(errors).max().item()
+    return findings or [], errors
 
 
 def latest(finding):
