@@ -5,6 +5,7 @@ With `up=None`, `gate` is packed as [..., gate | up]. Backward needs the inputs 
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,24 @@ from torch import Tensor
 from gradbook_reference.precision import round_like, upcast
 
 ACTIVATIONS = ("swiglu", "geglu", "geglu_exact", "situ_glu")
+
+Pair = tuple[Tensor | None, Tensor | None]
+
+
+class Unit(NamedTuple):
+    """Which gated unit: one of `ACTIVATIONS`, and the caps that "situ_glu" alone reads."""
+
+    activation: str
+    gate_cap: float = 4.0
+    up_cap: float | None = 25.0
+
+    def __str__(self) -> str:
+        if self.activation != "situ_glu":
+            return self.activation
+        return f"situ_glu(gate_cap={self.gate_cap}, up_cap={self.up_cap})"
+
+
+SWIGLU = Unit("swiglu")
 
 
 def definition(
@@ -97,17 +116,11 @@ def unpack(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
     return gate, up
 
 
-def forward(
-    gate: Tensor,
-    up: Tensor | None = None,
-    activation: str = "swiglu",
-    gate_cap: float = 4.0,
-    up_cap: float | None = 25.0,
-) -> Tensor:
+def forward(gate: Tensor, up: Tensor | None = None, unit: Unit = SWIGLU) -> Tensor:
     """h, in the dtype of gate."""
     gate, up = unpack(gate, up)
     g = upcast(gate)
-    a, _, b, _ = branches(g, up.to(g.dtype), activation, gate_cap, up_cap)
+    a, _, b, _ = branches(g, up.to(g.dtype), *unit)
     return round_like(a * b, gate)  # (eq: h)
 
 
@@ -115,9 +128,7 @@ def backward(
     dh: Tensor,
     gate: Tensor,
     up: Tensor | None = None,
-    activation: str = "swiglu",
-    gate_cap: float = 4.0,
-    up_cap: float | None = 25.0,
+    unit: Unit = SWIGLU,
     needs: Sequence[bool] = (True, True),
     h_out: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -128,7 +139,7 @@ def backward(
     gradients, (dgate, dup) = empty_gradients(gate, up, needs)
     gate, up = unpack(gate, up)
     g = upcast(gate)
-    a, a_slope, b, b_slope = branches(g, up.to(g.dtype), activation, gate_cap, up_cap)  # (eq: recompute)
+    a, a_slope, b, b_slope = branches(g, up.to(g.dtype), *unit)  # (eq: recompute)
     dh = dh.to(g.dtype)
     if dgate is not None:
         dgate.copy_(dh * (a_slope * b))  # (eq: dgate)
@@ -137,9 +148,6 @@ def backward(
     if h_out is not None:
         h_out.copy_((a * b).to(gate.dtype))  # (eq: h)
     return gradients
-
-
-Pair = tuple[Tensor | None, Tensor | None]
 
 
 def empty_gradients(gate: Tensor, up: Tensor | None, needs: Sequence[bool]) -> tuple[Pair, Pair]:

@@ -15,10 +15,8 @@ from torch import Tensor
 
 from gradbook_reference import dropout, glu
 from gradbook_reference.dropout import Dropout
+from gradbook_reference.glu import Pair, Unit
 from gradbook_reference.precision import compute_dtype, upcast
-
-Pair = tuple[Tensor | None, Tensor | None]
-Unit = tuple[str, float, float | None]  # a gated unit's activation and caps
 
 
 class Masks(NamedTuple):
@@ -110,7 +108,7 @@ def glu_shrink(
     gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks | None
 ) -> tuple[Tensor, Tensor]:
     """A gated unit's output h, and `shrink` of it."""
-    h = glu.forward(gate, up, *unit)
+    h = glu.forward(gate, up, unit)
     return h, shrink(h, a, masks)
 
 
@@ -122,5 +120,5 @@ def glu_shrink_backward(
     The twin writes over `dh`.
     """
     term = ds.new_empty(dh.shape)
-    da = shrink_backward(ds, glu.forward(gate, up, *unit), a, masks, term)
-    return glu.backward(dh + term, gate, up, *unit), da
+    da = shrink_backward(ds, glu.forward(gate, up, unit), a, masks, term)
+    return glu.backward(dh + term, gate, up, unit), da

@@ -1,7 +1,7 @@
 """A linear layer with a low-rank adapter: y = x · weightᵀ + bias + scale · dropout(x) · aᵀ · bᵀ.
 
 The adapter's term is written first, and the wide matmul adds to it, so the sum costs no pass of its own.
-Backward does the same for dx. x is a matrix here, and `thin` is the module `lora` or its twin.
+Backward does the same for dx. x is a matrix here.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from gradbook_reference import lora
 from gradbook_reference.lora import Masks, operand_dtype
-from gradbook_reference.protocols import LoRA
 
 
 def definition(
@@ -24,37 +23,39 @@ def definition(
 
 def forward(
     x: Tensor, weight: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None, scale: float = 1.0,
-    masks: Masks | None = None, thin: LoRA = lora,
+    masks: Masks | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """y, and s for backward."""
-    s, y = shrink(x, a, masks, thin), x.new_empty(x.shape[0], weight.shape[0])
-    return add_up(x, s, weight, b, bias, scale, y, thin), s
+    s = shrink(x, a, masks)
+    y = x.new_empty(x.shape[0], weight.shape[0])
+    return add_up(x, s, weight, b, bias, scale, y), s
 
 
-def shrink(x: Tensor, a: Tensor, masks: Masks | None, thin: LoRA) -> Tensor:
+def shrink(x: Tensor, a: Tensor, masks: Masks | None) -> Tensor:
     """s, rounded to be an operand."""
     dtype = operand_dtype(x.dtype, a.dtype)
-    return thin.shrink(x, a.to(dtype), masks).to(dtype)
+    return lora.shrink(x, a.to(dtype), masks).to(dtype)
 
 
 def add_up(
-    x: Tensor, s: Tensor, weight: Tensor, b: Tensor, bias: Tensor | None, scale: float, y: Tensor, thin: LoRA
+    x: Tensor, s: Tensor, weight: Tensor, b: Tensor, bias: Tensor | None, scale: float, y: Tensor
 ) -> Tensor:
     """Fill y."""
-    thin.expand(s, [b], [scale], [bias], [y])
+    lora.expand(s, [b], [scale], [bias], [y])
     return y.addmm_(x, weight.t())  # (eq: y)
 
 
 def backward(
     dy: Tensor, x: Tensor, s: Tensor, weight: Tensor, a: Tensor, b: Tensor, scale: float = 1.0,
-    masks: Masks | None = None, needs: Sequence[bool] = (True,) * 5, thin: LoRA = lora,
+    masks: Masks | None = None, needs: Sequence[bool] = (True,) * 5,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     """dx, dW, da, db and the bias's gradient, each None unless `needs` asks for it."""
     need_dx, need_dw, need_da, need_db, need_dbias = needs
-    ds, (db,) = thin.expand_backward([dy], s, [b], [scale], need_dx or need_da, need_db)
-    dx, da = x.new_empty(x.shape) if need_dx else None, None
+    ds, (db,) = lora.expand_backward([dy], s, [b], [scale], need_dx or need_da, need_db)
+    dx = x.new_empty(x.shape) if need_dx else None
+    da = None
     if ds is not None:
-        da = thin.shrink_backward(ds, x if need_da else None, a.to(s.dtype), masks, dx)
+        da = lora.shrink_backward(ds, x if need_da else None, a.to(s.dtype), masks, dx)
     return (
         None if dx is None else dx.addmm_(dy, weight),  # (eq: dx)
         dy.t() @ x if need_dw else None,

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from gradbook_reference import divergence, soft_targets
 from gradbook_reference.four_bit import FourBit
+from gradbook_reference.glu import Unit
 from gradbook_reference.labels import Labels
-from gradbook_reference.lora import Masks, Unit
+from gradbook_reference.lora import Masks
 from gradbook_reference.rms_norm_rope import Variant
 from gradbook_reference.sparse import SparseStatistics, SparseTerms
 from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
@@ -22,10 +23,9 @@ Pair = tuple[Tensor | None, Tensor | None]
 
 # fmt: off
 class GLU(Protocol):
-    def forward(self, gate: Tensor, up: Tensor | None, activation: str, gate_cap: float,
-                up_cap: float | None) -> Tensor: ...
-    def backward(self, dh: Tensor, gate: Tensor, up: Tensor | None, activation: str, gate_cap: float,
-                 up_cap: float | None, needs: Sequence[bool], h_out: Tensor | None = None) -> Pair: ...
+    def forward(self, gate: Tensor, up: Tensor | None, unit: Unit) -> Tensor: ...
+    def backward(self, dh: Tensor, gate: Tensor, up: Tensor | None, unit: Unit, needs: Sequence[bool],
+                 h_out: Tensor | None = None) -> Pair: ...
 
 
 class RMSNorm(Protocol):

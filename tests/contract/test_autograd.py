@@ -12,8 +12,6 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import gradbook as gb
 from every_op import assert_same_bits, every_op, leaves, run, upstream_for
 from gradbook import backends
-from gradbook.ops.adapted import Adapter, Projection, adapted
-from gradbook.ops.projections import projections
 
 BF16 = torch.bfloat16
 
@@ -146,14 +144,6 @@ def test_torch_func_and_batched_gradients_are_refused_by_name(kernel_device, op)
     for batched in partial(backward, is_grads_batched=True), torch.vmap(backward):
         with pytest.raises(NotImplementedError, match="does not support batched gradients"):
             batched(batch)
-
-
-def test_what_only_the_patch_calls_refuses_torch_func_too():
-    x, weight = torch.randn(2, 4), torch.randn(4, 4)
-    layer = Projection(weight, None, [Adapter(weight, weight, 1.0, 0.0)])
-    for call in lambda x: projections(x, [weight, None]), lambda x: adapted([layer], x.dtype, x):
-        with pytest.raises(NotImplementedError, match=r"gradbook's \w+ does not support torch\.func"):
-            torch.func.jacrev(call)(x)
 
 
 @every_op

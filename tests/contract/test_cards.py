@@ -11,8 +11,10 @@ import torch
 import gradbook as gb
 from every_op import LLAMA, OPS, OTHER_PATHS, TINY, Op, Size, every_op, leaves
 from gradbook.lab.memory import shapes_only
-from gradbook.ops.adapted import Adapter, Projection, adapted
-from gradbook_reference.four_bit import FourBit, Nested
+from gradbook.ops.linear.description import Adapter, Projection
+from gradbook.ops.linear.four_bit import FourBitFormat
+from gradbook.ops.linear.projection import project
+from gradbook_reference.glu import SWIGLU
 
 triton = pytest.importorskip("triton")
 
@@ -25,10 +27,10 @@ WIDE_NORM = Op("wide_rms_norm", gb.rms_norm, ("logits", "bias"))
 def _qlora_mlp(x, a, b):
     """The kernels that only the Hugging Face patch reaches. The last call's rank is one for cuBLAS."""
     n, bytes_ = x.shape[-1], partial(torch.empty, dtype=torch.uint8)
-    nested = Nested(torch.empty(256), torch.empty(n * n // 2**14), torch.empty(()), 256)
-    weight = FourBit(bytes_(n * n // 2), torch.empty(16), bytes_(n * n // 64), 64, (n, n), nested)
-    layer = Projection(weight, None, [Adapter(a.float(), b.float(), 2.0, 0.0)])
-    (y,) = adapted([layer], x.dtype, *adapted([layer, layer], x.dtype, x), ("swiglu", 4.0, None))
+    nested = torch.empty(256), torch.empty(n * n // 2**14), torch.empty(()), 256
+    weight = FourBitFormat(bytes_(n * n // 2), torch.empty(16), bytes_(n * n // 64), 64, (n, n), nested)
+    layer = Projection(None, None, (Adapter(a.float(), b.float(), 2.0),), weight)
+    (y,) = project([layer], x.dtype, *project([layer, layer], x.dtype, x), SWIGLU)
     return gb.lora_linear(y, x.new_empty(n, n), a.repeat(8, 1), b.repeat(1, 8), dropout=0.1)
 
 
@@ -59,7 +61,8 @@ def other_axes(name, card):
 def check_fits(op, arch, **how):
     with offline.compile_for(arch) as launches:
         launch_everything(op, **how)
-    is_left_to_cublas = op.name == "lora_linear" and (arch == "sm75" or how.get("dtype") == torch.float32)
+    is_only_matmuls = op.name in ("lora_linear", "projection_one_input")
+    is_left_to_cublas = is_only_matmuls and (arch == "sm75" or how.get("dtype") == torch.float32)
     assert bool(launches) != is_left_to_cublas
     for compiled in {compiled.kernel.hash: compiled for compiled in launches}.values():
         assert compiled.kernel.metadata.shared <= offline.TARGETS[arch].shared_bytes, compiled.name

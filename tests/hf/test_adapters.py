@@ -12,7 +12,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.backends import implementation, use_triton
+from gradbook.backends import use_triton
 from gradbook.hf import FusionLostError, FusionLostWarning
 from gradbook.hf.quantised import describe_four_bit
 from tiny_adapters import SEVEN, Watch, adapt, config, quantise, shake
@@ -242,8 +242,7 @@ def test_a_weight_expands_as_bitsandbytes_expands_it(device, kind, shape, block,
         "quant_storage": storage,
     }
     layer.weight = bnb.nn.Params4bit(torch.randn(shape), requires_grad=False, **settings).to(device)
-    matrix = describe_four_bit(layer).weight
-    ours = implementation(use_triton(matrix.packed)).four_bit.dequantise(matrix, torch.float32)
+    ours = describe_four_bit(layer).format.dequantise(torch.float32, use_triton(layer.weight))
     theirs = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
     torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-6)
 
@@ -284,5 +283,5 @@ def test_torch_compile(fuse_compiled):
     torch.compiler.reset()
     model.compile(backend=backend, fullgraph=True)
     assert_same(step(model), step(stock))
-    assert sum("lora_linear" in target for target in targets) == 2 * fuse_compiled
+    assert sum("gradbook.projection" in target for target in targets) == 3 * fuse_compiled
     assert patch.calls["head"] == 1

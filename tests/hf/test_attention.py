@@ -44,7 +44,7 @@ def test_what_is_joined(model_type, settings, switches, joined):
     patch = gb.hf.patch(model, **switches)
     assert_same(step(model), expected)
     names = nodes(model(**batch()).loss)
-    assert (names.count("RMSNormRoPEBackward"), names.count("_ProjectionsBackward")) == (joined, 2)
+    assert (names.count("RMSNormRoPEBackward"), names.count("_ProjectionBackward")) == (joined, 4)
     assert ("takes in q_norm and k_norm" in str(patch)) == (joined or model_type == "glm4_moe")
 
 
@@ -88,7 +88,7 @@ class Attention(nn.Module):
             q = q + self._modules["k"].factor
         if twist == "another thread":
             with ThreadPoolExecutor(1) as pool:
-                assert pool.submit(self.k, x).result().grad_fn.name() != "_ProjectionsBackward"
+                assert pool.submit(self.k, x).result().grad_fn.name() != "_ProjectionBackward"
         if twist == "a changed input":
             x.mul_(2)
         with torch.set_grad_enabled(twist != "a projection without gradients"):
@@ -152,7 +152,7 @@ def test_any_other_use_gets_what_the_child_would_give(twist):
         leaves = [x, *(p for p in layer.parameters() if p.requires_grad)]
         results.append((y, torch.autograd.grad(y.square().sum(), leaves, allow_unused=True)))
     assert_close(*results, rtol=1e-4, atol=1e-4)
-    assert twist or {"RMSNormRoPEBackward", "_ProjectionsBackward"} <= set(nodes(y))
+    assert twist or {"RMSNormRoPEBackward", "_ProjectionBackward"} <= set(nodes(y))
 
 
 @pytest.mark.parametrize("name", ["weight", "bias"])
@@ -173,7 +173,7 @@ def test_the_probe_sees_an_input_that_changes_between_projections():
     gb.hf.patch(layer)
     y = layer(torch.ones(1, 3, 8, requires_grad=True), torch.ones(2, 1, 3, 4).unbind())
     y.sum().backward()
-    assert "_ProjectionsBackward" not in nodes(y)
+    assert "_ProjectionBackward" not in nodes(y)
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")

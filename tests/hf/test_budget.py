@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf import FusionLostWarning
+from gradbook.hf import FusionLostWarning, projections
 from gradbook.hf.budget import Budget, Pass
 from gradbook.hf.mlp import tiled
 from gradbook.measure.memory import MemoryMeter, measure
@@ -426,7 +426,7 @@ def test_auto_runs_a_long_mlp_whole_only_if_it_has_room_to_keep_it(small_tiles, 
     for room in range(most // 4, 2 * most // 3, most // 12):
         monkeypatch.setattr(Budget, "room", lambda *_, room=room: (room, 0))
         patch = gb.hf.patch(model, activation_bytes="auto")
-        with mock.patch.object(gb, "tiled_mlp", wraps=gb.tiled_mlp) as op:
+        with mock.patch.object(projections, "project_in_tiles", wraps=projections.project_in_tiles) as op:
             model(**INPUTS)
         assert op.call_count == 8 - patch.memory.recomputed.count("nothing")
         whole_mlps.add(8 - op.call_count)

@@ -9,6 +9,7 @@ import torch
 
 import gradbook as gb
 import gradbook.hf
+from gradbook.hf import projections
 from tiny_models import counting, error, tiny
 
 STEPS, TOKENS = 20, 8
@@ -71,13 +72,16 @@ def test_the_kernels_train_like_the_stock_model(device, autocast):
 
 
 @precisions
-@pytest.mark.parametrize("name", ["rms_norm", "rope", "glu_linear", "linear_cross_entropy"])
+@pytest.mark.parametrize("name", ["rms_norm", "rope", "project", "linear_cross_entropy"])
 def test_a_gradient_that_is_a_quarter_too_small_fails(name, autocast, monkeypatch):
-    model, op = patched(), getattr(gb, name)
+    model, owner = patched(), projections if name == "project" else gb
+    op = getattr(owner, name)
 
-    def faulty(x, *args, **kwargs):
-        return op(x.detach() + 0.75 * (x - x.detach()), *args, **kwargs)
+    def faulty(*args, **kwargs):
+        at = 2 if name == "project" else 0  # its layers and dtype come first
+        x = args[at]
+        return op(*args[:at], x.detach() + 0.75 * (x - x.detach()), *args[at + 1 :], **kwargs)
 
-    monkeypatch.setattr(gb, name, faulty)
+    monkeypatch.setattr(owner, name, faulty)
     with pytest.raises(AssertionError, match="drifted"):
         assert_converges_alike(model, torch.device("cpu"), autocast)

@@ -38,7 +38,7 @@ def test_compile_makes_one_graph_that_holds_the_ops(whole, fuse_compiled):
         module.compile(backend=compiler, fullgraph=True)
     assert_same(step(model), expected)
     (graph,) = compiler.graphs
-    for op in ("rms_norm", "rope", "glu_linear"):
+    for op in ("rms_norm", "rope", "projection"):
         assert (f"ops.gradbook.{op}" in graph.code) == fuse_compiled
     assert ("ops.gradbook.linear_cross_entropy" in graph.code) == whole
 

@@ -1,12 +1,13 @@
-"""`lora_linear`, and the shared passes of `adapted`, against autograd on the definition in float64."""
+"""`lora_linear`, and the projection's shared passes, against autograd on the definition in float64."""
 
 import pytest
 import torch
 
 import gradbook as gb
-from gradbook.ops.adapted import Adapter, Projection, adapted
-from gradbook.plain import Unit
+from gradbook.ops.linear.description import Adapter, Projection
+from gradbook.ops.linear.projection import project
 from gradbook_reference import dropout, glu, lora_linear
+from gradbook_reference.glu import Unit
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
@@ -70,7 +71,7 @@ def test_projections_of_one_input_have_masks_of_their_own(device, ps):
 
     def ours(x, *xs):
         fours = zip(xs[::4], xs[1::4], xs[2::4], xs[3::4], ps, strict=True)
-        return adapted([Projection(w, bias, [Adapter(a, b, 2.0, p)]) for w, a, b, bias, p in fours], BF16, x)
+        return project([Projection(w, bias, [Adapter(a, b, 2.0, p)]) for w, a, b, bias, p in fours], BF16, x)
 
     def exact(x, *xs):
         return [
@@ -102,7 +103,7 @@ def test_a_projection_of_a_gated_unit(device, activation, packed, rank, p, froze
 
     def ours(gate, up, w, a, b, bias):
         halves = (torch.cat([gate, up], -1), None) if packed else (gate, up)
-        return adapted([Projection(w, bias, [Adapter(a, b, 2.0, p)])], BF16, *halves, unit)
+        return project([Projection(w, bias, [Adapter(a, b, 2.0, p)])], BF16, *halves, unit)
 
     def exact(gate, up, *xs):
         return [lora_linear.definition(glu.definition(gate, up, *unit), *xs, 2.0, *next_masks(gate, p))]

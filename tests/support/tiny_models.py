@@ -11,6 +11,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import gradbook as gb
+from gradbook.ops import glu
+from gradbook.ops.linear import call, projection
 
 VOCAB = 96
 MAX_PARAMETERS = 30_000_000
@@ -117,10 +119,6 @@ OPS = {
     "rms_norm": "norm",
     "rope": "rope",
     "rms_norm_rope": "norm norm rope",
-    "glu_linear": "mlp",
-    "swiglu": "glu",
-    "geglu": "glu",
-    "situ_glu": "glu",
     "linear_cross_entropy": "head",
     "linear_logprobs": "head",
     "linear_token_stats": "head",
@@ -129,15 +127,23 @@ OPS = {
 
 @contextlib.contextmanager
 def counting():
-    """Counts the calls of gradbook's ops, by the kinds in `OPS`."""
+    """Counts gradbook's ops by the kinds in `OPS`. "glu" is a unit, and "mlp" one in a projection."""
     counts = Counter()
 
     def counted(op, kind):
-        def call(*args, **kwargs):
+        def wrapper(*args, **kwargs):
             counts.update(kind.split())
             return op(*args, **kwargs)
 
-        return call
+        return wrapper
 
-    with mock.patch.multiple(gb, **{name: counted(getattr(gb, name), kind) for name, kind in OPS.items()}):
+    def gather(layers, dtype, fused, unit, *args):
+        counts.update(["mlp"] if unit else [])
+        return call.gather(layers, dtype, fused, unit, *args)
+
+    with (
+        mock.patch.multiple(gb, **{name: counted(getattr(gb, name), kind) for name, kind in OPS.items()}),
+        mock.patch.object(glu, "GLU", counted(glu.GLU, "glu")),
+        mock.patch.object(projection, "gather", gather),
+    ):
         yield counts

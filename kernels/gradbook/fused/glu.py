@@ -14,7 +14,7 @@ from torch import Tensor
 from gradbook.fused.elementary import exp, sigmoid, tanh
 from gradbook.fused.matrix import block, count_blocks, load, matrices, rounded, store
 from gradbook.runtime.launch import Tile, card, launch, next_power_of_2
-from gradbook_reference.glu import empty_gradients, unpack
+from gradbook_reference.glu import SWIGLU, Unit, empty_gradients, unpack
 from gradbook_reference.pieces import ceil_div
 
 
@@ -122,26 +122,21 @@ def choose_tile(n_cols: int, warp: int) -> Tile:
     return Tile(1024 // cols, cols, 128 // warp)
 
 
-def _run(kernel, tensors, activation: str, gate_cap: float, up_cap: float | None) -> None:
+def _run(kernel, tensors, unit: Unit) -> None:
     gate = tensors[0]
     n_cols = gate.shape[-1]
     n_rows = gate.numel() // max(n_cols, 1)
     rows, cols, warps = choose_tile(n_cols, card(gate).warp)
     launch(kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), gate)(
-        *matrices(*tensors), n_rows, n_cols, gate_cap, up_cap, activation, rows, cols, num_warps=warps
-    )
+        *matrices(*tensors), n_rows, n_cols, unit.gate_cap, unit.up_cap, unit.activation, rows, cols,
+        num_warps=warps,
+    )  # fmt: skip
 
 
-def forward(
-    gate: Tensor,
-    up: Tensor | None = None,
-    activation: str = "swiglu",
-    gate_cap: float = 4.0,
-    up_cap: float | None = 25.0,
-) -> Tensor:
+def forward(gate: Tensor, up: Tensor | None = None, unit: Unit = SWIGLU) -> Tensor:
     gate, up = unpack(gate, up)
     h = torch.empty_like(gate)
-    _run(forward_kernel, (gate, up, h), activation, gate_cap, up_cap)
+    _run(forward_kernel, (gate, up, h), unit)
     return h
 
 
@@ -149,12 +144,10 @@ def backward(
     dh: Tensor,
     gate: Tensor,
     up: Tensor | None = None,
-    activation: str = "swiglu",
-    gate_cap: float = 4.0,
-    up_cap: float | None = 25.0,
+    unit: Unit = SWIGLU,
     needs: Sequence[bool] = (True, True),
     h_out: Tensor | None = None,
 ) -> tuple[Tensor | None, Tensor | None]:
     gradients, (dgate, dup) = empty_gradients(gate, up, needs)
-    _run(backward_kernel, (*unpack(gate, up), dh, dgate, dup, h_out), activation, gate_cap, up_cap)
+    _run(backward_kernel, (*unpack(gate, up), dh, dgate, dup, h_out), unit)
     return gradients

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
+from types import NoneType
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +15,13 @@ from gradbook.fused import lora_cublas as cublas
 from gradbook.fused import lora_kernels as kernels
 from gradbook.runtime.launch import PIPELINED, Card, card, launch, next_power_of_2
 from gradbook_reference.dropout import gain, threshold
-from gradbook_reference.glu import empty_gradients, unpack
-from gradbook_reference.lora import Masks, Pair, Unit, operand_dtype
+from gradbook_reference.glu import Pair, Unit, empty_gradients, unpack
+from gradbook_reference.lora import Masks, operand_dtype
 from gradbook_reference.pieces import ceil_div
 
 MAX_RANK = 64
+_NO_MASKS = (None, None, None, None)
+_NO_UNIT = Unit("", 1.0, None)
 _CUBLAS_ONLY = ("sm70", "sm75")  # `tl.dot` uses no tensor cores there, and these tiles would not fit
 # A tile's rows and columns, its warps, the loads in flight, and the programs to start for each SM.
 TILES = {
@@ -71,12 +75,13 @@ def _rates(ranks: tuple[int, ...], ps: tuple[float, ...]):
     return (0, *itertools.accumulate(ranks)), tuple(map(threshold, ps)), tuple(map(gain, ps))
 
 
-def _masks(masks: Masks | None):
-    return (None,) * 4 if masks is None else (masks.seeds, *_rates(masks.ranks, masks.ps))
+def _masks(masks: Masks):
+    return masks.seeds, *_rates(masks.ranks, masks.ps)
 
 
-def _dense(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple([x.contiguous() for x in tensors])
+# The host's time counts here, and `map` over these runs no Python.
+_contiguous = operator.methodcaller("contiguous")
+_form = operator.attrgetter("shape", "dtype")
 
 
 def _shrink(x: Tensor, up: Tensor | None, h: Tensor | None, unit: Unit, a: Tensor, masks: Masks | None):
@@ -85,9 +90,10 @@ def _shrink(x: Tensor, up: Tensor | None, h: Tensor | None, unit: Unit, a: Tenso
         "shrink" if up is None else "glu_shrink", n_rows, (n_cols,), rank, card(x)
     )
     s = x.new_empty((shares, n_rows, rank), dtype=torch.float32)
+    dropout = _NO_MASKS if masks is None else _masks(masks)
     launch(kernels.shrink_kernel, grid, x)(
-        x, up, h, a.contiguous(), s, *_masks(masks), x.stride(0), *unit[1:], unit[0], n_rows, n_cols, rank,
-        *last, num_warps=warps,
+        x, up, h, a.contiguous(), s, *dropout, x.stride(0), unit.gate_cap, unit.up_cap, unit.activation,
+        n_rows, n_cols, rank, *last, num_warps=warps,
     )  # fmt: skip
     return s.sum(0)
 
@@ -97,7 +103,7 @@ def shrink(x: Tensor, a: Tensor, masks: Masks | None) -> Tensor:
         return F.linear(x if x.dtype == a.dtype else x.to(a.dtype), a)
     if not _fits(x, a):
         return cublas.shrink(x, a, masks)
-    return _shrink(x.contiguous(), None, None, ("", 1.0, None), a, masks)
+    return _shrink(x.contiguous(), None, None, _NO_UNIT, a, masks)
 
 
 def expand(
@@ -105,16 +111,18 @@ def expand(
     ys: Sequence[Tensor],
 ) -> None:  # fmt: skip
     (n_rows, stack), gpu = s.shape, card(s)
-    if not n_rows or (found := _stack(gpu, ys[0].dtype, *[(b.shape, b.dtype) for b in bs])) is None:
+    if not n_rows or (found := _stack(gpu, ys[0].dtype, *map(_form, bs))) is None:
         return cublas.expand(s, bs, scales, biases, ys)
     widths, ends, rank, _ = found
     grid, _, _, last, warps = _plan("expand", n_rows, widths, rank, gpu)
     given = None
-    if any(bias is not None for bias in biases):
-        given = _dense([ys[0].new_zeros(n) if x is None else x for x, n in zip(biases, widths, strict=True)])
+    if set(map(type, biases)) != {NoneType}:  # the kernel takes a bias for every y, or for none
+        pairs = zip(biases, widths, strict=True)
+        given = tuple([ys[0].new_zeros(n) if bias is None else bias.contiguous() for bias, n in pairs])
     launch(kernels.expand_kernel, grid, s)(
-        s, _dense(bs), given, tuple(ys), tuple(scales), widths, ends, n_rows, stack, *last, num_warps=warps
-    )
+        s, tuple(map(_contiguous, bs)), given, tuple(ys), tuple(scales), widths, ends, n_rows, stack, *last,
+        num_warps=warps,
+    )  # fmt: skip
 
 
 def expand_backward(
@@ -122,7 +130,7 @@ def expand_backward(
     need_db: bool,
 ) -> tuple[Tensor | None, Sequence[Tensor | None]]:  # fmt: skip
     (n_rows, stack), gpu = s.shape, card(s)
-    if not n_rows or (found := _stack(gpu, dys[0].dtype, *[(b.shape, b.dtype) for b in bs])) is None:
+    if not n_rows or (found := _stack(gpu, dys[0].dtype, *map(_form, bs))) is None:
         return cublas.expand_backward(dys, s, bs, scales, need_ds, need_db)
     widths, ends, rank, sizes = found
     grid, shares, most_strips, last, warps = _plan("expand_backward", n_rows, widths, rank, gpu)
@@ -130,12 +138,13 @@ def expand_backward(
     shape = bs[0].shape if len(bs) == 1 else (sum(sizes),)
     db = s.new_empty((shares, *shape), dtype=torch.float32) if need_db else None
     launch(kernels.expand_backward_kernel, grid, s)(
-        _dense(dys), s.contiguous(), _dense(bs), ds, db, tuple(scales), widths, ends, most_strips, sum(sizes),
-        n_rows, stack, *last, num_warps=warps,
+        tuple(map(_contiguous, dys)), s.contiguous(), tuple(map(_contiguous, bs)), ds, db, tuple(scales),
+        widths, ends, most_strips, sum(sizes), n_rows, stack, *last, num_warps=warps,
     )  # fmt: skip
-    dbs: list[Tensor | None] = [None] * len(bs) if db is None else [db.sum(0)]
-    if len(dbs) < len(bs):
-        dbs = [part.view_as(b) for part, b in zip(dbs[0].split_with_sizes(sizes), bs, strict=True)]  # type: ignore[union-attr]
+    dbs: Sequence[Tensor | None] = [None] * len(bs)
+    if db is not None:
+        db = db[0] if shares == 1 else db.sum(0)
+        dbs = [db] if len(bs) == 1 else list(map(Tensor.view_as, db.split_with_sizes(sizes), bs))
     return None if ds is None else ds.sum(0), dbs
 
 
@@ -149,8 +158,9 @@ def shrink_backward(
     name = "shrink_backward" if masks is None else "masked_shrink_backward"
     grid, shares, _, last, warps = _plan(name, n_rows, (n_cols,), rank, card(a))
     x, da = (None, None) if x is None else (x.contiguous(), ds.new_empty((shares, rank, n_cols)))
+    dropout = _NO_MASKS if masks is None else _masks(masks)
     launch(kernels.shrink_backward_kernel, grid, a)(
-        x, ds, a.contiguous(), dx, da, *_masks(masks), n_rows, n_cols, rank, *last, num_warps=warps
+        x, ds, a.contiguous(), dx, da, *dropout, n_rows, n_cols, rank, *last, num_warps=warps
     )
     return None if da is None else da.sum(0)
 
@@ -159,7 +169,7 @@ def glu_shrink(
     gate: Tensor, up: Tensor | None, unit: Unit, a: Tensor, masks: Masks | None
 ) -> tuple[Tensor, Tensor]:
     if not _fits(gate, a):
-        h = glu.forward(gate, up, *unit)
+        h = glu.forward(gate, up, unit)
         return h, shrink(h, a, masks)
     gate, up = unpack(gate.contiguous(), up if up is None else up.contiguous())
     h = gate.new_empty(gate.shape)
@@ -171,7 +181,7 @@ def glu_shrink_backward(
 ) -> tuple[Pair, Tensor | None]:
     if not _fits(gate, a):
         cublas.shrink_backward(ds, None, a, masks, dh, add=True)
-        gradients = glu.backward(dh, gate, up, *unit, h_out=dh)  # which leaves h in dh
+        gradients = glu.backward(dh, gate, up, unit, h_out=dh)  # which leaves h in dh
         return gradients, cublas.shrink_backward(ds, dh, a, masks, None)
     (n_rows, n_cols), rank = dh.shape, a.shape[0]
     if up is None:
@@ -182,8 +192,9 @@ def glu_shrink_backward(
     gate, up = unpack(gate, up)
     grid, shares, _, last, warps = _plan("glu_shrink_backward", n_rows, (n_cols,), rank, card(dh))
     da = ds.new_empty((shares, rank, n_cols))
+    dropout = _NO_MASKS if masks is None else _masks(masks)
     launch(kernels.glu_shrink_backward_kernel, grid, dh)(
-        gate, up, dh, *outputs, ds, a.contiguous(), da, *_masks(masks), gate.stride(0), *unit[1:], unit[0],
-        n_rows, n_cols, rank, *last, num_warps=warps,
+        gate, up, dh, *outputs, ds, a.contiguous(), da, *dropout, gate.stride(0), unit.gate_cap,
+        unit.up_cap, unit.activation, n_rows, n_cols, rank, *last, num_warps=warps,
     )  # fmt: skip
     return gradients, da.sum(0)

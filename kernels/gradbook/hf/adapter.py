@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import nn
 
-import gradbook as gb
 from gradbook.hf import probe, projections
 from gradbook.hf.override import Arguments, Keywords, Override, Stock
 from gradbook.hf.subclass import override_of, stock_class
 from gradbook.hf.tally import Tally
-from gradbook.ops.adapted import Projection
-from gradbook_reference.four_bit import FourBit
+from gradbook.ops.linear.description import Projection
+from gradbook.ops.linear.projection import matmul_dtype
+from gradbook.plain import is_plain
 
 _LORA = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
 _IDLE = "its adapters are disabled, merged or inactive, so only its base layer runs"
+_MORE_INPUTS = "it is given more than an input, such as adapter_names"
+_MISFIT = "its input is sharded, or does not fit its weights"
 _LATE = "it was added after patching, and has not run yet; if it has, patch again"
 
 
@@ -38,37 +40,37 @@ class FusedAdapter(Override):
         if isinstance(layer, str):
             return self.decline(layer, module, stock, args, kwargs)
         if len(args) != 1 or kwargs:
-            return self.decline(
-                "it is given more than an input, such as adapter_names", module, stock, args, kwargs
-            )
+            return self.decline(_MORE_INPUTS, module, stock, args, kwargs)
         (x,) = args
+        if not is_plain(x) or x.ndim == 0:
+            return self.decline(_MISFIT, module, stock, args, kwargs)
         if projections.is_generating(module, [layer], x):
             return stock(module, x)
-        if (dtype := projections.matmul_dtype([layer], x)) is None:
-            return self.decline(
-                "its input is sharded, or does not fit its weights", module, stock, args, kwargs
-            )
-        if not projections.is_recorded():
-            return projections.run([module], [layer], dtype, x)[0]
-        if isinstance(layer.weight, FourBit) or len(layer.adapters) > 1:
-            reason = "the compiler and selective checkpointing need a float weight and one adapter"
-            return self.decline(reason, module, stock, args, kwargs)
-        self.count(module)
-        ((a, b, scale, dropout),) = layer.adapters
-        return gb.lora_linear(x, layer.weight, a, b, layer.bias, scale=scale, dropout=dropout)
+        dtype = matmul_dtype([layer], x)
+        if dtype is None:
+            return self.decline(_MISFIT, module, stock, args, kwargs)
+        (y,) = projections.run([module], [layer], dtype, x)
+        return y
 
     def obstacle(self, module: Any) -> str | None:
         layer = projections.describe_lora(module, self)
         return layer if isinstance(layer, str) and layer not in projections.PASSING else None
 
     def state(self, module: Any) -> tuple[bool, str]:
-        if self.obstacle(module) is None and not projections.active_adapters(module):
+        if self.obstacle(module) is None and _is_idle(module):
             return False, _IDLE
         return super().state(module)
 
     def describe(self, module: Any) -> str:
-        state = getattr(module.base_layer.weight, "quant_state", None)
-        return "lora_linear" if state is None else f"lora_linear on {state.quant_type}"
+        base = projections.describe_forward(module.base_layer, of_class=True)
+        if isinstance(base, str) or base.format.is_dense:
+            return "lora_linear"
+        return f"lora_linear on {base.format.label}"
+
+
+def _is_idle(layer: Any) -> bool:
+    """Whether a LoRA layer adds nothing to its base layer just now."""
+    return layer.disable_adapters or layer.merged or layer.lora_A.keys().isdisjoint(layer.active_adapters)
 
 
 def is_candidate(module: Any) -> bool:
@@ -78,9 +80,12 @@ def is_candidate(module: Any) -> bool:
 
 def adopt(modules: Iterable[Any], tally: Tally, late: bool = True) -> None:
     """Patch those of `modules` that are PEFT's and are new. PEFT may add them after the model is patched."""
-    for module in modules if tally.adapters and not torch.compiler.is_compiling() else ():
-        if is_candidate(module) and override_of(module) is None:
-            (override := FusedAdapter(module)).install(module, tally, tally.fuse_compiled)
+    if not tally.adapters or torch.compiler.is_compiling():
+        return
+    for module in modules:
+        if module is not None and override_of(module) is None and is_candidate(module):
+            override = FusedAdapter(module)
+            override.install(module, tally, tally.fuse_compiled)
             if late:
                 override._known = None  # no report has shown its obstacle, so it warns
 

@@ -1,4 +1,4 @@
-"""What can be saved between an attention layer's input and its rotation.
+"""Runs an attention layer's projections through the projection op, and puts off its norms on q and k.
 
 The layer's own code runs on a view of the layer, in which some children answer differently. The first
 projection of the input computes its siblings too, so that they share one gradient. A norm on each head
@@ -18,9 +18,14 @@ from gradbook.hf import projections
 from gradbook.hf.deferred import Deferred, real
 from gradbook.hf.hub import has_foreign_forward
 from gradbook.hf.norm import FusedNorm
+from gradbook.hf.override import Arguments, Keywords
 from gradbook.hf.subclass import is_ours, override_of
 from gradbook.hf.view import view
-from gradbook.plain import can_share, has_hooks, modes, shared_projections
+from gradbook.ops.binding import is_checkpointing_selectively, top_hooks
+from gradbook.ops.linear.description import Projection
+from gradbook.plain import has_hooks, modes
+
+Answer = Callable[[nn.Module, Any], object]  # a child's output for an input, or None to call the child
 
 
 class BeforeRotation(NamedTuple):
@@ -68,43 +73,59 @@ class DeferredNorm(Deferred):
         return self.tensor().transpose(dim0, dim1)
 
 
-def _context() -> tuple[Any, ...]:
-    """This thread, and its hooks on saved tensors. A checkpointed region must do the same when it reruns."""
-    return threading.get_ident(), torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def _watches_gradients(layer: nn.Module) -> bool:
-    """If this call went on to skip the layer, a hook on one of its parameters would be handed None."""
-    return any(p is not None and p._backward_hooks for p in layer._parameters.values())
+def _watches_gradients(layers: Sequence[Projection]) -> bool:
+    """Whether a parameter has a hook, which would be handed None if the model went on to skip its layer."""
+    for layer in layers:
+        parameters = [layer.weight, layer.bias]
+        for adapter in layer.adapters:
+            parameters += adapter.b, adapter.bias
+        for parameter in parameters:
+            if parameter is not None and parameter._backward_hooks:
+                return True
+    return False
 
 
 class _Siblings:
     """The projections of one input. The first to be called computes them all."""
 
-    def __init__(self, layers: list[Any]) -> None:
-        self.layers = layers
-        self.x: Any = None
-        self.state: Any = None
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.modules = modules
+        self.x: Tensor | None = None
+        self.state: object = None
         self.outputs: dict[nn.Module, Tensor] = {}
 
-    def _project(self, x: Any) -> Sequence[Tensor] | None:
-        if can_share(self.layers, x):
-            return None if any(map(_watches_gradients, self.layers)) else shared_projections(self.layers, x)
-        return projections.shared(self.layers, x)
-
-    def answer(self, layer: nn.Module, x: Any) -> Tensor | None:
-        if self.x is None and (outputs := self._project(x)) is not None:
-            self.x, self.state = x, (x._version, modes(x))
-            self.outputs = dict(zip(self.layers, outputs, strict=True))
-        elif layer not in self.outputs or x is not self.x or self.state != (x._version, modes(x)):
+    def answer(self, module: nn.Module, x: Any) -> Tensor | None:
+        if self.x is None:
+            layers = projections.describe_all(self.modules)
+            if layers is None or _watches_gradients(layers):
+                return None
+            outputs = projections.shared(self.modules, layers, x)
+            if outputs is None:
+                return None
+            self.x = x
+            self.state = x._version, modes(x)
+            self.outputs = dict(zip(self.modules, outputs, strict=True))
+        elif module not in self.outputs or x is not self.x or self.state != (x._version, modes(x)):
             return None
-        return self.outputs.pop(layer)
+        return self.outputs.pop(module)
+
+
+def _alone(module: nn.Module, x: Any) -> Tensor | None:
+    """The output of a projection that has no siblings, such as o_proj."""
+    layers = projections.describe_all([module])
+    if layers is None or is_checkpointing_selectively():  # there the node could not skip its last matmul
+        return None
+    outputs = projections.shared([module], layers, x)
+    return None if outputs is None else outputs[0]
 
 
 def fused_norm(child: Any) -> FusedNorm | None:
-    """The override that a call of `child` would reach, if it would run nothing else."""
+    """The override that a call of `child` would reach, if the rotation can take it in and nothing else runs.
+
+    `rms_norm_rope` computes RMSNorm alone. So this asks for that very class: a subclass may be another norm.
+    """
     override = override_of(child) if isinstance(child, nn.Module) else None
-    if not isinstance(override, FusedNorm) or has_hooks(child) or has_foreign_forward(child):
+    if type(override) is not FusedNorm or has_hooks(child) or has_foreign_forward(child):
         return None
     return override if override.weighted and is_ours(type(child).forward) else None
 
@@ -115,26 +136,35 @@ def _defer(child: nn.Module, x: Any) -> DeferredNorm | None:
     return DeferredNorm(child, x) if fits else None
 
 
-def call_on_a_view(forward: Any, module: Any, before: BeforeRotation, args: Any, kwargs: Any) -> Any:
-    """`forward(module, ...)`, with shared projections and deferred norms."""
+def call_on_a_view(
+    forward: Callable[..., Any], module: Any, before: BeforeRotation, args: Arguments, kwargs: Keywords
+) -> Any:
+    """`forward(module, ...)`, with its projections run by the op and its norms deferred."""
     if torch.is_inference_mode_enabled():  # it counts no versions
         return forward(module, *args, **kwargs)
-    children, context = module._modules, _context()
-    rotates = kwargs.get("position_embeddings", ()) is not None
-    answers: dict[str, Any] = dict.fromkeys(before.norms, _defer) if rotates else {}
-    trains = torch.is_grad_enabled() or module.training  # both passes of a reentrant checkpoint must agree
-    if trains and all(name in children for name in before.projections):
-        siblings = _Siblings([children[name] for name in before.projections])
-        answers |= dict.fromkeys(before.projections, siblings.answer)
+    children = module._modules
+    answers: dict[str, Answer] = {}
+    if torch.is_grad_enabled() or module.training:  # both passes of a reentrant checkpoint must agree
+        for name, child in children.items():
+            if child is not None and "out_features" in child.__dict__:
+                answers[name] = _alone
+        if children.keys() >= set(before.projections):
+            siblings = _Siblings([children[name] for name in before.projections])
+            answers |= dict.fromkeys(before.projections, siblings.answer)
+    if kwargs.get("position_embeddings", ()) is not None:
+        answers |= dict.fromkeys(before.norms, _defer)
+    thread, hooks = threading.get_ident(), top_hooks()
 
-    def call(child: nn.Module, answer: Callable[[Any, Any], Any], *args: Any, **kwargs: Any) -> Any:
-        output = answer(child, args[0]) if len(args) == 1 and not kwargs and _context() == context else None
+    def call(child: nn.Module, answer: Answer, *args: Any, **kwargs: Any) -> Any:
+        # Other saved-tensor hooks mean a checkpointed region, which must do the same when it runs again.
+        is_here = threading.get_ident() == thread and top_hooks() == hooks
+        output = answer(child, args[0]) if is_here and len(args) == 1 and not kwargs else None
         return child(*args, **kwargs) if output is None else output
 
-    views = {
-        name: view(child, {"__call__": functools.partial(call, child, answer)})
-        for name, answer in answers.items()
-        if (child := children.get(name)) is not None
-    }
+    views = {}
+    for name, answer in answers.items():
+        child = children.get(name)
+        if child is not None:
+            views[name] = view(child, {"__call__": functools.partial(call, child, answer)})
     output = forward(view(module, views) if views else module, *args, **kwargs)
     return tuple(map(real, output)) if type(output) is tuple else real(output)

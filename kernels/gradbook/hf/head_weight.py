@@ -22,10 +22,12 @@ def head_obstacle(head: Any, name: str) -> str | None:
     if foreign or head._backward_hooks or head._backward_pre_hooks or has_global_hooks():
         return f"{name} has a hook, which may need the logits"
     if not has_linear_forward(head):
-        layer = projections.describe_forward(head)
+        layer = projections.describe_forward(head, of_class=True)
         if isinstance(layer, str):
             return None if layer in projections.PASSING else f"{name} is wrapped or quantised ({layer})"
-        return None if is_plain(layer.weight) else f"{name} is wrapped or quantised (it has 4 bits)"
+        if not layer.format.is_dense:
+            return f"{name} is wrapped or quantised (its weight is {layer.format.label})"
+        return None
     weight = head._parameters.get("weight")
     if weight is None:
         return None if is_plain(head.__dict__.get("weight")) else f"the weight of {name} is parametrised"
@@ -40,8 +42,10 @@ def operands(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None] 
         return (hidden, head.weight, head.bias) if is_plain(head.weight) else None
     if not torch.compiler.is_compiling() and (override := override_of(head)) is not None:
         override.visits += 1  # under FSDP the head is being called, and its adapter is not bypassed
-    layer = projections.describe_forward(head)
-    return None if isinstance(layer, str) else (*projections.head_operands(head, layer, hidden), layer.bias)
+    layer = projections.describe_forward(head, of_class=True)
+    if isinstance(layer, str) or not layer.format.is_dense:
+        return None
+    return *projections.head_operands(head, layer, hidden), layer.total_bias()
 
 
 def _is_fsdp(hook: Any) -> bool:

@@ -20,7 +20,7 @@ from gradbook.hf.tally import report_compiled
 from gradbook.hf.view import view
 from gradbook.ops.autocast import product_dtype
 from gradbook.ops.binding import is_checkpointing
-from gradbook.ops.tiled_mlp import default_tile
+from gradbook.ops.linear.projection import default_tile
 from gradbook_reference.budget import KEEP, LAYER, MLP, Cost, backward_bytes, is_long
 
 _MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "moe")

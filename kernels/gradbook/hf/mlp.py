@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from gradbook.hf import adapter, probe, projections
 from gradbook.hf.override import Arguments, Facts, Keywords, Override, Stock, Unfusable, sole_input
 from gradbook.hf.subclass import stock_class
-from gradbook.plain import Unit, glu, glu_then, is_plain, is_plain_linear, project
-from gradbook_reference.glu import ACTIVATIONS, definition
+from gradbook.ops.glu import glu
+from gradbook.plain import describe_plain, glu_then, is_plain, project_each
+from gradbook_reference.glu import ACTIVATIONS, Unit, definition
 
 _NO_GLU = "its activation is none of SwiGLU, GeGLU and SiTU-GLU"
 _NO_HOOK = 'the "{}" experts offer no hook; try set_experts_implementation("grouped_mm")'
@@ -53,19 +54,31 @@ class FusedMLP(Override):
 
     def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         x = sole_input(args, kwargs)
-        if (reason := "it is given more than one input" if x is None else self.obstacle(module)) is not None:
+        reason = "it is given more than one input" if x is None else self.obstacle(module)
+        if reason is not None:
             return self.decline(reason, module, stock, args, kwargs)
+        adapter.adopt(module._modules.values(), self.tally)
+        modules = self._children(module)
+        layers = projections.describe_all(modules)
+        in_tiles = not torch.compiler.is_compiling() and _in_tiles.mlp is module
+        y = None if layers is None else projections.gated_mlp(modules, layers, x, self.wiring.unit, in_tiles)
+        if y is None:
+            return self._in_steps(module, x)
+        self.count(module)
+        return y
+
+    def _children(self, module: nn.Module) -> list[Any]:
+        """The projections: gate, up and down, or a packed one and down."""
+        inputs, up_first, down, _ = self.wiring
+        names = (*reversed(inputs), down) if up_first else (*inputs, down)
+        return [module._modules[name] for name in names]
+
+    def _in_steps(self, module: Any, x: Tensor) -> Tensor:
+        """The MLP, if some of its projections have to be called. They run in the model's own order."""
         inputs, up_first, down, unit = self.wiring
         children = module._modules
-        adapter.adopt(children.values(), self.tally)
-        layers = [children[name] for name in inputs]
-        in_tiles = not torch.compiler.is_compiling() and _in_tiles.mlp is module
-        if (y := projections.gated_mlp([*layers, children[down]], x, up_first, unit, in_tiles)) is not None:
-            self.count(module)
-            return y
-        gate, up = project(layers, x) if len(layers) == 2 else (layers[0](x), None)
-        if up_first:
-            gate, up = up, gate
+        halves = project_each([children[name] for name in inputs], x)
+        gate, up = (halves[0], None) if len(halves) == 1 else halves[::-1] if up_first else halves
         if is_plain(gate) and (up is None or (is_plain(up) and up.dtype == gate.dtype)):
             self.count(module)
             return glu_then(children[down], gate, up, unit)
@@ -75,15 +88,15 @@ class FusedMLP(Override):
     def tiled_width(self, module: Any) -> int:
         """The features of gate and up together, if `tiled` would work. Otherwise 0."""
         adapter.adopt(module._modules.values(), self.tally)
-        layers = [module._modules[name] for name in (*self.wiring.inputs, self.wiring.down)]
-        works = self.obstacle(module) is None and all(map(projections.is_described, layers))
-        return 2 * layers[-1].in_features if works else 0
+        modules = self._children(module)
+        works = self.obstacle(module) is None and projections.describe_all(modules) is not None
+        return 2 * modules[-1].in_features if works else 0
 
     def describe(self, module: Any) -> str:
         inputs, _, down, unit = self.wiring
         name = str(unit) if len(inputs) == 2 else f"packed {unit}"
-        layers = [module._modules[child] for child in (*inputs, down)]
-        if is_plain_linear(layers[-1]) or all(map(projections.is_described, layers)):
+        modules = self._children(module)
+        if describe_plain(modules[-1]) is not None or projections.describe_all(modules) is not None:
             return f"{name} and {down}"
         return f"{name} alone: {down} is wrapped, hooked, sharded or quantised, and runs as it is"
 

@@ -1,28 +1,34 @@
-"""One description of a projection, for q, k and v, o, gate and up, down, and the head.
+"""Describes a model's linear layers as `Projection`s, and runs those in place of the layers.
 
 `describe` reads a layer as it is at that moment, so adapters may be switched, merged or disabled between
-calls. It gives a `Projection` only if nothing that the layer's call would run is left out.
+calls. It gives a `Projection` only if that leaves out nothing which the layer's call would run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import gradbook as gb
 from gradbook.hf.hub import has_foreign_forward
-from gradbook.hf.override import REPLACED
-from gradbook.hf.quantised import describe_four_bit, is_four_bit
+from gradbook.hf.override import REPLACED, Override
+from gradbook.hf.quantised import describe_four_bit
 from gradbook.hf.subclass import override_of
-from gradbook.ops.adapted import Adapter, Projection, adapted, joined
-from gradbook.ops.adapted_tiles import adapted_tiles
-from gradbook.ops.autocast import is_autocasting, product_dtype
-from gradbook.ops.binding import _is_checkpointing_selectively, is_tracing
-from gradbook.ops.tiled_mlp import default_tile
-from gradbook.plain import _LINEAR_FORWARD, Unit, has_hooks, is_plain
-from gradbook_reference.four_bit import FourBit
+from gradbook.ops.autocast import product_dtype
+from gradbook.ops.binding import is_checkpointing_selectively
+from gradbook.ops.checks import FLOATS
+from gradbook.ops.linear.description import Adapter, Projection, joined
+from gradbook.ops.linear.projection import are_plain, default_tile, matmul_dtype, project, project_in_tiles
+from gradbook.plain import LINEAR_FORWARD, ORDINARY, describe_linear, has_hooks, is_plain, needs_gradient
+from gradbook_reference.glu import Unit
+
+# A row for each format of weights. For a layer of its own kind it gives the description, or the reason why
+# there is none. For any other layer it gives None.
+FORMATS: list[Callable[[nn.Module], Projection | str | None]] = [
+    describe_linear,
+    describe_four_bit,
+]
 
 SHARDED = "its weights are sharded, parametrised or of a tensor subclass"
 UNMERGES = "PEFT is about to unmerge its disabled adapters"
@@ -30,186 +36,199 @@ PASSING = (SHARDED, UNMERGES)  # reasons that may no longer hold once the layer 
 _FEW_TOKENS = 64
 
 
-def describe(layer: Any) -> Projection | str:
+# Describing
+
+
+def describe(layer: nn.Module) -> Projection | str:
     """What `layer(x)` computes, or why it has to be called."""
-    if has_hooks(layer):
-        return "it has a hook"
-    return REPLACED if "forward" in layer.__dict__ and has_foreign_forward(layer) else describe_forward(layer)
+    return "it has a hook" if has_hooks(layer) else describe_forward(layer)
 
 
-def is_described(layer: Any) -> bool:
-    """Whether `describe` gives a `Projection`."""
-    return not isinstance(describe(layer), str)
+def describe_all(modules: Sequence[nn.Module]) -> list[Projection] | None:
+    """Their descriptions, if each has one."""
+    if has_hooks(*modules):
+        return None
+    layers = []
+    for module in modules:
+        layer = describe_forward(module)
+        if isinstance(layer, str):
+            return None
+        layers.append(layer)
+    return layers
 
 
-def describe_forward(layer: Any) -> Projection | str:
-    """The same for the `forward` of its class. The layer's hooks are the caller's concern."""
+def describe_forward(layer: Any, of_class: bool = False) -> Projection | str:
+    """`describe` for `layer.forward(x)`, or for the forward of its class. Hooks are the caller's concern."""
+    if not of_class and "forward" in layer.__dict__ and has_foreign_forward(layer):
+        return REPLACED
     kind = type(layer)
-    if kind.forward is _LINEAR_FORWARD:
-        weight = layer._parameters.get("weight")
-        if not is_plain(weight) or "bias" not in layer._parameters:
-            return SHARDED
-        return Projection(weight, layer._parameters["bias"])
-    if (
-        getattr(override := override_of(layer), "kind", None) == "adapter"
-        and kind.forward is kind._gradbook_method
-    ):
-        return describe_lora(layer, override)
+    if kind.forward is getattr(kind, "_gradbook_method", None):
+        override = override_of(layer)
+        if override is not None and override.kind == "adapter":
+            return describe_lora(layer, override)
+    for read in FORMATS:
+        description = read(layer)
+        if description is not None:
+            return description
+    if kind.forward is LINEAR_FORWARD:
+        return SHARDED
     if kind.__name__ == "ModulesToSaveWrapper" and kind.__module__ == "peft.utils.other":
         names = [] if layer.disable_adapters else layer.active_adapters
         is_copied = bool(names) and all(name in layer.modules_to_save for name in names)
         return describe(layer.modules_to_save[names[0]] if is_copied else layer.original_module)
-    if is_four_bit(layer):
-        return describe_four_bit(layer)
     return f"{kind.__module__}.{kind.__name__} is not a linear layer with float or 4-bit weights"
-
-
-def active_adapters(layer: Any) -> list[str]:
-    """The names of the adapters that a LoRA layer adds to its base layer just now."""
-    if layer.disable_adapters or layer.merged:
-        return []
-    return [name for name in layer.active_adapters if name in layer._modules["lora_A"]._modules]
 
 
 def describe_lora(layer: Any, override: Any) -> Projection | str:
     """`describe_forward` for a layer of PEFT's, with its `FusedAdapter`."""
-    if (reason := override.refusal or override.facts.broken(layer)) is not None:
+    reason = override.refusal or override.facts.broken(layer)
+    if reason is not None:
         return reason
-    if layer.merged and layer.disable_adapters:
+    is_disabled, is_merged = layer.disable_adapters, layer.merged
+    if is_disabled and is_merged:
         return UNMERGES
-    children, names = layer._modules, active_adapters(layer)
-    for name in names:
-        if (variant := layer.lora_variant.get(name)) is not None:
+    children = layer._modules
+    parts = [children["base_layer"]]
+    active = []  # a name may be listed twice, and then counts twice
+    for name in () if is_disabled or is_merged else layer.active_adapters:
+        if name not in children["lora_A"]._modules:
+            continue
+        variant = layer.lora_variant.get(name)
+        if variant is not None:
             what = "DoRA" if layer.use_dora.get(name) else type(variant).__name__
             return f"{what} is not plain LoRA, so PEFT's own code runs"
-    if isinstance(base := describe(children["base_layer"]), str):
+        modules = (
+            children["lora_A"]._modules[name],
+            children["lora_B"]._modules[name],
+            children["lora_dropout"]._modules[name],
+        )
+        active.append((name, modules))
+        parts += modules
+    if has_hooks(*parts):
+        return "its base layer, lora_A, lora_B or dropout has a hook"
+    base = describe_forward(children["base_layer"])
+    if isinstance(base, str):
         return base if base is SHARDED else f"its base layer cannot be fused: {base}"
-    bias, adapters = base.bias, list(base.adapters)
-    for name in names:
-        a, b = describe(children["lora_A"]._modules[name]), describe(children["lora_B"]._modules[name])
-        if isinstance(a, str) or isinstance(b, str):
-            reason = a if isinstance(a, str) else b
-            return SHARDED if reason is SHARDED else f"its lora_A or lora_B cannot be fused: {reason}"
-        dropout, scale = children["lora_dropout"]._modules[name], layer.scaling[name]
-        if (
-            type(dropout) not in (nn.Identity, nn.Dropout)
-            or has_hooks(dropout)
-            or "forward" in dropout.__dict__
-        ):
-            return "its dropout has been replaced, or has a hook"
-        if isinstance(a.weight, FourBit) or isinstance(b.weight, FourBit) or a.adapters or b.adapters:
-            return "its lora_A or lora_B is itself quantised or adapted"
-        if a.bias is not None or isinstance(scale, Tensor):
-            return "its lora_A has a bias, or its scale is a tensor"
-        if (b.weight.shape[0], a.weight.shape[1]) != base.weight.shape or b.weight.shape[1] != a.weight.shape[
-            0
-        ]:
-            return "the shapes of its adapter and its base layer do not match"
-        p = float(dropout.p) if type(dropout) is nn.Dropout and dropout.training else 0.0
-        adapters.append(Adapter(a.weight, b.weight, float(scale), p))
-        if b.bias is not None:
-            term = (scale * b.bias).to(base.weight.dtype if isinstance(base.weight, Tensor) else b.bias.dtype)
-            bias = term if bias is None else bias + term
-    return Projection(base.weight, bias, adapters, base.dtype)
+    adapters = base.adapters
+    for name, modules in active:
+        adapter = _describe_adapter(*modules, layer.scaling[name], base.format.shape(base.weight))
+        if isinstance(adapter, str):
+            return adapter
+        adapters += (adapter,)
+    return Projection(base.weight, base.bias, adapters, base.format)
 
 
-def is_recorded() -> bool:
-    """Whether the compiler or a selective checkpoint is watching. Either needs whole custom ops."""
-    return is_tracing() or _is_checkpointing_selectively()
+def _describe_adapter(
+    lora_a: Any, lora_b: Any, dropout: nn.Module, scale: float | Tensor, shape: tuple[int, ...]
+) -> Adapter | str:
+    """An adapter on a weight of that shape, or why it has to be called."""
+    if type(dropout) not in (nn.Identity, nn.Dropout) or "forward" in dropout.__dict__:
+        return "its dropout has been replaced"
+    for half in lora_a, lora_b:
+        is_replaced = "forward" in half.__dict__ and has_foreign_forward(half)
+        if is_replaced or type(half).forward is not LINEAR_FORWARD:
+            return "its lora_A or lora_B does not run the forward of nn.Linear"
+        if type(half._parameters.get("weight")) not in ORDINARY or "bias" not in half._parameters:
+            return SHARDED
+    a, b = lora_a._parameters["weight"], lora_b._parameters["weight"]
+    if a.dtype not in FLOATS or b.dtype not in FLOATS:
+        return SHARDED
+    if lora_a._parameters["bias"] is not None or isinstance(scale, Tensor):
+        return "its lora_A has a bias, or its scale is a tensor"
+    rank, n_in = a.shape
+    n_out, b_rank = b.shape
+    if (n_out, n_in) != shape or rank != b_rank:
+        return "the shapes of its adapter and its base layer do not match"
+    p = float(dropout.p) if type(dropout) is nn.Dropout and dropout.training else 0.0
+    return Adapter(a, b, float(scale), p, lora_b._parameters["bias"])
 
 
-def is_generating(module: nn.Module, layers: Sequence[Projection], x: Any) -> bool:
-    """Whether these are a few tokens for 4-bit weights. bitsandbytes multiplies those without expanding."""
-    if module.training or torch.is_grad_enabled() or not is_plain(x):
+# Running
+
+
+def is_generating(module: nn.Module, layers: Sequence[Projection], x: Tensor) -> bool:
+    """Whether these are a few tokens in evaluation, for a format whose own code is faster with those."""
+    if module.training or torch.is_grad_enabled():
         return False
-    return x.shape[:-1].numel() <= _FEW_TOKENS and any(isinstance(p.weight, FourBit) for p in layers)
+    return x.shape[:-1].numel() <= _FEW_TOKENS and any(layer.format.generates_faster for layer in layers)
 
 
-def matmul_dtype(layers: Sequence[Projection], x: Any, width: int | None = None) -> torch.dtype | None:
-    """The dtype of all those layers' matmuls. None if they differ, or if a layer would refuse `x`."""
-    if not is_plain(x) or x.ndim == 0:
-        return None
-    given, device, width = product_dtype(x), x.device, width or x.shape[-1]
-    dtypes = set()
-    for weight, _, adapters, compute_dtype in layers:
-        if isinstance(weight, FourBit):
-            stored = weight.packed
-            dtypes.add(given if compute_dtype in (None, given) or is_autocasting(x) else compute_dtype)
-        else:
-            stored = weight
-            dtypes.update((given, given if weight.dtype == given else product_dtype(weight)))
-        if (
-            weight.shape[1] != width
-            or stored.device != device
-            or (adapters and adapters[0].a.device != device)
-        ):
-            return None
-    return dtypes.pop() if len(dtypes) == 1 else None
-
-
-def _count(modules: Sequence[Any], layers: Sequence[Projection]) -> None:
+def _count(modules: Sequence[nn.Module], layers: Sequence[Projection]) -> None:
     for module, layer in zip(modules, layers, strict=True):
-        if layer.adapters and (override := override_of(module)) is not None:
+        override: Override | None = override_of(module) if layer.adapters else None
+        if override is not None:
             override.count(module)
 
 
-def run(modules: Sequence[Any], layers: Sequence[Projection], dtype: torch.dtype, x: Tensor) -> list[Tensor]:
+def run(
+    modules: Sequence[nn.Module], layers: Sequence[Projection], dtype: torch.dtype, x: Tensor
+) -> Sequence[Tensor]:
     """Each module's output for `x`, from its description."""
     _count(modules, layers)
-    outputs = zip(adapted(layers, dtype, x), layers, strict=True)
-    return [y.to(x.dtype) if isinstance(layer.weight, FourBit) else y for y, layer in outputs]
+    outputs = project(layers, dtype, x)
+    if x.dtype == dtype:
+        return outputs
+    pairs = zip(outputs, layers, strict=True)
+    return [y.to(x.dtype) if layer.format.keeps_dtype else y for y, layer in pairs]
 
 
-def _together(modules: Sequence[Any], x: Any) -> list[Projection] | None:
-    """Their descriptions, if each has one, and any has an adapter or a 4-bit weight."""
-    if all(type(module) is nn.Linear for module in modules) or is_recorded():
+def _are_better_called(module: nn.Module, layers: Sequence[Projection], x: Tensor) -> bool:
+    """Whether those layers, of which `module` is one, gain nothing from running together."""
+    if are_plain(layers):
+        return not needs_gradient(x)
+    if not module.training and is_generating(module, layers, x):
+        return True
+    # Inside a custom op, a plain layer's matmul would be hidden from the checkpoint's policy.
+    return not torch.compiler.is_compiling() and is_checkpointing_selectively()
+
+
+def shared(modules: Sequence[nn.Module], layers: Sequence[Projection], x: object) -> Sequence[Tensor] | None:
+    """Each module's output, from one autograd node. None if the modules should be called instead."""
+    if not is_plain(x) or x.ndim == 0 or _are_better_called(modules[0], layers, x):
         return None
-    layers = [layer for module in modules if not isinstance(layer := describe(module), str)]
-    if len(layers) < len(modules) or is_generating(modules[0], layers, x):
-        return None
-    return layers if any(layer.adapters or isinstance(layer.weight, FourBit) for layer in layers) else None
+    dtype = matmul_dtype(layers, x)
+    return None if dtype is None else run(modules, layers, dtype, x)
 
 
-def shared(modules: Sequence[Any], x: Any) -> list[Tensor] | None:
-    """Each module's output, with one pass over `x` for all their adapters; or None, to call them instead."""
-    if (layers := _together(modules, x)) is None or (dtype := matmul_dtype(layers, x)) is None:
-        return None
-    if any(adapter.b._backward_hooks for layer in layers for adapter in layer.adapters):
-        return None  # if the model went on to skip that layer, the hook would be handed None
-    return run(modules, layers, dtype, x)
-
-
-def gated_mlp(modules: Sequence[Any], x: Any, up_first: bool, unit: Unit, in_tiles: bool) -> Tensor | None:
-    """A whole MLP, from the projections of x and then the last. None as for `shared`."""
-    layers: Any = list(map(describe, modules)) if in_tiles else _together(modules, x)
-    if layers is None or any(isinstance(layer, str) for layer in layers):
+def gated_mlp(
+    modules: Sequence[nn.Module], layers: Sequence[Projection], x: object, unit: Unit, in_tiles: bool
+) -> Tensor | None:
+    """A whole MLP, from gate, up and down, or from a packed projection and down. None as for `shared`."""
+    if not is_plain(x) or x.ndim == 0 or (not in_tiles and _are_better_called(modules[0], layers, x)):
         return None
     *inputs, down = layers
-    dtype, width = matmul_dtype(inputs, x), down.weight.shape[1]
-    fits = all(layer.weight.shape[0] * len(inputs) == 2 * width for layer in inputs)
-    if dtype is None or not fits or dtype != matmul_dtype([down], x, width):
+    features = down.format.shape(down.weight)[1]
+    for layer in inputs:
+        if layer.format.shape(layer.weight)[0] * len(inputs) != 2 * features:
+            return None
+    dtype = matmul_dtype(inputs, x)
+    if dtype is None or dtype != matmul_dtype([down], x, features):
         return None
     _count(modules, layers)
-    if not in_tiles:
-        gate, up = (*adapted(inputs, dtype, x), None)[:2]
-        (y,) = adapted([down], dtype, *((up, gate) if up_first else (gate, up)), unit)  # type: ignore[arg-type]
-    elif any(p.adapters or p.bias is not None or isinstance(p.weight, FourBit) for p in layers):
-        y = adapted_tiles(layers, dtype, x, up_first, unit, default_tile(x))
+    if in_tiles:
+        y = project_in_tiles(layers, dtype, x, unit, default_tile(x))
     else:
-        weights: list[Any] = [layer.weight for layer in inputs[:: -1 if up_first else 1]] + [None]
-        y = gb.tiled_mlp(x, weights[0], weights[1], down.weight, **unit._asdict())
-    widens = isinstance(down.weight, FourBit) and any(isinstance(layer.weight, FourBit) for layer in inputs)
-    return y.to(x.dtype) if widens else y
+        gate, *up = project(inputs, dtype, x)
+        (y,) = project([down], dtype, gate, up[0] if up else None, unit)
+    if x.dtype != dtype and down.format.keeps_dtype and any(layer.format.keeps_dtype for layer in inputs):
+        return y.to(x.dtype)
+    return y
 
 
-def head_operands(head: Any, layer: Projection, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """Hidden states and a weight whose product is the head's: x·Wᵀ + s·Bᵀ is [x | s] · [W | B]ᵀ."""
-    weight: Any = layer.weight
+def head_operands(head: nn.Module, layer: Projection, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Hidden states and a weight whose product is a dense head's: x·Wᵀ + s·Bᵀ is [x | s] · [W | B]ᵀ."""
+    weight = layer.weight
+    assert weight is not None
     if not layer.adapters:
         return hidden, weight
     _count([head], [layer])
-    dtype, (b, scale) = product_dtype(hidden), joined(layer.adapters)
-    shrunk = [F.linear(F.dropout(hidden.to(a.dtype), p), a) for a, _, _, p in layer.adapters]
+    dtype = product_dtype(hidden)
+    b, scale = joined(layer.adapters)
+    shrunk = [
+        F.linear(F.dropout(hidden.to(adapter.a.dtype), adapter.dropout), adapter.a)
+        for adapter in layer.adapters
+    ]
     spare = (0, -b.shape[1] % 8)  # the head's matmuls need rows that start every 16 bytes
-    s, b = (F.pad(part.to(dtype), spare) for part in (scale * torch.cat(shrunk, -1), b))
+    s = F.pad((scale * torch.cat(shrunk, -1)).to(dtype), spare)
+    b = F.pad(b.to(dtype), spare)
     return torch.cat([hidden.to(dtype), s], -1), torch.cat([weight.to(dtype), b], 1)

@@ -4,39 +4,39 @@ from typing import Any
 
 import torch
 
-from gradbook.ops.adapted import Projection
-from gradbook_reference.four_bit import FourBit, Nested
+from gradbook.ops.linear.description import Projection
+from gradbook.ops.linear.four_bit import FourBitFormat
 
 
-def is_four_bit(layer: Any) -> bool:
-    """Whether the forward of `layer` is that of bitsandbytes' `Linear4bit`."""
+def describe_four_bit(layer: Any) -> Projection | str | None:
+    """What a `Linear4bit` computes, or why that cannot be told. None for any other layer."""
     code = getattr(type(layer).forward, "__code__", None)  # a wrapper copies a function's names, but not this
-    return (
-        code is not None and code.co_qualname == "Linear4bit.forward" and "bitsandbytes" in code.co_filename
-    )
-
-
-def describe_four_bit(layer: Any) -> Projection | str:
-    """What such a layer computes, or why that cannot be told."""
+    if code is None or code.co_qualname != "Linear4bit.forward" or "bitsandbytes" not in code.co_filename:
+        return None
     weight = layer._parameters["weight"]
     state = getattr(weight, "quant_state", None)
     if state is None or getattr(state, "packing_format_for_cpu", False):
         return "its 4-bit weight is not quantised yet, is sharded, or is repacked for inference on the CPU"
-    packed, shape = weight.data, (layer.out_features, layer.in_features)
-    if packed.dtype != torch.uint8:  # `quant_storage` disguises the bytes for FSDP
-        packed = packed.view(-1).view(torch.uint8)
-    nested, floats = None, [state.code, state.absmax]
+    shape = layer.out_features, layer.in_features
+    nested = None
+    floats = [state.code, state.absmax]
     if state.nested:
-        nested = Nested(state.state2.code, state.state2.absmax, state.offset, state.state2.blocksize)
-        floats[1:] = nested[:3]
-    if (
-        state.quant_type not in ("nf4", "fp4")
-        or state.shape != shape
-        or packed.numel() != (shape[0] * shape[1] + 1) // 2
-        or any(getattr(x, "dtype", None) != torch.float32 or x.device != packed.device for x in floats)
-    ):
+        nested = state.state2.code, state.state2.absmax, state.offset, state.state2.blocksize
+        floats = [state.code, state.state2.code, state.state2.absmax, state.offset]
+    if state.quant_type not in ("nf4", "fp4") or not _is_whole(weight.data, state.shape, shape, floats):
         return "its 4-bit weight is stored in a way that is not known"
-    matrix = FourBit(packed, state.code, state.absmax, state.blocksize, shape, nested)
-    return Projection(
-        matrix, layer._parameters["bias"], (), layer.compute_dtype if layer.compute_type_is_set else None
+    dtype = layer.compute_dtype if layer.compute_type_is_set else None
+    format = FourBitFormat(
+        weight, state.code, state.absmax, state.blocksize, shape, nested, state.quant_type, dtype
     )
+    return Projection(None, layer._parameters["bias"], (), format)
+
+
+def _is_whole(
+    packed: torch.Tensor, stored_shape: tuple[int, ...], shape: tuple[int, int], floats: list[torch.Tensor]
+) -> bool:
+    """Whether `packed` holds all of a matrix of that shape, with its tables in float32 on the same device."""
+    for x in floats:
+        if getattr(x, "dtype", None) != torch.float32 or x.device != packed.device:
+            return False
+    return stored_shape == shape and packed.numel() * packed.element_size() == (shape[0] * shape[1] + 1) // 2

@@ -125,17 +125,17 @@ class Recording:
         """`mlp(x)`, as a part of the layer that can be dropped alone."""
         if (top_hooks() or [None])[0] != self._pack or self._inside is not None:
             return mlp(x)
-        *tensors, settings = rebuilt.source_of(x)
+        tensors, recipe = rebuilt.source_of(x)
         dtype = x.dtype
 
-        def again(grad: bool, source: Tensor, weight: Tensor | None) -> None:
-            x = rebuilt.rebuild(source, weight, settings, dtype).requires_grad_(grad)
-            if settings is not None:
-                rebuilt.remember(x, rebuilt.Source(source, weight, settings))
+        def again(grad: bool, *held: Tensor) -> None:
+            x = rebuilt.rebuild(held, recipe, dtype).requires_grad_(grad)
+            if recipe is not None:
+                rebuilt.remember(x, rebuilt.Source(held, recipe))
             mlp(x)
 
         self._inside = len(self._mlps)
-        inputs = [t if t is None else self._hold(t) for t in tensors]
+        inputs = [self._hold(t) for t in tensors]
         self._mlps.append(_Region(again, inputs, x, self._layer.hooks))
         try:
             return mlp(x)

@@ -1,4 +1,4 @@
-"""Every public op, listed once. An entry brings the op's contract tests and its `gradbook verify` row.
+"""Every public op, and the projection. An entry brings contract tests and a `gradbook verify` row.
 
 With a `Benchmark`, it also brings its `gradbook bench` rows.
 """
@@ -14,6 +14,8 @@ from torch import Tensor
 import gradbook as gb
 from gradbook.measure import accuracy, eager
 from gradbook.measure.inputs import Size
+from gradbook.ops.linear.description import Adapter, Projection
+from gradbook.ops.linear.projection import projection as our_projection
 from gradbook_reference import (
     cross_entropy,
     divergence,
@@ -21,6 +23,7 @@ from gradbook_reference import (
     linear_cross_entropy,
     logsumexp,
     lora_linear,
+    projection,
     rms_norm,
     rms_norm_rope,
     rope,
@@ -29,8 +32,10 @@ from gradbook_reference import (
     tiled_mlp,
     token_stats,
 )
+from gradbook_reference.projection import Layer
 
 Function = Callable[..., Any]
+Arguments = tuple[list[Layer], Tensor, Tensor | None, glu.Unit | None]  # of `projection.definition`
 
 
 _HEAD = ("x", "weight", "target")
@@ -222,6 +227,39 @@ def _layers() -> list[Op]:
     ]
 
 
+def _projections() -> list[Op]:
+    """The projection as the patch calls it."""
+
+    def shared(x: Tensor, q: Tensor, a: Tensor, b: Tensor, k: Tensor, bias: Tensor) -> Arguments:
+        return [Layer(q, None, a, b, 2.0), Layer(k, bias)], x, None, None
+
+    def gated(gate: Tensor, up: Tensor, down: Tensor, a: Tensor, b: Tensor) -> Arguments:
+        return [Layer(down, None, a, b, 2.0)], gate, up, glu.SWIGLU
+
+    def described(layer: Layer) -> Projection:
+        weight, bias, a, b, scale = layer
+        return Projection(weight, bias, () if a is None or b is None else (Adapter(a, b, scale),))
+
+    def entry(name: str, inputs: tuple[str, ...], arrange: Callable[..., Arguments]) -> Op:
+        def ours(*tensors: Tensor) -> tuple[Tensor, ...]:
+            layers, x, up, unit = arrange(*tensors)
+            return our_projection([described(layer) for layer in layers], x, up, unit)
+
+        def definition(*tensors: Tensor) -> tuple[Tensor, ...]:
+            return tuple(projection.definition(*arrange(*tensors)))
+
+        def plain(*tensors: Tensor) -> tuple[Tensor, ...]:
+            layers, x, up, _ = arrange(*tensors)
+            return tuple(projection.definition(layers, x if up is None else eager.swiglu(x, up)))
+
+        return Op(f"projection: {name}", inputs, ours, definition, plain, has_matmuls=True)
+
+    return [
+        entry("one input", ("x", "square", "lora_a", "lora_b", "square", "gain"), shared),
+        entry("gated unit", ("gate", "up", "down", "lora_down", "lora_b"), gated),
+    ]
+
+
 def _losses() -> list[Op]:
     loss, fast = partial(Op, is_loss=True), {"path": "fast"}
     head = partial(loss, has_matmuls=True)
@@ -303,4 +341,4 @@ def _distillation() -> list[Op]:
 
 def ops() -> list[Op]:
     """Every entry."""
-    return [*_layers(), *_losses(), *_distillation()]
+    return [*_layers(), *_projections(), *_losses(), *_distillation()]

@@ -43,6 +43,7 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         "widening": (s.intermediate, s.hidden),
         "square": (s.hidden, s.hidden),
         "lora_a": (RANK, s.hidden),
+        "lora_down": (RANK, s.intermediate),
         "lora_b": (s.hidden, RANK),
         "weight": (s.vocab, s.hidden),
     }
@@ -57,6 +58,6 @@ def draw(kind: str, size: Size, dtype: torch.dtype = torch.float32, scale: float
         return torch.rand(shape, dtype=dtype)
     if kind == "soft_target":
         return torch.rand(shape, dtype=dtype).mul_(2 / size.vocab)
-    if kind in ("weight", "down", "widening", "teacher_weight", "square", "lora_a", "lora_b"):
+    if kind in ("weight", "down", "widening", "teacher_weight", "square") or kind.startswith("lora"):
         scale *= shape[1] ** -0.5
     return torch.randn(shape, dtype=dtype).mul_(scale).requires_grad_(not kind.startswith("teacher"))

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 import gradbook as gb
 from gradbook.nn.printing import changed_options
 from gradbook.ops.checks import check_choice, check_flag, check_integer, check_number, check_tensor
-from gradbook.plain import Unit, glu_then, project
-from gradbook_reference.glu import ACTIVATIONS
+from gradbook.plain import glu_then, project_each
+from gradbook_reference.glu import ACTIVATIONS, Unit
 
 
 class RMSNorm(nn.Module):
@@ -188,7 +188,7 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map `[..., hidden]` to `[..., hidden]`."""
-        gate, up = project((self.gate_proj, self.up_proj), x)
+        gate, up = project_each((self.gate_proj, self.up_proj), x)
         return glu_then(self.down_proj, gate, up, Unit(self.activation))
 
     def extra_repr(self) -> str:

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# A context in which autocast is off on every device. It costs the host far less than `torch.autocast`.
+AutocastOff = torch._C._DisableAutocast
+
 
 def is_autocasting(x: Tensor) -> bool:
     """Whether autocast is on for the device of `x`. The meta device has none."""
@@ -14,11 +17,17 @@ def is_autocasting(x: Tensor) -> bool:
     return device != "meta" and torch.is_autocast_enabled(device)
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives `x` in a matmul. None if it is off, or `x` is float64."""
+    device = "cuda" if x.is_cuda else x.device.type
+    if device == "meta" or x.dtype == torch.float64 or not torch.is_autocast_enabled(device):
+        return None
+    return torch.get_autocast_dtype(device)
+
+
 def product_dtype(x: Tensor) -> torch.dtype:
     """The dtype that `x` would have inside `F.linear`."""
-    if x.dtype != torch.float64 and is_autocasting(x):
-        return torch.get_autocast_dtype(x.device.type)
-    return x.dtype
+    return autocast_dtype(x) or x.dtype
 
 
 def product_operands(tensors: Iterable[Any]) -> list[Any]:

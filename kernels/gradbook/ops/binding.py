@@ -5,6 +5,8 @@ in. Traced calls go through a pair of custom ops, `gradbook::NAME` and `gradbook
 compiler treats as opaque: the same kernels run, with the same bits.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -20,6 +22,8 @@ from gradbook.ops.transforms import hand_written, refusal, transforms_are_active
 
 Tensors = Sequence[Any]  # each a Tensor, or None
 Flags = Any  # an op's `Inputs`, holding a bool in place of each tensor
+
+_is_not_none = functools.partial(operator.is_not, None)
 
 Settings = TypeVar("Settings", bound=tuple[Any, ...])
 Inputs = TypeVar("Inputs", bound=tuple[Any, ...])
@@ -45,25 +49,14 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
             CUDA graphs that it records itself, which hold tensors of one device alone.
         reuses_buffers: Whether forward writes its matmuls into a workspace. Selective checkpointing would
             cache such a result and skip the write, so it is shown the custom op instead.
-        saves_early: Whether, inside a checkpoint, forward runs as `begin`, saving, then `finish`. A
-            recomputation stops at its last saved tensor, and so skips the `finish` of its last op.
     """
 
     differentiable: ClassVar[int] = 1
     attached: ClassVar[int] = 0
     saves_on_host: ClassVar[bool] = False
     reuses_buffers: ClassVar[bool] = False
-    saves_early: ClassVar[bool] = False
 
     def forward(self, s: Settings, inputs: Inputs) -> Outputs:
-        raise NotImplementedError
-
-    def begin(self, s: Settings, inputs: Inputs) -> Outputs:
-        """What `save` needs, and room for the other outputs. Only an op that `saves_early` has this."""
-        raise NotImplementedError
-
-    def finish(self, s: Settings, inputs: Inputs, outputs: Outputs) -> None:
-        """Fill that room."""
         raise NotImplementedError
 
     def save(self, inputs: Inputs, outputs: Outputs) -> Saved:
@@ -88,7 +81,7 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
     def traced_backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
         """Backward under the compiler: a call of the second custom op."""
         lists = self._inputs.flatten(needs), self._saved.flatten(saved), self._outputs.flatten(grad)
-        return _from_list(self._backward_op(*map(list, lists), *self._settings.flatten(s)))
+        return from_list(self._backward_op(*map(list, lists), *self._settings.flatten(s)))
 
     def __init__(
         self, name: str, settings: type[Settings], inputs: type[Inputs], outputs: type[Outputs],
@@ -108,57 +101,50 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         if transforms_are_active():
             raise refusal(self.name)
         tensors = self._inputs.flatten(inputs)
-        if is_tracing() or (self.reuses_buffers and _is_checkpointing_selectively()):
-            return self._outputs.build(_from_list(self.custom_op(*tensors, *self._settings.flatten(s))))
-        if (stored := _as_stored(tensors)) is not tensors:
+        if is_tracing() or (self.reuses_buffers and is_checkpointing_selectively()):
+            return self._outputs.build(from_list(self.custom_op(*tensors, *self._settings.flatten(s))))
+        if (stored := as_stored(tensors)) is not tensors:
             inputs, tensors = self._inputs.unflatten(stored), tuple(stored)
         if forward_ad._current_level >= 0:  # `jvp` refuses, if an input has a tangent
-            return self._outputs.unflatten(self._apply((self.forward, s, inputs), *tensors))
+            return self._outputs.unflatten(self._apply((s, inputs), *tensors))
         if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             for x in tensors:
                 if x is not None and x.requires_grad:
-                    if self.saves_early and _has_saved_tensor_hooks():
-                        return self._in_two_steps(s, inputs, tensors)
-                    return self._outputs.unflatten(self._apply((self.forward, s, inputs), *tensors))
+                    return self._outputs.unflatten(self._apply((s, inputs), *tensors))
         return self.forward(s, inputs)
-
-    def _in_two_steps(self, s: Settings, inputs: Inputs, tensors: Tensors) -> Outputs:
-        outputs = self._outputs.unflatten(self._apply((self.begin, s, inputs), *tensors))
-        with torch.no_grad():
-            self.finish(s, inputs, outputs)
-        return outputs
 
     def _remember(self, ctx: Any, s: Settings, inputs: Inputs, outputs: Outputs) -> Tensors:
         """Keep on `ctx` what `_differentiate` needs. Returns the outputs' tensors."""
         ctx.settings, tensors = s, self._outputs.flatten(outputs)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*self._saved.flatten(self.save(inputs, outputs)))
-        if constants := tensors[self._constants]:
-            ctx.mark_non_differentiable(*[x for x in constants if x is not None])
+        constants = list(filter(_is_not_none, tensors[self._constants]))
+        if constants:
+            ctx.mark_non_differentiable(*constants)
         return tensors
 
     def _differentiate(self, backward: Any, ctx: Any, needs: Sequence[bool], grads: Tensors) -> Tensors:
         """A gradient for each input."""
         if grads[0] is None and all(grad is None for grad in grads):
             return self._nothing
-        saved, grads = ctx.saved_tensors, _as_stored(grads)
+        saved, grads = ctx.saved_tensors, as_stored(grads)
         for x in saved:  # a saved-tensor hook may return any strides, and kernels read vectors as contiguous
             if x is not None and (type(x) not in PLAIN or (x.ndim == 1 and not x.is_contiguous())):
-                saved = _as_stored([x if x is None or x.ndim != 1 else x.contiguous() for x in saved])
+                saved = as_stored([x if x is None or x.ndim != 1 else x.contiguous() for x in saved])
                 break
         named = self._inputs.unflatten(needs), self._saved.unflatten(saved), self._outputs.unflatten(grads)
         if not torch.is_grad_enabled():
             results = backward(ctx.settings, *named)
         else:  # create_graph=True
             with torch.no_grad():
-                plain, tie = backward(ctx.settings, *named), _FirstDerivative.apply
-            results = [x if x is None else tie(self.name, [x], *saved, *grads) for x in plain]
+                results = backward(ctx.settings, *named)
+            results = first_derivatives(self.name, results, (*saved, *grads))
         return *results, *self._nothing[len(results) :]
 
     def _bind_function(self) -> Any:
-        def forward(ctx: Any, call: tuple[Any, Settings, Inputs], *tensors: Any) -> Tensors:
-            run, s, inputs = call  # autograd sees the same inputs in `tensors`
-            return self._remember(ctx, s, inputs, run(s, inputs))
+        def forward(ctx: Any, call: tuple[Settings, Inputs], *tensors: Any) -> Tensors:
+            s, inputs = call  # autograd sees the same inputs in `tensors`
+            return self._remember(ctx, s, inputs, self.forward(s, inputs))
 
         def backward(ctx: Any, *grads: Any) -> Tensors:
             return None, *self._differentiate(self.eager_backward, ctx, ctx.needs_input_grad[1:], grads)
@@ -171,12 +157,12 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         n, settings, inputs = len(self._inputs.leaves), self._settings.unflatten, self._inputs.unflatten
 
         def run_forward(forward: Callable[..., Outputs], *args: Any) -> list[Tensor]:
-            return _to_list(self._outputs.flatten(forward(settings(args[n:]), inputs(args[:n]))))
+            return to_list(self._outputs.flatten(forward(settings(args[n:]), inputs(args[:n]))))
 
         def run_backward(backward: Callable[..., Tensors], *args: Any) -> list[Tensor]:
             needs, saved, grads, *options = args
             named = inputs(needs), self._saved.unflatten(saved), self._outputs.unflatten(grads)
-            return _to_list(backward(settings(options), *named), grads)
+            return to_list(backward(settings(options), *named), grads)
 
         def define(name: str, arguments: str, run: Any, real: Any, fake: Any) -> Any:
             op = torch.library.custom_op(
@@ -190,7 +176,7 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
             return op
 
         def setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
-            outputs = self._outputs.unflatten(_from_list(output))
+            outputs = self._outputs.unflatten(from_list(output))
             self._remember(ctx, settings(inputs[n:]), self._inputs.unflatten(inputs[:n]), outputs)
 
         def differentiate(ctx: Any, grads: Tensors) -> Tensors:
@@ -213,19 +199,14 @@ def is_tracing() -> bool:
     )
 
 
-def _is_checkpointing_selectively() -> bool:
+def is_checkpointing_selectively() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 and any(
         type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()
     )
 
 
-def top_hooks() -> Any:
-    """The pack and unpack hooks that a tensor saved now would get, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def _has_saved_tensor_hooks() -> bool:
-    return top_hooks() is not None
+# The pack and unpack hooks that a tensor saved now would get, or None.
+top_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 
 
 def is_checkpointing() -> bool:
@@ -239,7 +220,7 @@ def graph_is_retained() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def _as_stored(tensors: Tensors) -> Tensors:
+def as_stored(tensors: Tensors) -> Tensors:
     """The same tensors, each with its values in its memory, which is all that a kernel sees.
 
     A lazy negation, a lazy zero and a collective's pending result do not have them there.
@@ -251,14 +232,24 @@ def _as_stored(tensors: Tensors) -> Tensors:
     return tensors
 
 
-# A custom op cannot return None, so an empty uint8 tensor stands for it. No op has a uint8 output.
-def _to_list(tensors: Tensors, neighbours: Tensors = ()) -> list[Tensor]:
-    first = next(x for x in (*tensors, *neighbours) if x is not None)  # gives the device
-    return [first.new_empty(0, dtype=torch.uint8) if x is None else x for x in tensors]
+# A custom op cannot return None. An empty uint8 tensor of this shape stands for it.
+_NONE_SHAPE = (0, 0, 0, 0, 0, 0)
 
 
-def _from_list(tensors: Sequence[Tensor]) -> Tensors:
-    return [None if x.dtype == torch.uint8 else x for x in tensors]
+def to_list(tensors: Tensors, neighbours: Tensors = ()) -> list[Tensor]:
+    """`tensors` as a custom op's results. If all are None, `neighbours` give the device."""
+    first = next(x for x in (*tensors, *neighbours) if x is not None)
+    return [first.new_empty(_NONE_SHAPE, dtype=torch.uint8) if x is None else x for x in tensors]
+
+
+def from_list(tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    """The inverse of `to_list`."""
+    return [None if x.dtype == torch.uint8 and x.shape == _NONE_SHAPE else x for x in tensors]
+
+
+def first_derivatives(op: str, gradients: Tensors, sources: Tensors) -> list[Tensor | None]:
+    """The gradients for `create_graph=True`. Differentiating one of them by any of `sources` raises."""
+    return [None if x is None else _FirstDerivative.apply(op, [x], *sources) for x in gradients]
 
 
 class _FirstDerivative(torch.autograd.Function):

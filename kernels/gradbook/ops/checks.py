@@ -24,7 +24,9 @@ def check_tensor(op: str, name: str, x: Any, like: Tensor | None = None) -> None
 
 def check_float(op: str, name: str, x: Any, like: Tensor | None = None) -> None:
     """`check_tensor`, and `x` has one of the four float dtypes."""
-    check_tensor(op, name, x, like)
+    is_usual = type(x) in PLAIN and x.layout is torch.strided and not x.is_nested
+    if not is_usual or (like is not None and x.device != like.device):
+        check_tensor(op, name, x, like)
     if x.dtype not in FLOATS:
         raise TypeError(
             f"{op}: {name} has dtype {x.dtype}, but must be float64, float32, bfloat16 or float16"

@@ -7,13 +7,12 @@ from torch import Tensor
 from gradbook.backends import implementation, use_triton
 from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_choice, check_features, check_number, check_same_shape
+from gradbook_reference.glu import ACTIVATIONS, SWIGLU, Unit
 
 
 class Settings(NamedTuple):
     fused: bool
-    activation: str
-    gate_cap: float = 4.0
-    up_cap: float | None = None
+    unit: Unit
 
 
 class Inputs(NamedTuple):
@@ -27,13 +26,13 @@ class Outputs(NamedTuple):
 
 class _GLU(Op[Settings, Inputs, Outputs, Inputs]):
     def forward(self, s: Settings, inputs: Inputs) -> Outputs:
-        return Outputs(implementation(s.fused).glu.forward(*inputs, s.activation, s.gate_cap, s.up_cap))
+        return Outputs(implementation(s.fused).glu.forward(*inputs, s.unit))
 
     def save(self, inputs: Inputs, outputs: Outputs) -> Inputs:
         return inputs
 
     def backward(self, s: Settings, needs: Flags, saved: Inputs, grad: Outputs) -> Tensors:
-        return implementation(s.fused).glu.backward(grad.h, *saved, s.activation, s.gate_cap, s.up_cap, needs)
+        return implementation(s.fused).glu.backward(grad.h, *saved, s.unit, needs)
 
 
 GLU = _GLU("glu", Settings, Inputs, Outputs, Inputs)
@@ -51,10 +50,19 @@ def check_halves(op: str, gate: Tensor, up: Tensor | None) -> None:
         )
 
 
-def check_caps(op: str, gate_cap: float, up_cap: float | None) -> tuple[float, float | None]:
-    """Both as positive floats; `up_cap` may be None."""
-    gate_cap = check_number(op, "gate_cap", gate_cap, positive=True)
-    return gate_cap, None if up_cap is None else check_number(op, "up_cap", up_cap, positive=True)
+def check_unit(op: str, unit: Unit) -> Unit:
+    """`unit` with its caps as floats. Its activation must be known, and its caps positive."""
+    check_choice(op, "activation", unit.activation, ACTIVATIONS)
+    gate_cap = check_number(op, "gate_cap", unit.gate_cap, positive=True)
+    up_cap = None if unit.up_cap is None else check_number(op, "up_cap", unit.up_cap, positive=True)
+    return Unit(unit.activation, gate_cap, up_cap)
+
+
+def glu(gate: Tensor, up: Tensor | None, unit: Unit, op: str = "glu") -> Tensor:
+    """The output of any gated unit. Errors name `op`."""
+    check_halves(op, gate, up)
+    check_choice(op, "activation", unit.activation, ACTIVATIONS)
+    return GLU(Settings(use_triton(gate), unit), Inputs(gate, up)).h
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
@@ -83,8 +91,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
         >>> gb.swiglu(torch.tensor([0.0, 1.0, 3.0, 2.0]))
         tensor([0.0000, 1.4621])
     """
-    check_halves("swiglu", gate, up)
-    return GLU(Settings(use_triton(gate), "swiglu"), Inputs(gate, up)).h
+    return glu(gate, up, SWIGLU, "swiglu")
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh") -> Tensor:
@@ -111,10 +118,9 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh") 
         >>> gb.geglu(torch.ones(1), torch.ones(1)), gb.geglu(torch.ones(1), torch.ones(1), approximate="none")
         (tensor([0.8412]), tensor([0.8413]))
     """
-    check_halves("geglu", gate, up)
     check_choice("geglu", "approximate", approximate, ("tanh", "none"))
     activation = "geglu" if approximate == "tanh" else "geglu_exact"
-    return GLU(Settings(use_triton(gate), activation), Inputs(gate, up)).h
+    return glu(gate, up, Unit(activation), "geglu")
 
 
 def situ_glu(
@@ -143,6 +149,4 @@ def situ_glu(
         >>> gb.situ_glu(torch.tensor([1.0, 1e6]), torch.tensor([1.0, 1e6]))
         tensor([  0.7158, 100.0000])
     """
-    check_halves("situ_glu", gate, up)
-    settings = Settings(use_triton(gate), "situ_glu", *check_caps("situ_glu", gate_cap, up_cap))
-    return GLU(settings, Inputs(gate, up)).h
+    return glu(gate, up, check_unit("situ_glu", Unit("situ_glu", gate_cap, up_cap)), "situ_glu")

@@ -1,50 +1,54 @@
-"""A norm's output, rebuilt in backward from its input, which the norm has saved anyway.
+"""Lets an op save a norm's input instead of its output, and compute the output again in backward.
 
-A patched norm calls `remember`. An op that would save its own input x asks `source_of(x)`, saves the
-source's tensors in its place, and calls `rebuild` on them.
+The norm has saved its input anyway. A patched norm calls `remember`. An op that needs its own input x in
+backward asks `source_of(x)`, saves the source's tensors, and later calls `rebuild`.
 """
 
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradbook.ops.binding import is_checkpointing
-from gradbook.ops.rms_norm import RMS_NORM, Inputs, Settings
+
+Recipe = Callable[..., Tensor]
 
 
 class Source(NamedTuple):
-    """How to get a tensor back: it is the norm of `x`, or with no settings, `x` itself."""
+    """How to get a tensor back: it is `recipe(*tensors)`. With no recipe, it is the only one of `tensors`.
 
-    x: Any
-    weight: Tensor | None = None
-    settings: Settings | None = None
+    A recipe holds no tensor itself, and gives the same bits at each call.
+    """
+
+    tensors: Sequence[Tensor]
+    recipe: Recipe | None = None
 
 
 _sources = WeakIdKeyDictionary()  # by a norm's output, for as long as that lives
+_version = operator.attrgetter("_version")
 
 
-def _versions(y: Tensor, source: Source) -> tuple[int, ...]:
-    return y._version, source.x._version, 0 if source.weight is None else source.weight._version
+def _versions(y: Tensor, source: Source) -> list[int]:
+    return list(map(_version, (y, *source.tensors)))
 
 
 def remember(y: Tensor, source: Source) -> None:
-    """Note that `y` is that norm. A checkpoint keeps neither, so there a rebuild would be wasted."""
+    """Note where `y` came from. Inside a checkpoint nothing is kept anyway, so nothing is noted."""
     if y.requires_grad and not is_checkpointing():
         _sources[y] = source, _versions(y, source)
 
 
 def source_of(y: Tensor, operand: Tensor | None = None) -> Source:
-    """The norm that made `y`, unless there is none or a tensor has changed. Else `operand`, a cast of y."""
+    """The source noted for `y`, if no tensor has changed since. Otherwise `operand`, or `y` itself."""
     source, versions = _sources.get(y, (None, None))
     if source is not None and versions == _versions(y, source):
         return source
-    return Source(y if operand is None else operand)
+    return Source((y if operand is None else operand,))
 
 
-def rebuild(x: Any, weight: Tensor | None, settings: Settings | None, dtype: torch.dtype) -> Any:
-    """The same bits that the source gave in forward, cast to `dtype`. None stays None."""
-    if x is None or settings is None:
-        return x
-    return RMS_NORM(settings, Inputs(x, None, weight if weight is None else weight.contiguous())).y.to(dtype)
+def rebuild(tensors: Sequence[Tensor], recipe: Recipe | None, dtype: torch.dtype) -> Tensor:
+    """The tensor of that source. One that has to be computed is cast to `dtype`."""
+    return tensors[0] if recipe is None else recipe(*tensors).to(dtype)

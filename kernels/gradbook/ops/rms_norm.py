@@ -31,6 +31,11 @@ class Settings(NamedTuple):
         name = "bfloat16" if dtype == torch.bfloat16 else "float16"
         return Settings(self.fused, self.eps, self.weight_offset, False, name)
 
+    def normalise(self, x: Tensor, weight: Tensor | None = None) -> Tensor:
+        """The norm, with no checks and no gradient."""
+        weight = None if weight is None else weight.contiguous()  # a saved-tensor hook may change strides
+        return RMS_NORM.forward(self, Inputs(x, None, weight)).y
+
 
 class Inputs(NamedTuple):
     x: Tensor

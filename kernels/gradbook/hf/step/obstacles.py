@@ -12,7 +12,7 @@ from gradbook import backends
 from gradbook.hf.hub import has_foreign_forward
 from gradbook.hf.override import Keywords
 from gradbook.hf.subclass import is_ours, override_of
-from gradbook.ops.binding import _has_saved_tensor_hooks
+from gradbook.ops.binding import top_hooks
 from gradbook.plain import has_global_hooks, modes
 from gradbook.runtime import graphs
 
@@ -125,7 +125,7 @@ def of_surroundings(x: Tensor) -> str | None:
         return f"graphs need a CUDA GPU, and the model is on {x.device.type}"
     if has_global_hooks():
         return "a hook is registered on all modules, and a graph would skip it"
-    if _has_saved_tensor_hooks():
+    if top_hooks() is not None:
         return "the step runs under saved-tensor hooks, such as a checkpoint's or an offloader's"
     if (
         torch._C._len_torch_dispatch_stack()

@@ -1,0 +1,102 @@
+"""The ways into the projection, for the public ops, `gradbook.nn` and the Hugging Face patch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradbook.backends import use_triton
+from gradbook.ops.autocast import autocast_dtype, product_dtype
+from gradbook.ops.binding import is_checkpointing_selectively, is_tracing
+from gradbook.ops.checks import check_features
+from gradbook.ops.glu import check_halves, check_unit
+from gradbook.ops.linear.call import gather
+from gradbook.ops.linear.checks import check_layer
+from gradbook.ops.linear.description import Projection
+from gradbook.ops.linear.node import run_eagerly
+from gradbook.ops.linear.tiles import Tiles
+from gradbook.ops.linear.traced import run_traced
+from gradbook_reference import tiled_mlp
+from gradbook_reference.glu import Unit
+
+
+def matmul_dtype(layers: Sequence[Projection], x: Tensor, features: int | None = None) -> torch.dtype | None:
+    """The dtype of those layers' matmuls. None if they differ in it, or if a layer would refuse `x`.
+
+    Args:
+        features: The width of the layers' input, if it is not that of `x`.
+    """
+    autocast = autocast_dtype(x)
+    features = x.shape[-1] if features is None else features
+    dtypes = set()
+    for weight, _, adapters, format in layers:
+        if format.shape(weight)[1] != features or (adapters and adapters[0].a.device != x.device):
+            return None
+        dtypes.add(format.matmul_dtype(weight, x, autocast))
+    return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def are_plain(layers: Sequence[Projection]) -> bool:
+    """Whether each layer is `F.linear` and no more."""
+    for layer in layers:  # noqa: SIM110 (a generator costs the host a call for each layer)
+        if layer.adapters or not layer.format.is_dense:
+            return False
+    return True
+
+
+def project(
+    layers: Sequence[Projection], dtype: torch.dtype, x: Tensor, up: Tensor | None = None,
+    unit: Unit | None = None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Each layer's output for `x`. Given a `unit`, x is its gate, and the layers get its output.
+
+    Nothing is checked. `dtype` is what `matmul_dtype` gave, and the outputs have it.
+    """
+    is_traced = is_tracing()
+    is_watched = not is_traced and is_checkpointing_selectively()
+    if is_watched and (unit is not None or not are_plain(layers)):
+        is_traced = True
+    call, parameters = gather(layers, dtype, use_triton(x), unit, x, is_traced)
+    tensors = (x if unit is not None or x.dtype == dtype else x.to(dtype), up, *parameters)
+    if is_traced:
+        return run_traced(call, tensors)
+    call.is_watched = is_watched
+    return run_eagerly(call, tensors, x if unit is None else None)
+
+
+def project_in_tiles(
+    layers: Sequence[Projection], dtype: torch.dtype, x: Tensor, unit: Unit, tile: int
+) -> Tensor:
+    """A whole MLP, `tile` tokens at a time. The layers are gate, up and down, or a packed one and down."""
+    *inputs, last = layers
+    fused = use_triton(x)
+    is_traced = is_tracing() or is_checkpointing_selectively()
+    first, first_parameters = gather(inputs, dtype, fused, None, x, is_traced)
+    down, down_parameters = gather([last], dtype, fused, unit, x, is_traced)
+    of_first = (x.to(dtype), None, *first_parameters)
+    of_down = (None, None, *down_parameters)
+    run = run_traced if is_traced else run_eagerly
+    (y,) = run(Tiles(first, down, len(of_first), tile), (*of_first, *of_down))
+    return y
+
+
+def default_tile(x: Tensor) -> int:
+    """The tokens in a tile, on the device of `x`."""
+    return tiled_mlp.CPU_TILE if x.is_cpu else tiled_mlp.TILE
+
+
+def projection(
+    layers: Sequence[Projection], x: Tensor, up: Tensor | None = None, unit: Unit | None = None,
+    op: str = "projection",
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """`project` for dense layers from a caller: it checks the arguments first, and its errors name `op`."""
+    if unit is None:
+        check_features(op, "x", x)
+    else:
+        check_halves(op, x, up)
+        unit = check_unit(op, unit)
+    is_packed = unit is not None and up is None
+    features = x.shape[-1] // 2 if is_packed else x.shape[-1]
+    for layer in layers:
+        check_layer(op, layer, x, "x" if unit is None else "gate", features)
+    return project(layers, product_dtype(x), x, up, unit)
