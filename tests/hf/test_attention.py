@@ -173,7 +173,7 @@ def test_the_probe_sees_an_input_that_changes_between_projections():
     gb.hf.patch(layer)
     y = layer(torch.ones(1, 3, 8, requires_grad=True), torch.ones(2, 1, 3, 4).unbind())
     y.sum().backward()
-    assert "_ProjectionBackward" not in nodes(y)
+    assert nodes(y).count("_ProjectionBackward") == 2  # one for each
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.hf import adapter, probe, projections
-from gradbook.hf.override import Arguments, Facts, Keywords, Override, Stock, Unfusable, sole_input
+from gradbook.hf.override import (
+    MORE_INPUTS,
+    Arguments,
+    Facts,
+    Keywords,
+    Override,
+    Stock,
+    Unfusable,
+    sole_input,
+)
 from gradbook.hf.subclass import stock_class
 from gradbook.ops.glu import glu
 from gradbook.plain import describe_plain, glu_then, is_plain, project_each
@@ -54,7 +63,7 @@ class FusedMLP(Override):
 
     def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         x = sole_input(args, kwargs)
-        reason = "it is given more than one input" if x is None else self.obstacle(module)
+        reason = MORE_INPUTS if x is None else self.obstacle(module)
         if reason is not None:
             return self.decline(reason, module, stock, args, kwargs)
         adapter.adopt(module._modules.values(), self.tally)

@@ -24,7 +24,7 @@ from gradbook.hf.report import Finding, Patch, _refuse_data_parallel, strip
 from gradbook.hf.step.install import fuse_decoders
 from gradbook.hf.tally import Tally
 from gradbook.hf.trl_head import Seam
-from gradbook.ops.checks import check_choice, check_flag
+from gradbook.ops.checks import check_choice, check_flag, check_integer
 
 __all__ = ["Finding", "Patch", "_refuse_data_parallel", "patch"]  # pickles look the first three up here
 
@@ -49,13 +49,14 @@ class Settings(NamedTuple):
     replay: bool = False
     activation_bytes: float | str | None = None
     offload: bool = False
+    trust_code: bool = False
 
     def check(self, op: str) -> None:
         for name, default in self._field_defaults.items():
             if isinstance(default, bool):
                 check_flag(op, name, getattr(self, name))
-        for name in self.head_options or {}:
-            check_choice(op, "a key of head_options", name, _HEAD_OPTIONS)
+        if self.head_options is not None:
+            _check_head_options(op, self.head_options)
         limit = self.activation_bytes
         problem = f'{op}: activation_bytes is {limit!r}, but must be a number of bytes, "auto" or None'
         if isinstance(limit, bool) or not isinstance(limit, numbers.Real | str | None):
@@ -78,6 +79,19 @@ class Settings(NamedTuple):
         )
 
 
+def _check_head_options(op: str, options: object) -> None:
+    """Whatever the head's ops would refuse at any shape is refused now, before the first step."""
+    if not isinstance(options, Mapping):
+        raise TypeError(f"{op}: head_options is of type {type(options).__name__}, but must be a dict or None")
+    for key, value in options.items():
+        check_choice(op, "a key of head_options", key, _HEAD_OPTIONS)
+        name = f"head_options[{key!r}]"
+        if key != "workspace_bytes":
+            check_flag(op, name, value)
+        elif value is not None and check_integer(op, name, value) <= 0:
+            raise ValueError(f"{op}: {name} is {value}, but must be a number of bytes above 0, or None")
+
+
 def patch(
     model: nn.Module,
     norm: bool = True,
@@ -94,6 +108,7 @@ def patch(
     replay: bool = False,
     activation_bytes: float | str | None = None,
     offload: bool = False,
+    trust_code: bool = False,
 ) -> Patch:
     """Make one model run gradbook's kernels, wherever a probe shows that they compute the same thing.
 
@@ -112,24 +127,27 @@ def patch(
         fuse_compiled: Use the ops in norms, RoPE and MLPs under `torch.compile` too. By default those run the
             model's own code there, which the compiler fuses with its neighbours, and only the head is ours.
         head_options: `workspace_bytes`, `accumulate_fp32` or `skip_ignored`, for `linear_cross_entropy`.
-        strict: Raise `FusionLostError` whenever a fused layer has to run the model's own code. By default
-            each cause gives one `FusionLostWarning`.
-        pack: Leave padding out of a training step's layers. Hidden states at padded positions are then 0. A
-            batch or a model for which that could change the loss runs padded, and the report says why.
-        replay: Run a training step's layers from CUDA graphs. Where that cannot be done, the step runs as
-            before, and the report says why.
+        strict: Raise `FusionLostError` whenever a fused layer has to run the model's own code, or `pack` or
+            `replay` cannot run for a reason that lasts. By default each cause gives one `FusionLostWarning`.
+        pack: Leave padding out of a training step's layers. A step for which that could change the loss or
+            the gradients runs padded, and the report says why.
+        replay: Run a training step's layers from CUDA graphs. Where that cannot be done, the step runs
+            eagerly, and the report says why.
         activation_bytes: The most that the decoder may keep between forward and backward, or `"auto"` for
             what the card has room for. It takes the place of the model's own checkpointing setting, and
             recomputes only what it must. A training step raises `ValueError` if the number is too small.
         offload: Keep the layers' inputs in pinned host memory, where they do not count against the budget.
+        trust_code: Let `pack` and `replay` run with your own layers and loss. You vouch that those layers
+            treat each token alone and keep no state in Python, and that nothing reads a padded position.
 
     Returns:
         The record of what was fused, what was not, and why.
 
     Raises:
-        TypeError: if `model` is not a module, or a switch is not True or False.
-        ValueError: for an unknown key in `head_options`, a bad `activation_bytes`, or a budget for a model
-            that has no decoder layers.
+        TypeError: if `model` is not a module, a switch is not True or False, or a value in `head_options` has
+            the wrong type.
+        ValueError: for an unknown key or a bad size in `head_options`, a bad `activation_bytes`, or a budget
+            for a model that has no decoder layers.
 
     Examples:
         >>> import gradbook.hf
@@ -143,6 +161,7 @@ def patch(
         raise TypeError(f"patch: model is of type {type(model).__name__}, but must be a torch.nn.Module")
     settings = Settings(norm, rope, mlp, head, fuse_evaluation, fuse_compiled, head_options, strict, adapter)
     settings = settings._replace(pack=pack, replay=replay, activation_bytes=activation_bytes, offload=offload)
+    settings = settings._replace(trust_code=trust_code)
     settings.check("patch")
     record = new_record(model, settings)
     fuse(record, model, settings)
@@ -190,7 +209,9 @@ def fuse(
         if isinstance(outcome, Override) or expected:
             record._layers.append((kind, prefix + name, outcome))
     adapters.adopt(model.modules(), record._tally, late=False)
-    for name, step in fuse_decoders(model, record._tally, settings.pack, settings.replay):
+    for name, step in fuse_decoders(
+        model, record._tally, settings.pack, settings.replay, settings.trust_code
+    ):
         record._steps += [
             (kind, prefix + name, step) for kind in ("pack", "replay") if kind in settings.switches
         ]
@@ -238,4 +259,4 @@ def _attempt(
     except Unfusable as reason:
         return str(reason)
     except Exception as error:  # code that we have never seen may fail in any way on a stand-in
-        return f"it could not be probed ({probe.summary(error)})"
+        return probe.crashed(error)

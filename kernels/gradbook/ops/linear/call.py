@@ -131,7 +131,8 @@ class Call(Record):
         if self.unit is None:
             return x, lora.shrink(x, operands.a, self.masks)
         up = None if operands.up is None else as_rows(operands.up)
-        return lora.glu_shrink(x, up, self.unit, operands.a, self.masks)
+        h, s = lora.glu_shrink(x, up, self.unit, operands.a, self.masks)
+        return h.to(self.dtype), s
 
     def _h(self, operands: Operands) -> Tensor:
         """The layers' input, as a matrix."""

@@ -79,6 +79,9 @@ def run_eagerly(work: Work, tensors: Tensors, given: Tensor | None = None) -> tu
     """
     if transforms_are_active():
         raise refusal(NAME)
+    if torch.is_inference_mode_enabled() and torch.is_grad_enabled():  # it records no graph, even so
+        with torch.no_grad():
+            return run_eagerly(work, tensors)
     unfinished: Unfinished = []
     outputs = _apply((work, given, unfinished), *as_stored(tensors))
     for finish in unfinished:
