@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as _every_module
 
-from gradbook.ops.autocast import is_autocasting
 from gradbook.ops.checks import FLOATS
 from gradbook.ops.glu import glu
 from gradbook.ops.linear.description import Projection
@@ -70,7 +69,9 @@ def describe_plain(module: nn.Module) -> Projection | None:
 
 def modes(x: Tensor) -> tuple[bool, torch.dtype | None]:
     """Whether gradients are on, and autocast's dtype for `x`. A call's result depends on both."""
-    return torch.is_grad_enabled(), torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else None
+    device = "cuda" if x.is_cuda else x.device.type
+    is_on = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.is_grad_enabled(), torch.get_autocast_dtype(device) if is_on else None
 
 
 def needs_gradient(x: Tensor) -> bool:

@@ -21,7 +21,7 @@ from gradbook.hf.norm import FusedNorm
 from gradbook.hf.override import Arguments, Keywords
 from gradbook.hf.subclass import is_ours, override_of
 from gradbook.hf.view import view
-from gradbook.ops.binding import is_checkpointing_selectively, top_hooks
+from gradbook.ops.binding import top_hooks
 from gradbook.ops.linear.description import Projection
 from gradbook.plain import has_hooks, modes
 
@@ -113,9 +113,7 @@ class _Siblings:
 def _alone(module: nn.Module, x: Any) -> Tensor | None:
     """The output of a projection that has no siblings, such as o_proj."""
     layers = projections.describe_all([module])
-    if layers is None or is_checkpointing_selectively():  # there the node could not skip its last matmul
-        return None
-    outputs = projections.shared([module], layers, x)
+    outputs = None if layers is None else projections.shared([module], layers, x)
     return None if outputs is None else outputs[0]
 
 
@@ -149,7 +147,7 @@ def call_on_a_view(
             if child is not None and "out_features" in child.__dict__:
                 answers[name] = _alone
         if children.keys() >= set(before.projections):
-            siblings = _Siblings([children[name] for name in before.projections])
+            siblings = _Siblings(list(map(children.get, before.projections)))
             answers |= dict.fromkeys(before.projections, siblings.answer)
     if kwargs.get("position_embeddings", ()) is not None:
         answers |= dict.fromkeys(before.norms, _defer)

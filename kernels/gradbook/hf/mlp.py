@@ -80,7 +80,7 @@ class FusedMLP(Override):
         """The projections: gate, up and down, or a packed one and down."""
         inputs, up_first, down, _ = self.wiring
         names = (*reversed(inputs), down) if up_first else (*inputs, down)
-        return [module._modules[name] for name in names]
+        return list(map(module._modules.get, names))
 
     def _in_steps(self, module: Any, x: Tensor) -> Tensor:
         """The MLP, if some of its projections have to be called. They run in the model's own order."""

@@ -74,7 +74,8 @@ class FusedNorm(Override):
         dtype = product_dtype(x) if alone and self.feeds_matmuls and x.dtype == torch.float32 else None
         y = gb.rms_norm(x, weight, eps, weight_offset=offset, round_before_weight=rounds, out_dtype=dtype)
         if alone:
-            settings = Settings(use_triton(x), eps, offset, rounds).writing(dtype, x)
+            settings = Settings(use_triton(x), eps, offset, rounds)
+            settings = settings if dtype is None else settings.writing(dtype, x)
             remember(y, Source((x,) if weight is None else (x, weight), settings.normalise))
         return y
 

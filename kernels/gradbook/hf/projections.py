@@ -175,11 +175,12 @@ def run(
 def _are_better_called(module: nn.Module, layers: Sequence[Projection], x: Tensor) -> bool:
     """Whether those layers, of which `module` is one, gain nothing from running together."""
     if are_plain(layers):
-        return not needs_gradient(x)
+        # Under a selective checkpoint the node cannot skip its last matmul, as a call of the layer can.
+        return not needs_gradient(x) or (len(layers) == 1 and is_checkpointing_selectively())
     if not module.training and is_generating(module, layers, x):
         return True
     # Inside a custom op, a plain layer's matmul would be hidden from the checkpoint's policy.
-    return not torch.compiler.is_compiling() and is_checkpointing_selectively()
+    return is_checkpointing_selectively()
 
 
 def shared(modules: Sequence[nn.Module], layers: Sequence[Projection], x: object) -> Sequence[Tensor] | None:

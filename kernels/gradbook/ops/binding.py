@@ -101,7 +101,7 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         if transforms_are_active():
             raise refusal(self.name)
         tensors = self._inputs.flatten(inputs)
-        if is_tracing() or (self.reuses_buffers and is_checkpointing_selectively()):
+        if is_recorded() if self.reuses_buffers else is_tracing():
             return self._outputs.build(from_list(self.custom_op(*tensors, *self._settings.flatten(s))))
         if (stored := as_stored(tensors)) is not tensors:
             inputs, tensors = self._inputs.unflatten(stored), tuple(stored)
@@ -146,8 +146,11 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
             s, inputs = call  # autograd sees the same inputs in `tensors`
             return self._remember(ctx, s, inputs, self.forward(s, inputs))
 
+        is_overridden = type(self).eager_backward is not Op.eager_backward
+        eager_backward = self.eager_backward if is_overridden else self.backward  # one call fewer
+
         def backward(ctx: Any, *grads: Any) -> Tensors:
-            return None, *self._differentiate(self.eager_backward, ctx, ctx.needs_input_grad[1:], grads)
+            return None, *self._differentiate(eager_backward, ctx, ctx.needs_input_grad[1:], grads)
 
         members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function = type(type(self).__name__.lstrip("_"), (torch.autograd.Function,), members)
@@ -199,8 +202,18 @@ def is_tracing() -> bool:
     )
 
 
+def is_recorded() -> bool:
+    """Whether a tracer or a selective checkpoint is watching this call's ops."""
+    if torch.compiler.is_compiling():
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 and (is_tracing() or is_checkpointing_selectively())
+
+
 def is_checkpointing_selectively() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0 and any(
+    """Whether this is an eager call inside a checkpoint that has a policy for each op."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() == 0:
+        return False
+    return any(
         type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack()
     )
 

@@ -95,6 +95,9 @@ class Call(Record):
                 weights[i] = weights[i].to(self.dtype)
         return Inputs(x, up, a, weights, biases, bs)
 
+    def keep(self, tensors: Tensors) -> Tensors:
+        return self.operands(tensors).flat()
+
     def allocate(self, tensors: Tensors) -> tuple[tuple[Tensor, ...], Tensor | None]:
         x, _, a, *_ = self.operands(tensors)
         return self.empty_outputs(x), None if a is None else a.new_empty(as_rows(x).shape[0], a.shape[0])
@@ -170,13 +173,14 @@ class Call(Record):
     # Backward
 
     def backward(self, needs: Sequence[bool], kept: Tensors, s: Tensor | None, dys: Tensors) -> Tensors:
-        wanted = Inputs(*_split(len(self.formats))(needs))
+        split = _split(len(self.formats))
+        wanted, operands = Inputs(*split(needs)), Inputs(*split(kept))
         rows: list[Tensor | None] = []
         for dy in dys:
             rows.append(None if dy is None else as_rows(dy))
             if dy is not None:
                 leading = dy.shape[:-1]
-        dx, dup, da, dws, dbiases, dbs = self.gradients(wanted, self.operands(kept), s, rows)
+        dx, dup, da, dws, dbiases, dbs = self.gradients(wanted, operands, s, rows)
         dx = None if dx is None else dx.view(*leading, dx.shape[-1])
         dup = None if dup is None else dup.view(*leading, dup.shape[-1])
         return dx, dup, da, *dws, *dbiases, *dbs

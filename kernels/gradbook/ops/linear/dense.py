@@ -1,6 +1,5 @@
 """The format of an ordinary float weight."""
 
-import operator
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +15,7 @@ class Dense(Format[Tensor, Tensor]):
 
     is_dense = True
     casts_weight = True
-    shape = staticmethod(operator.attrgetter("shape"))  # asked often, and this runs no Python
+    shape = staticmethod(Tensor.size)  # asked often, and this runs no Python
 
     def matmul_dtype(self, weight: Tensor, x: Tensor, autocast: torch.dtype | None) -> torch.dtype | None:
         if weight.device != x.device:

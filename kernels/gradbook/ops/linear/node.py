@@ -60,7 +60,9 @@ class _Projection(torch.autograd.Function):
         *kept, s = saved[ctx.n_sources :]
         creates_graph = torch.is_grad_enabled()
         with torch.no_grad() if creates_graph else _NOTHING, AutocastOff():
-            x = rebuild(sources, ctx.recipe, ctx.work.dtype) if sources else None
+            x = sources[0] if sources else None
+            if ctx.recipe is not None:
+                x = rebuild(sources, ctx.recipe, ctx.work.dtype)
             gradients = ctx.work.backward(ctx.needs_input_grad[1:], (x, *kept), s, dys)
         if creates_graph:
             gradients = first_derivatives(NAME, gradients, (*saved, *dys))

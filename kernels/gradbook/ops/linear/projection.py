@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradbook.backends import use_triton
 from gradbook.ops.autocast import autocast_dtype, product_dtype
-from gradbook.ops.binding import is_checkpointing_selectively, is_tracing
+from gradbook.ops.binding import is_recorded, is_tracing
 from gradbook.ops.checks import check_features
 from gradbook.ops.glu import check_halves, check_unit
 from gradbook.ops.linear.call import gather
@@ -52,10 +52,10 @@ def project(
 
     Nothing is checked. `dtype` is what `matmul_dtype` gave, and the outputs have it.
     """
-    is_traced = is_tracing()
-    is_watched = not is_traced and is_checkpointing_selectively()
-    if is_watched and (unit is not None or not are_plain(layers)):
-        is_traced = True
+    is_traced = is_recorded()
+    # A selective checkpoint is shown the matmuls of plain layers, so that its policy can cache them.
+    is_watched = is_traced and not is_tracing() and unit is None and are_plain(layers)
+    is_traced = is_traced and not is_watched
     call, parameters = gather(layers, dtype, use_triton(x), unit, x, is_traced)
     tensors = (x if unit is not None or x.dtype == dtype else x.to(dtype), up, *parameters)
     if is_traced:
@@ -70,7 +70,7 @@ def project_in_tiles(
     """A whole MLP, `tile` tokens at a time. The layers are gate, up and down, or a packed one and down."""
     *inputs, last = layers
     fused = use_triton(x)
-    is_traced = is_tracing() or is_checkpointing_selectively()
+    is_traced = is_recorded()
     first, first_parameters = gather(inputs, dtype, fused, None, x, is_traced)
     down, down_parameters = gather([last], dtype, fused, unit, x, is_traced)
     of_first = (x.to(dtype), None, *first_parameters)

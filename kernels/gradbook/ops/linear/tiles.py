@@ -47,6 +47,10 @@ class Tiles(Record):
         of_first, of_down = self._halves(tensors)
         return self.first.operands(of_first), self.down.operands(of_down)
 
+    def keep(self, tensors: Tensors) -> Tensors:
+        of_first, of_down = self._operands(tensors)
+        return *of_first.flat(), *of_down.flat()
+
     def allocate(self, tensors: Tensors) -> tuple[tuple[Tensor, ...], None]:
         x, *_ = tensors
         return self.down.empty_outputs(x), None

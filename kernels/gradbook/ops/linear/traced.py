@@ -67,7 +67,7 @@ def _backward(
     """The gradients that are needed. Each is contiguous, has its tensor's dtype, and shares no memory."""
     work: Work = decode(text, Leaves(*leaves))
     with AutocastOff():
-        gradients = work.backward(needs, kept, s, dys)
+        gradients = work.backward(needs, work.keep(kept), s, dys)
     results: list[Tensor] = []
     for gradient, like, need in zip(gradients, kept, needs, strict=True):
         if need and gradient is None:  # its layer's output was not used

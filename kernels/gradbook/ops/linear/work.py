@@ -36,6 +36,9 @@ class Work(Protocol):
     def keeps_x(self) -> bool:
         """Whether backward reads x."""
 
+    def keep(self, tensors: Tensors) -> Tensors:
+        """What `begin` would keep, from the node's tensors themselves. A custom op saves those."""
+
     def allocate(self, tensors: Tensors) -> tuple[tuple[Tensor, ...], Tensor | None]:
         """Empty tensors like the outputs and s, for the compiler."""
 
