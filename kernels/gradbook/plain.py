@@ -10,6 +10,7 @@ from torch.nn.modules import module as _every_module
 
 from gradbook.ops.checks import FLOATS
 from gradbook.ops.glu import glu
+from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.projection import matmul_dtype, project, projection
 from gradbook_reference.glu import Unit
@@ -59,7 +60,7 @@ def describe_linear(module: nn.Module) -> Projection | None:
         return None
     if type(weight) not in ORDINARY or weight.dtype not in FLOATS:  # type: ignore[union-attr]
         return None
-    return Projection(weight, parameters["bias"])
+    return Projection(DENSE, weight, parameters["bias"])
 
 
 def describe_plain(module: nn.Module) -> Projection | None:

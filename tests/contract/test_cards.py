@@ -29,7 +29,7 @@ def _qlora_mlp(x, a, b):
     n, bytes_ = x.shape[-1], partial(torch.empty, dtype=torch.uint8)
     nested = torch.empty(256), torch.empty(n * n // 2**14), torch.empty(()), 256
     weight = FourBitFormat(bytes_(n * n // 2), torch.empty(16), bytes_(n * n // 64), 64, (n, n), nested)
-    layer = Projection(None, None, (Adapter(a.float(), b.float(), 2.0),), weight)
+    layer = Projection(weight, None, None, (Adapter(a.float(), b.float(), 2.0),))
     (y,) = project([layer], x.dtype, *project([layer, layer], x.dtype, x), SWIGLU)
     return gb.lora_linear(y, x.new_empty(n, n), a.repeat(8, 1), b.repeat(1, 8), dropout=0.1)
 

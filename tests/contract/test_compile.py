@@ -1,11 +1,14 @@
 """Every op under torch.compile."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import gradbook as gb
 from every_op import assert_same_bits, every_op, run
+from gradbook.ops.binding import Op
 
 
 @pytest.fixture(autouse=True)
@@ -91,3 +94,59 @@ def test_floats_and_a_workspace_as_arguments(device, backend):
         inputs = x, weight, torch.arange(tokens, device=device), *options
         got, want = ((y := f(*inputs), *torch.autograd.grad(y, (x, weight))) for f in (compiled, loss))
         assert_same_bits(got, want)
+
+
+class Fused(NamedTuple):
+    fused: bool
+
+
+class Values(NamedTuple):
+    x: torch.Tensor
+
+
+class Packed(NamedTuple):
+    y: torch.Tensor
+    signs: torch.Tensor
+    absent: torch.Tensor | None
+
+
+class _WithBytes(Op[Fused, Values, Packed, Values]):
+    def forward(self, s, inputs):
+        return Packed(inputs.x.abs(), (inputs.x < 0).to(torch.uint8), None)
+
+    def save(self, inputs, outputs):
+        return Values(outputs.signs)
+
+    def backward(self, s, needs, saved, grad):
+        return (grad.y * (1 - 2.0 * saved.x),)
+
+
+WITH_BYTES = _WithBytes("test_with_bytes", Fused, Values, Packed, Values)
+
+
+@pytest.mark.parametrize("values", [[-1.0, 2.0], []], ids=["some", "none"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_uint8_output_is_not_taken_for_none(values, backend):
+    x = torch.tensor(values, requires_grad=True)
+    compiled = torch.compile(lambda x: WITH_BYTES(Fused(False), Values(x)), fullgraph=True, backend=backend)
+    y, signs, absent = compiled(x)
+    y.sum().backward()
+    assert absent is None and signs.tolist() == [1, 0][: len(x)] and x.grad.tolist() == [-1, 1][: len(x)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_an_adapter_with_dropout_under_autocast_and_changing_floats(device, dtype):
+    def layer(x, weight, a, b, scale, dropout):
+        with torch.autocast(device.type, dtype):
+            return gb.lora_linear(x, weight, a, b, scale=scale, dropout=dropout)
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    shapes = (2, 5, 32), (24, 32), (4, 32), (24, 4)
+    x, weight, a, b = (torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
+    for floats in (2.0, 0.25), (0.5, 0.5), (0.5, 0.0):
+        results = []
+        for function in compiled, layer:
+            torch.manual_seed(1)
+            y = function(x, weight.detach(), a, b, *floats)
+            results.append((y, *torch.autograd.grad(y.sum(), (x, a, b))))
+        assert_same_bits(*results)

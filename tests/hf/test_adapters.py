@@ -2,19 +2,22 @@
 
 import copy
 import pickle
+import sys
+from collections import Counter
 from functools import partial
 
 import bitsandbytes as bnb
 import peft
 import pytest
 import torch
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 import gradbook as gb
 import gradbook.hf
 from gradbook.backends import use_triton
-from gradbook.hf import FusionLostError, FusionLostWarning
+from gradbook.hf import FusionLostError, FusionLostWarning, projections
 from gradbook.hf.quantised import describe_four_bit
+from gradbook.ops.linear.projection import project
 from tiny_adapters import SEVEN, Watch, adapt, config, quantise, shake
 from tiny_models import VOCAB, assert_same, batch, error, step, tiny
 
@@ -285,3 +288,87 @@ def test_torch_compile(fuse_compiled):
     assert_same(step(model), step(stock))
     assert sum("gradbook.projection" in target for target in targets) == 3 * fuse_compiled
     assert patch.calls["head"] == 1
+
+
+@pytest.mark.parametrize("how", ["compiled", "selective"])
+def test_4_bit_weights_and_two_adapters_run_inside_the_custom_op(how):
+    def build():
+        base = quantise(tiny("llama", num_hidden_layers=1, use_cache=False), quant_type="nf4")
+        model = adapt(base, lora_bias=True)
+        model.add_adapter("other", config(["k_proj", "down_proj"], r=3, lora_alpha=20))
+        model.base_model.set_adapter(["default", "other"])
+        return shake(model).train()
+
+    model, ops = build(), Counter()
+    gb.hf.patch(model, fuse_compiled=True)
+
+    def policy(ctx, op, *args, **kwargs):
+        ops[str(op)] += not ctx.is_recompute
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    def backend(graph, inputs):
+        ops.update(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    if how == "compiled":
+        torch.compiler.reset()
+        model.get_decoder().layers[0].compile(backend=backend, fullgraph=True)
+    else:
+        contexts = partial(create_selective_checkpoint_contexts, policy)
+        model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    assert_same(step(model), step(build()))
+    assert ops["gradbook.projection.default"] == (6 if how == "compiled" else 7)
+
+
+@pytest.mark.parametrize("four_bit", [False, True])
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_a_description_stays_true_while_its_parameters_are_trained(four_bit):
+    base = tiny("qwen2")
+    model = adapt(quantise(base, quant_type="nf4") if four_bit else base, ["q_proj"], lora_bias=True)
+    layer = model.get_decoder().layers[0].self_attn.q_proj
+    patch = gb.hf.patch(model)
+    description = projections.describe(layer)
+    patch.undo()
+    x = torch.randn(3, layer.in_features)
+    trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.SGD(trained, lr=0.5)
+    for _ in range(2):
+        (y,) = project([description], x.dtype, x)
+        got, want = ((out, *torch.autograd.grad(out.square().sum(), trained)) for out in (y, layer(x)))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+        layer(x).square().mean().backward()
+        optimizer.step()
+
+
+def test_a_selective_checkpoint_can_cache_the_matmuls_of_plain_projections():
+    stock, model, _ = pair(tiny("llama", num_hidden_layers=1))
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    with Watch() as watch:
+        got = step(model)
+    assert_same(got, step(stock))
+    layer = model.get_decoder().layers[0]
+    cached = layer.self_attn.q_proj, layer.self_attn.o_proj, layer.mlp.up_proj
+    assert [watch.matmuls.count(linear.weight.data_ptr()) for linear in cached] == [2, 2, 2]  # y and dx
+
+
+def test_few_python_calls_serve_a_layer():
+    """An eager step waits for the host, so this number is its speed."""
+    launch = pytest.importorskip("gradbook.runtime.launch")
+    model = adapt(tiny("llama", num_hidden_layers=1).to(BF16))
+    gb.hf.patch(model)
+    mlp, calls = model.get_decoder().layers[0].mlp, []
+    x = torch.randn(1, 5, mlp.up_proj.in_features, dtype=BF16, requires_grad=True)
+
+    def note(frame, event, arg):
+        if event == "call" and frame.f_globals["__name__"].startswith("gradbook"):
+            calls.append(frame.f_code.co_qualname)
+
+    with gb.backend("interpret"), launch.redirect(launch.Card("sm90", 132, 32), lambda *args, **kwargs: None):
+        mlp(x).sum().backward()  # which fills the caches
+        sys.setprofile(note)
+        try:
+            mlp(x).sum().backward()
+        finally:
+            sys.setprofile(None)
+    assert 0 < len(calls) <= 175, Counter(calls).most_common(10)

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -14,6 +15,10 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_
 
 import gradbook as gb
 import gradbook.hf
+from gradbook.hf.norm import FusedNorm
+from gradbook.hf.subclass import override_of
+from gradbook.ops.rebuilt import Source, remember
+from tiny_adapters import Watch
 from tiny_models import assert_same, batch, step, tiny
 
 
@@ -223,3 +228,40 @@ def test_threads_may_share_a_model():
     with ThreadPoolExecutor(4) as pool:
         assert_close(list(pool.map(lambda ids: model(ids).logits, batches)), expected, rtol=1e-4, atol=1e-5)
     assert type(model.model.layers[0].self_attn.q_proj) is nn.Linear
+
+
+class Centred(FusedNorm):
+    """Another kind of norm, written as a subclass: it subtracts the mean first."""
+
+    def run(self, module, x):
+        y = self.centre(x, module.weight)
+        remember(y, Source((x, module.weight), self.centre))
+        return y
+
+    @staticmethod
+    def centre(x, weight):
+        return torch.nn.functional.layer_norm(x, weight.shape, weight)
+
+
+def test_another_kind_of_norm_is_neither_rotated_nor_rebuilt_as_an_rms_norm():
+    stock = tiny("qwen3", num_hidden_layers=1)
+    model = copy.deepcopy(stock)
+    gb.hf.patch(model)
+    for name in "input_layernorm", "self_attn.q_norm", "self_attn.k_norm":
+        theirs, ours = (each.model.layers[0].get_submodule(name) for each in (stock, model))
+        theirs.forward = partial(Centred.centre, weight=theirs.weight)
+        override_of(ours).__class__ = Centred
+    assert_same(step(model), step(stock))
+
+
+def test_a_lone_projection_goes_through_the_op_and_a_checkpoint_does_not_repeat_it():
+    model = tiny("llama", num_hidden_layers=1)
+    gb.hf.patch(model)
+    attention = model.model.layers[0].self_attn
+    x = torch.randn(1, 3, attention.q_proj.in_features, requires_grad=True)
+    tables = model.model.rotary_emb(x, torch.arange(3)[None])
+    with Watch() as watch:
+        y = checkpoint(lambda x: attention(x, tables, None)[0], x, use_reentrant=False)
+        y.sum().backward()
+    assert y.grad_fn.name() == "_ProjectionBackward"
+    assert watch.matmuls.count(attention.o_proj.weight.data_ptr()) == 2  # y and dx

@@ -160,6 +160,16 @@ def test_a_loss_module_uses_the_buffers_that_it_holds_now():
     assert (replica(*inputs), loss(*inputs)) == (0, plain)
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+def test_an_activation_that_was_changed_to_an_unknown_one_raises(hooked):
+    mlp = gb.nn.GatedMLP(4, 8)
+    mlp.activation = "reglu"
+    if hooked:
+        mlp.down_proj.register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="activation is 'reglu'"):
+        mlp(torch.ones(2, 4))
+
+
 def test_modules_compile_as_one_graph():
     norm, mlp, loss = gb.nn.RMSNorm(8), gb.nn.GatedMLP(8, 12), gb.nn.LinearCrossEntropyLoss(z_loss=0.1)
     x, weight, target = torch.randn(3, 8), torch.randn(5, 8), torch.tensor([0, 4, 2])

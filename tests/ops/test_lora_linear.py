@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gradbook as gb
+from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.projection import project
 from gradbook_reference import dropout, glu, lora_linear
@@ -71,7 +72,9 @@ def test_projections_of_one_input_have_masks_of_their_own(device, ps):
 
     def ours(x, *xs):
         fours = zip(xs[::4], xs[1::4], xs[2::4], xs[3::4], ps, strict=True)
-        return project([Projection(w, bias, [Adapter(a, b, 2.0, p)]) for w, a, b, bias, p in fours], BF16, x)
+        return project(
+            [Projection(DENSE, w, bias, [Adapter(a, b, 2.0, p)]) for w, a, b, bias, p in fours], BF16, x
+        )
 
     def exact(x, *xs):
         return [
@@ -103,7 +106,7 @@ def test_a_projection_of_a_gated_unit(device, activation, packed, rank, p, froze
 
     def ours(gate, up, w, a, b, bias):
         halves = (torch.cat([gate, up], -1), None) if packed else (gate, up)
-        return project([Projection(w, bias, [Adapter(a, b, 2.0, p)])], BF16, *halves, unit)
+        return project([Projection(DENSE, w, bias, [Adapter(a, b, 2.0, p)])], BF16, *halves, unit)
 
     def exact(gate, up, *xs):
         return [lora_linear.definition(glu.definition(gate, up, *unit), *xs, 2.0, *next_masks(gate, p))]

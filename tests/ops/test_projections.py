@@ -5,13 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.projection import projection
 from layer_checks import assert_only_needed_gradients, random, saved_by
 
 
 def shared(x, *parameters):
-    return projection([Projection(*parameters[i : i + 2]) for i in range(0, len(parameters), 2)], x)
+    return projection([Projection(DENSE, *parameters[i : i + 2]) for i in range(0, len(parameters), 2)], x)
 
 
 def apart(x, *parameters):

@@ -115,7 +115,7 @@ def describe_lora(layer: Any, override: Any) -> Projection | str:
         if isinstance(adapter, str):
             return adapter
         adapters += (adapter,)
-    return Projection(base.weight, base.bias, adapters, base.format)
+    return Projection(base.format, base.weight, base.bias, adapters)
 
 
 def _describe_adapter(

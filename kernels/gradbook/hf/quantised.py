@@ -29,7 +29,7 @@ def describe_four_bit(layer: Any) -> Projection | str | None:
     format = FourBitFormat(
         weight, state.code, state.absmax, state.blocksize, shape, nested, state.quant_type, dtype
     )
-    return Projection(None, layer._parameters["bias"], (), format)
+    return Projection(format, None, layer._parameters["bias"])
 
 
 def _is_whole(

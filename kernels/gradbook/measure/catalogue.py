@@ -14,6 +14,7 @@ from torch import Tensor
 import gradbook as gb
 from gradbook.measure import accuracy, eager
 from gradbook.measure.inputs import Size
+from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.projection import projection as our_projection
 from gradbook_reference import (
@@ -238,7 +239,7 @@ def _projections() -> list[Op]:
 
     def described(layer: Layer) -> Projection:
         weight, bias, a, b, scale = layer
-        return Projection(weight, bias, () if a is None or b is None else (Adapter(a, b, scale),))
+        return Projection(DENSE, weight, bias, () if a is None or b is None else (Adapter(a, b, scale),))
 
     def entry(name: str, inputs: tuple[str, ...], arrange: Callable[..., Arguments]) -> Op:
         def ours(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.projection import projection
 from gradbook_reference.glu import Unit
@@ -47,5 +48,6 @@ def glu_linear(
         >>> torch.allclose(gb.glu_linear(gate, up, weight), gb.swiglu(gate, up) @ weight.T)
         True
     """
-    (y,) = projection([Projection(weight, bias)], gate, up, Unit(activation, gate_cap, up_cap), "glu_linear")
+    unit = Unit(activation, gate_cap, up_cap)
+    (y,) = projection([Projection(DENSE, weight, bias)], gate, up, unit, "glu_linear")
     return y

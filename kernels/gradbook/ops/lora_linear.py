@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from gradbook.ops.checks import check_number
+from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.projection import projection
 
@@ -53,5 +54,5 @@ def lora_linear(
     op = "lora_linear"
     scale = check_number(op, "scale", scale)
     dropout = check_number(op, "dropout", dropout, low=0, high=1)
-    (y,) = projection([Projection(weight, bias, (Adapter(a, b, scale, dropout),))], x, op=op)
+    (y,) = projection([Projection(DENSE, weight, bias, (Adapter(a, b, scale, dropout),))], x, op=op)
     return y

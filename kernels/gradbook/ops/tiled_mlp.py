@@ -6,6 +6,7 @@ from gradbook.ops.autocast import product_dtype
 from gradbook.ops.checks import check_features, check_integer
 from gradbook.ops.glu import check_unit
 from gradbook.ops.linear.checks import check_operand
+from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.projection import default_tile, project_in_tiles
 from gradbook_reference.glu import Unit
@@ -76,5 +77,5 @@ def tiled_mlp(
     tile = default_tile(x) if tile is None else check_integer(op, "tile", tile)
     if tile < 1:
         raise ValueError(f"{op}: tile is {tile}, but must be at least 1")
-    layers = [Projection(weight) for weight in (*inputs.values(), down_weight)]
+    layers = [Projection(DENSE, weight) for weight in (*inputs.values(), down_weight)]
     return project_in_tiles(layers, product_dtype(x), x, unit, tile)

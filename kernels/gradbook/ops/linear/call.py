@@ -300,7 +300,7 @@ def gather(
     stack, ranks, dropouts = [], [], []  # for each adapter
     keeps_x = unit is not None
     for i, layer in enumerate(layers):
-        weight, bias, adapters, format = layer
+        format, weight, bias, adapters = layer
         for adapter in adapters:
             stack.append(adapter.a)
             ranks.append(adapter.a.shape[0])

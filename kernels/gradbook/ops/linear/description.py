@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.format import AnyFormat
 
 
@@ -27,10 +26,10 @@ class Adapter(NamedTuple):
 class Projection(NamedTuple):
     """`x @ W.T + bias`, plus each adapter's term. `weight` is None if the format holds all of W."""
 
+    format: AnyFormat
     weight: Tensor | None
     bias: Tensor | None = None
     adapters: tuple[Adapter, ...] = ()
-    format: AnyFormat = DENSE
 
     def total_bias(self) -> Tensor | None:
         """The layer's bias plus those of its adapters."""

@@ -29,7 +29,7 @@ def matmul_dtype(layers: Sequence[Projection], x: Tensor, features: int | None =
     autocast = autocast_dtype(x)
     features = x.shape[-1] if features is None else features
     dtypes = set()
-    for weight, _, adapters, format in layers:
+    for format, weight, _, adapters in layers:
         if format.shape(weight)[1] != features or (adapters and adapters[0].a.device != x.device):
             return None
         dtypes.add(format.matmul_dtype(weight, x, autocast))
