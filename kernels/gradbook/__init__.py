@@ -23,7 +23,7 @@ from gradbook.ops.tiled_mlp import tiled_mlp
 from gradbook_reference.loss import LossStats
 from gradbook_reference.token_stats import TokenStats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LossStats",

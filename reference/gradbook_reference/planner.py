@@ -32,11 +32,6 @@ class Problem(NamedTuple):
     on_cpu: bool = False  # the default pieces are then smaller, which costs a CPU no time
 
     @property
-    def lean(self) -> bool:
-        """The name of `on_cpu` in release 0.1.0."""
-        return self.on_cpu
-
-    @property
     def row_stride(self) -> int:
         """A row of logits, padded so that every row starts on a cache line."""
         return _round_up(self.vocab, 64)

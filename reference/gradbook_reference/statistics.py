@@ -196,13 +196,3 @@ def chain(stats: Statistics, d: Slopes, classes: Classes) -> Terms:
     if d.peak is not None:
         terms = terms._replace(max_grad=d.peak, max_class=peak(stats, classes)[1])  # (eq: l2warp)
     return terms
-
-
-# The names that release 0.1.0 gave these fields.
-for _kind, _aliases in (
-    (Statistics, {"rest": "other_sum", "picked": "u_target", "barred": "z_excluded"}),
-    (Wanted, {"barred": "z_excluded"}),
-    (Terms, {"tilt": "entropy", "flat": "uniform", "spike": "max_grad", "spike_at": "max_class"}),
-):
-    for _old, _new in _aliases.items():
-        setattr(_kind, _old, getattr(_kind, _new))

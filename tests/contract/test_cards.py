@@ -10,7 +10,7 @@ import torch
 
 import gradbook as gb
 from every_op import LLAMA, OPS, OTHER_PATHS, TINY, Op, Size, every_op, leaves
-from gradbook.lab.memory import shapes_only
+from gradbook.measure.memory import shapes_only
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.four_bit import FourBitFormat
 from gradbook.ops.linear.projection import project

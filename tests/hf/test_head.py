@@ -38,7 +38,7 @@ def test_the_models_own_loss_keywords(kwargs):
 
 
 def test_a_fused_step_never_holds_the_logits():
-    from gradbook.lab.memory import measure
+    from gradbook.measure.memory import measure
 
     model, inputs = tiny("llama", num_hidden_layers=1, vocab_size=16384), batch(4, 128)
     logits = 4 * 128 * 16384 * 4

@@ -1,7 +1,6 @@
 """`lab`, `bench` and `verify` use `measure`, and never each other."""
 
 import ast
-import importlib
 from pathlib import Path
 
 import pytest
@@ -26,17 +25,3 @@ def imported_by(package):
 def test_no_tool_imports_another(package):
     assert "measure" in imported_by(package)
     assert imported_by(package) & TOOLS <= {package}
-
-
-@pytest.mark.parametrize(
-    ("module", "names"),
-    [
-        ("lab.memory", "Memory MemoryMeter Sample Saved measure shapes_only tensors_in"),
-        ("lab.accuracy", "BESIDE_EAGER LIMITS Errors Rows Truth confident eager gaussian"),
-        ("bench.results", "FORMAT FORMAT_VERSION Results ResultsError Row Run files_at load recorded save"),
-    ],
-)
-def test_the_released_names_of_moved_modules(module, names):
-    old = importlib.import_module(f"gradbook.{module}")
-    new = importlib.import_module(f"gradbook.measure.{module.partition('.')[2]}")
-    assert all(getattr(old, name) is getattr(new, name) for name in names.split())

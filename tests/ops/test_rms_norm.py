@@ -116,7 +116,7 @@ def test_programs_that_take_many_turns(shape):
 
 
 @pytest.mark.parametrize("width", [769, 20480])
-def test_the_options_of_the_ragged_and_the_wide_kernels(kernel_device, width):
+def test_the_options_on_unaligned_and_on_wide_rows(kernel_device, width):
     x, weight = random((3, width), BF16, kernel_device), random((width,), F32, kernel_device)
 
     def results():

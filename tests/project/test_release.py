@@ -1,8 +1,8 @@
 """A program written against release 0.1.0 keeps working.
 
-`release/names.json` was recorded from that release. It has every name that its API pages, manual, example and
-lessons use, with its parameters, and every source pane that they show. `release/modules.pt` has its modules,
-pickled, each with a call and the result.
+`release/names.json` has the names of that release that the API pages, the manual, the examples and the
+lessons show, with their parameters. `release/modules.pt` has its modules, pickled, each with a call and the
+result.
 """
 
 import inspect
@@ -17,7 +17,6 @@ from site_tools import need_modules
 
 RELEASE = Path(__file__).parent / "release"
 RECORD = json.loads((RELEASE / "names.json").read_text(encoding="utf-8"))
-RENAMED = {"picked": "u_target"}  # of `exp_tiles` and `add_tiles`, which the lessons call by position
 
 
 def parameters(function):
@@ -55,7 +54,6 @@ def test_a_name_is_there_and_takes_the_same_calls(name):
     value, then = resolve(name), RECORD["names"][name]
     if then is not None:
         now, then = parameters(value), then.split("; ") if then else []
-        then = [RENAMED.get(parameter, parameter) for parameter in then]
         (old, old_keywords), (new, new_keywords) = split(then), split(now)
         assert new[: len(old)] == old
         assert old_keywords <= {*new, *new_keywords}
@@ -67,11 +65,6 @@ def test_a_tuple_has_its_fields_in_their_places(name):
     kind, fields = resolve(name), RECORD["fields"][name].split()
     record = kind._make(range(len(kind._fields)))
     assert [getattr(record, field) for field in fields] == list(range(len(fields)))
-
-
-@pytest.mark.parametrize("pane", RECORD["panes"])
-def test_a_pane_still_shows_source(pane):
-    assert resolve("gradbook.lab.panes")(pane).text.count("\n") > pane.count(",")
 
 
 def test_pickled_modules_and_their_state_dicts_load():

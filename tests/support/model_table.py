@@ -62,7 +62,9 @@ NEEDS = {
 }
 
 # With fewer keys than queries, their latent attention fails as soon as there is a mask.
-NEEDS |= {name: {"num_key_value_heads": 2} for name in ("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite")}
+NEEDS |= {
+    name: {"num_key_value_heads": 2} for name in ("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite")
+}
 
 # Any other model that does not build is a failure.
 KNOWN_UNBUILDABLE = {

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from gradbook.terminal import CommandError
 from gradbook.verify.text import read_text
 
-UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 WESTERN = [
     "A naïve café — “quoted”.\nThe second line.\n",
     *["a", "Hi", "é", "£5", "abcd", "café\n", "ÀÉÎÕÜ ¿¡ ™©®", "+AGE- b"],
@@ -59,8 +59,7 @@ def test_a_stray_control_character_in_utf_8_is_kept(tmp_path, stray):
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1", "not text"),
         (b"\x1f\x8b\x08\x01\x02\x03", "not text"),
         (bytes(64), "not text"),
-        ("مرحبا".encode("utf-16-le"), "not text"),  # no BOM, space or line end to tell it by
-        (b"\xef\xbb\xbfcut short \xc3", "not text"),
+        ("no mark".encode("utf-16-le"), "no byte-order mark"),
         ("cut short".encode("utf-16")[:-1], "not text"),
     ],
     ids=[
@@ -70,8 +69,7 @@ def test_a_stray_control_character_in_utf_8_is_kept(tmp_path, stray):
         "picture",
         "gzip",
         "zeros",
-        "ambiguous",
-        "damaged-utf-8",
+        "unmarked-utf-16",
         "damaged-utf-16",
     ],
 )

@@ -1,7 +1,6 @@
 """RMSNorm in Triton: one pass over memory each way. The twin of `gradbook_reference.rms_norm`.
 
-A program holds whole rows: several if they are narrow. Rows too wide to hold go to `rms_norm_wide`, and rows
-that are not aligned to `rms_norm_ragged`.
+A program holds whole rows: several if they are narrow. Rows too wide to hold go to `rms_norm_wide`.
 """
 
 import functools
@@ -12,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gradbook.fused import rms_norm_ragged, rms_norm_wide
+from gradbook.fused import rms_norm_wide
 from gradbook.fused.matrix import block, count_blocks, load, matrices, rounded, store
 from gradbook.runtime.launch import PIPELINED, Card, Tile, card, launch, next_power_of_2
 from gradbook_reference.pieces import ceil_div
@@ -166,9 +165,6 @@ def forward(
     w = None if weight is None else weight.contiguous()
     rows, cols, warps = forward_tile(n_cols, normalised.itemsize, card(x))
     kernel = forward_kernel if cols >= n_cols else rms_norm_wide.wide_forward_kernel
-    if rms_norm_ragged.serves(n_cols, x, residual, total, y):
-        kernel = rms_norm_ragged.ragged_forward_kernel
-        rows, cols, warps = rms_norm_ragged.forward_tile(n_cols, card(x))
     launch(kernel, (ceil_div(n_rows, rows),), rstd)(
         *matrices(x, residual, total, y, rstd), w, n_rows, n_cols, eps, weight_offset,
         round_before_weight, rows, cols, num_warps=warps,
@@ -191,10 +187,7 @@ def backward(
     dx = torch.empty_like(x) if needs[0] else None
     dw = torch.empty_like(w) if needs[1] and w is not None else None
     (rows, cols, warps), stages, most = backward_tile(n_cols, x.itemsize, 2 if dtotal is None else 3, gpu)
-    kernel, alone = backward_kernel, 0 < ceil_div(n_rows, rows) <= gpu.processors // 8
-    if rms_norm_ragged.serves(n_cols, x, dy, dtotal):
-        kernel, alone = rms_norm_ragged.ragged_backward_kernel, False
-        (rows, cols, warps), stages, most = rms_norm_ragged.backward_tile(n_cols, gpu)
+    alone = 0 < ceil_div(n_rows, rows) <= gpu.processors // 8
     if cols < n_cols:
         partial_dw = rms_norm_wide.backward(
             x, rstd, dy, dtotal, dx, w, dw is not None, weight_offset, round_before_weight
@@ -202,7 +195,7 @@ def backward(
     else:
         programs = 1 if alone else min(ceil_div(n_rows, rows), most)  # for a few tiles, one launch beats two
         partial_dw = dw if alone or dw is None else rstd.new_empty((programs, n_cols))
-        launch(kernel, (programs,), rstd)(
+        launch(backward_kernel, (programs,), rstd)(
             *matrices(x, rstd, dy, dtotal, dx), w, partial_dw, n_rows, n_cols, weight_offset,
             round_before_weight, rows, cols, stages, num_warps=warps,
         )  # fmt: skip

@@ -19,7 +19,6 @@ from gradbook.lab.drawing import diagram
 from gradbook.lab.exercises import Exercise, breaks, estimate
 from gradbook.lab.figures import INK, figure
 from gradbook.lab.gpu import run_kernel
-from gradbook.lab.memory import MemoryMeter, measure, shapes_only
 from gradbook.lab.naming import GiB, KiB, MiB, format_bytes
 from gradbook.lab.output import BLUE, GRAY, GREEN, ORANGE, PALETTE, PURPLE, RED, have_triton
 from gradbook.lab.plots import plot_bars, plot_memory, plot_programs, plot_saved, plot_traffic
@@ -28,6 +27,7 @@ from gradbook.lab.source import panes
 from gradbook.lab.tables import Noisy, table
 from gradbook.lab.timeline import plot_timeline, recorded_timeline
 from gradbook.measure.accuracy import relative_error
+from gradbook.measure.memory import MemoryMeter, measure, shapes_only
 from gradbook.measure.profiles import profile
 from gradbook.measure.traffic import trace
 

@@ -10,7 +10,6 @@ import numpy as np
 from gradbook.lab.figures import INK, canvas
 from gradbook.lab.naming import byte_unit, format_bytes, format_dtype
 from gradbook.lab.output import BLUE, GRAY, GREEN, ORANGE, PALETTE, PURPLE, Output
-from gradbook.lab.renamed import TENSORS
 from gradbook.measure.memory import Memory, Sample, Saved
 from gradbook.measure.traffic import Step, Traffic
 
@@ -215,7 +214,7 @@ def plot_programs(kernel: Step, *, alt: str, tensors: Sequence[str] | None = Non
         alone = np.isin(owners[touch.elements], (_NOBODY, touch.program))
         owners[touch.elements] = np.where(alone, touch.program, _SEVERAL)
     known = list(dict.fromkeys(name for name, _ in maps))
-    tensors = [name if name in known else TENSORS.get(name, name) for name in tensors or ()]
+    tensors = list(tensors or ())
     if unknown := set(tensors) - set(known):
         raise ValueError(f"plot_programs: tensors has {sorted(unknown)}, but the kernel touches {known}")
     maps = {key: owners for key, owners in maps.items() if key[0] in (tensors or known)}

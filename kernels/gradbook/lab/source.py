@@ -14,7 +14,6 @@ from typing import NamedTuple
 from pygments.lexers.python import PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
-from gradbook.lab import renamed
 from gradbook.lab.output import BLUE, GRAY, GREEN, ORANGE, PURPLE, Output, show
 
 _TAG = re.compile(r"\s*\(eq: ([\w\-, ]+)\)")
@@ -74,9 +73,9 @@ def panes(*names: str, docstrings: bool = False) -> Output:
 
 def read(name: str, *, docstrings: bool = False) -> list[Line]:
     """The lines of `"module:function,function"`."""
-    given, _, members = name.partition(":")
+    module, _, members = name.partition(":")
     lines: list[Line] = []
-    for module, member in (renamed.source(given, member.strip()) for member in members.split(",")):
+    for member in map(str.strip, members.split(",")):
         text = _file(module).read_text(encoding="utf-8")
         definitions = _definitions(ast.parse(text))
         if member not in definitions:

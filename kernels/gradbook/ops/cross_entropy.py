@@ -10,13 +10,12 @@ from gradbook.ops.binding import Flags, Op, Tensors
 from gradbook.ops.checks import check_flag, check_float
 from gradbook.ops.loss_checks import (
     Weights,
-    check_labels,
     check_options,
     check_target,
     check_weights,
     checked_labels,
 )
-from gradbook.ops.loss_outputs import NO_REPORT, LossOutputs, fake_outputs, loss_outputs, result
+from gradbook.ops.loss_outputs import LossOutputs, fake_outputs, loss_outputs, result
 from gradbook.ops.sliced import Gapped, has_gaps
 from gradbook.ops.soft_targets import soft_cross_entropy
 from gradbook_reference.labels import Labels
@@ -49,22 +48,9 @@ def _loss(s: _Settings, z: Tensor, labels: Labels, weights: Weights) -> Loss:
     return implementation(s.fused).Loss(s.options, labels, z.shape[1], compute_dtype(z.dtype), *weights)
 
 
-def _few_rows(s: _Settings, z: Tensor, weights: Weights) -> Any:
-    """The module that joins this call's launches; None if it does not serve the call."""
-    if not s.fused or weights.class_weights is not None or weights.token_weights is not None:
-        return None
-    from gradbook.fused import cross_entropy_few
-
-    return cross_entropy_few if cross_entropy_few.serves(z, s.options) else None
-
-
 class _CrossEntropy(Op[_Settings, _Inputs, LossOutputs, _Saved]):
     def forward(self, s: _Settings, inputs: _Inputs) -> LossOutputs:
         z, target, weights = inputs
-        if few := _few_rows(s, z, weights):
-            value, labels, stats = few.forward(z, target, s.options)
-            check_labels(labels, target, z.shape[1], s.options.ignore_index, None)
-            return LossOutputs(value, NO_REPORT, labels.target, stats, labels.counted)
         labels = checked_labels(s.fused, target, z.shape[1], s.options.ignore_index, s.options.excluded_class)
         loss = _loss(s, z, labels, weights)
         stats = implementation(s.fused).cross_entropy.forward(z, loss.target, loss.classes, s.options.wanted)
@@ -79,9 +65,6 @@ class _CrossEntropy(Op[_Settings, _Inputs, LossOutputs, _Saved]):
     ) -> Tensors:
         z, weights, target, n_counted, stats = saved
         dz = torch.empty_like(z, memory_format=torch.contiguous_format) if out is None else out
-        if few := _few_rows(s, z, weights):
-            few.backward(z, target, n_counted, stats, s.options, grad.loss, dz)
-            return (dz,)
         loss = _loss(s, z, Labels(target, n_counted, valid=n_counted), weights)  # `valid` is not read again
         terms = loss.terms(stats, grad.loss)
         implementation(s.fused).cross_entropy.backward(z, target, loss.classes, terms, dz)

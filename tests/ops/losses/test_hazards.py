@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradbook as gb
 from gradbook.backends import use_triton
-from gradbook.lab.memory import MemoryMeter
+from gradbook.measure.memory import MemoryMeter
 from gradbook_reference import linear_cross_entropy
 from gradbook_reference.statistics import Classes, Terms
 

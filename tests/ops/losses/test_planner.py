@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import gradbook as gb
 from gradbook.backends import HAS_TRITON
 from gradbook.head import loops, objectives
-from gradbook.lab.memory import measure, shapes_only
+from gradbook.measure.memory import measure, shapes_only
 from gradbook.runtime import matmul
 from gradbook_reference.planner import Problem, plan, statistics_step
 

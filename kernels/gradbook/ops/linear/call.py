@@ -32,13 +32,13 @@ class Inputs(NamedTuple, Generic[T]):
     """A call's tensors. The same record holds their gradients, and whether each needs one."""
 
     x: T  # [..., in]; with a unit, its gate
-    up: T  # None without a unit, or if x is packed as [..., gate | up]
+    up: T | None  # None without a unit, or if x is packed as [..., gate | up]
     a: T  # [the sum of the ranks, in]; None without adapters
     weights: Sequence[T]  # one for each layer
     biases: Sequence[T]  # one for each layer
     bs: Sequence[T]  # [out, rank], for each layer that has adapters
 
-    def flat(self) -> tuple[T, ...]:
+    def flat(self) -> tuple[T | None, ...]:
         """As autograd takes them."""
         return self.x, self.up, self.a, *self.weights, *self.biases, *self.bs
 
@@ -194,7 +194,7 @@ class Call(Record):
         A loop over tiles gives `totals`. dx is then written to `totals.x` if that is there, and the weights'
         and biases' gradients are added to theirs.
         """
-        need_dh = needs.x or needs.up
+        need_dh = needs.x or bool(needs.up)
         need_h = any(needs.weights)
         ds = dup = da = h = None
         dbs: Sequence[Tensor | None] = ()
@@ -229,7 +229,7 @@ class Call(Record):
                 dy = s.new_zeros((s.shape[0], self.widths[i]), dtype=self.dtype)
                 unused.append(j)
             theirs.append(dy)
-        need_ds = needs.x or needs.up or needs.a
+        need_ds = needs.x or bool(needs.up) or needs.a
         lora = implementation(self.fused).lora
         ds, dbs = lora.expand_backward(theirs, s, kept.bs, self.scales, need_ds, any(needs.bs))
         if unused:
@@ -256,7 +256,7 @@ class Call(Record):
         dh = self._through_weights(kept, dys, None, add=False)
         if ds is None:  # the unit's backward writes h over dh
             shaped = dh.view(*kept.x.shape[:-1], dh.shape[1])
-            wanted = needs.x, needs.up
+            wanted = needs.x, bool(needs.up)
             dgate, dup = code.glu.backward(shaped, kept.x, kept.up, unit, wanted, shaped if need_h else None)
             return dgate, dup, None, dh if need_h else None
         gate = as_rows(kept.x)

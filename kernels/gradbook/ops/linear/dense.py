@@ -15,7 +15,7 @@ class Dense(Format[Tensor, Tensor]):
 
     is_dense = True
     casts_weight = True
-    shape = staticmethod(Tensor.size)  # asked often, and this runs no Python
+    shape = staticmethod(Tensor.size)  # type: ignore[assignment]  # asked often, and this runs no Python
 
     def matmul_dtype(self, weight: Tensor, x: Tensor, autocast: torch.dtype | None) -> torch.dtype | None:
         if weight.device != x.device:

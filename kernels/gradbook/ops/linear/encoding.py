@@ -69,13 +69,14 @@ def encode(value: Any, leaves: Leaves) -> str:
 
 def decode(text: str, leaves: Leaves) -> Any:
     """The value that `encode` was given. Lists come back as tuples."""
-    return _build(*_parse(text), leaves)
+    return _build(_parse(text), leaves)
 
 
 _parse = functools.cache(json.loads)
 
 
-def _build(name: str, content: Any, leaves: Leaves) -> Any:
+def _build(parsed: list[Any], leaves: Leaves) -> Any:
+    name, content = parsed
     match name:
         case "constant":
             return content
@@ -87,5 +88,5 @@ def _build(name: str, content: Any, leaves: Leaves) -> Any:
             return leaves.integers[content]
         case "float":
             return leaves.floats[content]
-    items = [_build(*item, leaves) for item in content]
+    items = [_build(item, leaves) for item in content]
     return tuple(items) if name == "tuple" else _KINDS[name](*items)

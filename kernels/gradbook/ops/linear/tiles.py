@@ -67,8 +67,9 @@ class Tiles(Record):
             down = _from_row(self.down, rows.start)
             gate, up, _ = _gate_and_up(_from_row(self.first, rows.start), of_first._replace(x=xs[rows]))
             gated = of_down._replace(x=gate, up=up)
-            down.multiply(gated, *down.shrink(gated), [ys[rows]])
-            del gate, up, gated  # before the next tile's are made
+            h, s = down.shrink(gated)
+            down.multiply(gated, h, s, [ys[rows]])
+            del gate, up, gated, h  # before the next tile's are made
 
     def backward(self, needs: Sequence[bool], kept: Tensors, s: Tensor | None, dys: Tensors) -> Tensors:
         """The parameters' gradients are summed over the tiles in the compute dtype, and returned so."""
