@@ -43,14 +43,13 @@ def _plan(name: str, n_rows: int, widths: tuple[int, ...], rank: int, gpu: Card)
         cols //= 2
     if gpu.arch not in PIPELINED:
         stages = 1
-    strips, length = sum(ceil_div(width, cols) for width in widths), ceil_div(n_rows, rows)
+    strips = sum(ceil_div(width, cols) for width in widths)
+    length = ceil_div(n_rows, rows)
     if name.endswith("shrink"):  # its strips are rows
         strips, length = length, strips
     steps = ceil_div(length, max(programs * gpu.processors // strips, 1))
-    shares, last = (
-        ceil_div(length, steps),
-        (strips, steps, max(next_power_of_2(rank), 16), rows, cols, stages),
-    )
+    shares = ceil_div(length, steps)
+    last = (strips, steps, max(next_power_of_2(rank), 16), rows, cols, stages)
     return (strips * shares,), shares, ceil_div(max(widths), cols), last, warps
 
 
@@ -85,7 +84,8 @@ _form = operator.attrgetter("shape", "dtype")
 
 
 def _shrink(x: Tensor, up: Tensor | None, h: Tensor | None, unit: Unit, a: Tensor, masks: Masks | None):
-    (n_rows, n_cols), rank = x.shape, a.shape[0]
+    n_rows, n_cols = x.shape
+    rank = a.shape[0]
     grid, shares, _, last, warps = _plan(
         "shrink" if up is None else "glu_shrink", n_rows, (n_cols,), rank, card(x)
     )
@@ -110,7 +110,8 @@ def expand(
     s: Tensor, bs: Sequence[Tensor], scales: Sequence[float], biases: Sequence[Tensor | None],
     ys: Sequence[Tensor],
 ) -> None:  # fmt: skip
-    (n_rows, stack), gpu = s.shape, card(s)
+    n_rows, stack = s.shape
+    gpu = card(s)
     if not n_rows or (found := _stack(gpu, ys[0].dtype, *map(_form, bs))) is None:
         return cublas.expand(s, bs, scales, biases, ys)
     widths, ends, rank, _ = found
@@ -129,7 +130,8 @@ def expand_backward(
     dys: Sequence[Tensor], s: Tensor, bs: Sequence[Tensor], scales: Sequence[float], need_ds: bool,
     need_db: bool,
 ) -> tuple[Tensor | None, Sequence[Tensor | None]]:  # fmt: skip
-    (n_rows, stack), gpu = s.shape, card(s)
+    n_rows, stack = s.shape
+    gpu = card(s)
     if not n_rows or (found := _stack(gpu, dys[0].dtype, *map(_form, bs))) is None:
         return cublas.expand_backward(dys, s, bs, scales, need_ds, need_db)
     widths, ends, rank, sizes = found
@@ -154,7 +156,8 @@ def shrink_backward(
     wide = dx if x is None else x
     if wide is None or not _fits(wide, a):
         return cublas.shrink_backward(ds, x, a, masks, dx)
-    (n_rows, n_cols), rank = wide.shape, a.shape[0]
+    n_rows, n_cols = wide.shape
+    rank = a.shape[0]
     name = "shrink_backward" if masks is None else "masked_shrink_backward"
     grid, shares, _, last, warps = _plan(name, n_rows, (n_cols,), rank, card(a))
     x, da = (None, None) if x is None else (x.contiguous(), ds.new_empty((shares, rank, n_cols)))
@@ -183,11 +186,13 @@ def glu_shrink_backward(
         cublas.shrink_backward(ds, None, a, masks, dh, add=True)
         gradients = glu.backward(dh, gate, up, unit, h_out=dh)  # which leaves h in dh
         return gradients, cublas.shrink_backward(ds, dh, a, masks, None)
-    (n_rows, n_cols), rank = dh.shape, a.shape[0]
+    n_rows, n_cols = dh.shape
+    rank = a.shape[0]
     if up is None:
         gradients, outputs = empty_gradients(gate := gate.contiguous(), None, (True, True))
     else:  # a checkpointed step has its peak here, so dgate takes the place of dh
-        gate, up = gate.contiguous(), up.contiguous()
+        gate = gate.contiguous()
+        up = up.contiguous()
         gradients = outputs = dh, torch.empty_like(dh)
     gate, up = unpack(gate, up)
     grid, shares, _, last, warps = _plan("glu_shrink_backward", n_rows, (n_cols,), rank, card(dh))

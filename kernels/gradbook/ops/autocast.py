@@ -35,6 +35,6 @@ def product_operands(tensors: Iterable[Any]) -> list[Any]:
     return [x if x is None else x.to(product_dtype(x)) for x in tensors]
 
 
-def no_autocast(x: Tensor) -> AbstractContextManager[Any]:
+def no_autocast(x: Tensor) -> AbstractContextManager[object]:
     """For operands that have their dtype already: autocast would round the float32 products."""
     return torch.autocast(x.device.type, enabled=False) if is_autocasting(x) else nullcontext()

@@ -8,10 +8,11 @@ compiler treats as opaque: the same kernels run, with the same bits.
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -88,8 +89,10 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         saved: type[Saved],
     ) -> None:  # fmt: skip
         self.name = name
-        self._settings, self._inputs = Layout(settings), Layout(inputs)
-        self._outputs, self._saved = Layout(outputs), Layout(saved)
+        self._settings = Layout(settings)
+        self._inputs = Layout(inputs)
+        self._outputs = Layout(outputs)
+        self._saved = Layout(saved)
         self._constants = slice(self.differentiable, len(self._outputs.leaves) - self.attached)
         self._nothing = (None,) * len(self._inputs.leaves)
         self._function = self._bind_function()
@@ -103,8 +106,10 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
         tensors = self._inputs.flatten(inputs)
         if is_recorded() if self.reuses_buffers else is_tracing():
             return self._outputs.build(from_list(self.custom_op(*tensors, *self._settings.flatten(s))))
-        if (stored := as_stored(tensors)) is not tensors:
-            inputs, tensors = self._inputs.unflatten(stored), tuple(stored)
+        stored = as_stored(tensors)
+        if stored is not tensors:
+            inputs = self._inputs.unflatten(stored)
+            tensors = tuple(stored)
         if forward_ad._current_level >= 0:  # `jvp` refuses, if an input has a tangent
             return self._outputs.unflatten(self._apply((s, inputs), *tensors))
         if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
@@ -115,7 +120,8 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
 
     def _remember(self, ctx: Any, s: Settings, inputs: Inputs, outputs: Outputs) -> Tensors:
         """Keep on `ctx` what `_differentiate` needs. Returns the outputs' tensors."""
-        ctx.settings, tensors = s, self._outputs.flatten(outputs)
+        ctx.settings = s
+        tensors = self._outputs.flatten(outputs)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*self._saved.flatten(self.save(inputs, outputs)))
         constants = list(filter(_is_not_none, tensors[self._constants]))
@@ -123,11 +129,14 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
             ctx.mark_non_differentiable(*constants)
         return tensors
 
-    def _differentiate(self, backward: Any, ctx: Any, needs: Sequence[bool], grads: Tensors) -> Tensors:
+    def _differentiate(
+        self, backward: Callable[..., Tensors], ctx: Any, needs: Sequence[bool], grads: Tensors
+    ) -> Tensors:
         """A gradient for each input."""
         if grads[0] is None and all(grad is None for grad in grads):
             return self._nothing
-        saved, grads = ctx.saved_tensors, as_stored(grads)
+        saved = ctx.saved_tensors
+        grads = as_stored(grads)
         for x in saved:  # a saved-tensor hook may return any strides, and kernels read vectors as contiguous
             if x is not None and (type(x) not in PLAIN or (x.ndim == 1 and not x.is_contiguous())):
                 saved = as_stored([x if x is None or x.ndim != 1 else x.contiguous() for x in saved])
@@ -141,23 +150,25 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
             results = first_derivatives(self.name, results, (*saved, *grads))
         return *results, *self._nothing[len(results) :]
 
-    def _bind_function(self) -> Any:
-        def forward(ctx: Any, call: tuple[Settings, Inputs], *tensors: Any) -> Tensors:
+    def _bind_function(self) -> type[torch.autograd.Function]:
+        def forward(ctx: Any, call: tuple[Settings, Inputs], *tensors: Tensor | None) -> Tensors:
             s, inputs = call  # autograd sees the same inputs in `tensors`
             return self._remember(ctx, s, inputs, self.forward(s, inputs))
 
         is_overridden = type(self).eager_backward is not Op.eager_backward
         eager_backward = self.eager_backward if is_overridden else self.backward  # one call fewer
 
-        def backward(ctx: Any, *grads: Any) -> Tensors:
+        def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
             return None, *self._differentiate(eager_backward, ctx, ctx.needs_input_grad[1:], grads)
 
         members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function = type(type(self).__name__.lstrip("_"), (torch.autograd.Function,), members)
         return hand_written(self.name)(function)
 
-    def _bind_custom_op(self) -> Any:
-        n, settings, inputs = len(self._inputs.leaves), self._settings.unflatten, self._inputs.unflatten
+    def _bind_custom_op(self) -> Callable[..., list[Tensor]]:
+        n = len(self._inputs.leaves)
+        settings = self._settings.unflatten
+        inputs = self._inputs.unflatten
 
         def run_forward(forward: Callable[..., Outputs], *args: Any) -> list[Tensor]:
             return to_list(self._outputs.flatten(forward(settings(args[n:]), inputs(args[:n]))))
@@ -167,7 +178,13 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
             named = inputs(needs), self._saved.unflatten(saved), self._outputs.unflatten(grads)
             return to_list(backward(settings(options), *named), grads)
 
-        def define(name: str, arguments: str, run: Any, real: Any, fake: Any) -> Any:
+        def define(
+            name: str,
+            arguments: str,
+            run: Callable[..., list[Tensor]],
+            real: Callable[..., object],
+            fake: Callable[..., object],
+        ) -> CustomOpDef:
             op = torch.library.custom_op(
                 f"gradbook::{name}",
                 lambda *args: run(real, *args),
@@ -178,7 +195,7 @@ class Op(Generic[Settings, Inputs, Outputs, Saved]):
             op.register_fake(lambda *args: run(fake, *args))
             return op
 
-        def setup_context(ctx: Any, inputs: Any, output: list[Tensor]) -> None:
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
             outputs = self._outputs.unflatten(from_list(output))
             self._remember(ctx, settings(inputs[n:]), self._inputs.unflatten(inputs[:n]), outputs)
 
@@ -272,12 +289,12 @@ class _FirstDerivative(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, name: str, gradient: list[Tensor], *sources: Any) -> Tensor:
+    def forward(ctx: Any, name: str, gradient: list[Tensor], *sources: Tensor | None) -> Tensor:
         ctx.op_name = name
         return gradient[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: Any, *grads: Tensor | None) -> NoReturn:
         raise RuntimeError(
             f"gradbook's {ctx.op_name} has no second derivative (double backward): its backward is "
             "written by hand. Differentiate the op's `definition` in gradbook_reference instead."

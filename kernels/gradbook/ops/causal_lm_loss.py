@@ -78,7 +78,8 @@ def causal_lm_loss(
     if norm is not None and not callable(norm):
         raise TypeError(f"{op}: norm is of type {type(norm).__name__}, but must be a module")
     length = max(min(hidden.shape[-2] - 1, labels.shape[-1] - first), 0)
-    scored, target = hidden[..., :length, :], labels[..., first : first + length].long()
+    scored = hidden[..., :length, :]
+    target = labels[..., first : first + length].long()
     if token_weights is not None:
         check_tensor(op, "token_weights", token_weights, hidden)
         if token_weights.shape == labels.shape:

@@ -1,7 +1,6 @@
 """Argument checks that every op shares. A message names the argument, what it got and what it needs."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ PLAIN = (Tensor, torch.nn.Parameter)
 _NUMBERS = (int, float, torch.SymFloat)
 
 
-def check_tensor(op: str, name: str, x: Any, like: Tensor | None = None) -> None:
+def check_tensor(op: str, name: str, x: Tensor, like: Tensor | None = None) -> None:
     """`x` is a dense, local tensor, on the device of `like`."""
     if type(x) not in PLAIN:
         _check_subclass(op, name, x)
@@ -22,7 +21,7 @@ def check_tensor(op: str, name: str, x: Any, like: Tensor | None = None) -> None
         raise ValueError(f"{op}: {name} is on device {x.device}, but must be on {like.device} like the input")
 
 
-def check_float(op: str, name: str, x: Any, like: Tensor | None = None) -> None:
+def check_float(op: str, name: str, x: Tensor, like: Tensor | None = None) -> None:
     """`check_tensor`, and `x` has one of the four float dtypes."""
     is_usual = type(x) in PLAIN and x.layout is torch.strided and not x.is_nested
     if not is_usual or (like is not None and x.device != like.device):
@@ -33,14 +32,14 @@ def check_float(op: str, name: str, x: Any, like: Tensor | None = None) -> None:
         )
 
 
-def check_features(op: str, name: str, x: Any) -> None:
+def check_features(op: str, name: str, x: Tensor) -> None:
     """`check_float`, and `x` has a last dimension."""
     check_float(op, name, x)
     if x.ndim == 0:
         raise ValueError(f"{op}: {name} has shape (), but must have shape [..., features]")
 
 
-def check_same_shape(op: str, name: str, x: Any, like_name: str, like: Tensor) -> None:
+def check_same_shape(op: str, name: str, x: Tensor, like_name: str, like: Tensor) -> None:
     """`check_float`, and `x` has the device and the very shape of `like`: nothing is broadcast."""
     check_float(op, name, x, like)
     if x.shape != like.shape:
@@ -55,7 +54,7 @@ def is_pending(x: Tensor) -> bool:
     return type(x).__name__ == "AsyncCollectiveTensor"
 
 
-def _check_subclass(op: str, name: str, x: Any) -> None:
+def _check_subclass(op: str, name: str, x: object) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{op}: {name} is of type {type(x).__name__}, but must be a torch.Tensor")
     # A wrapper subclass (sharded, quantised) has no memory of its own that a kernel could read.
@@ -71,7 +70,13 @@ def check_constant(op: str, name: str, x: Tensor, hint: str = "") -> None:
 
 
 def check_number(
-    op: str, name: str, value: Any, *, low: float = -math.inf, high: float = math.inf, positive: bool = False
+    op: str,
+    name: str,
+    value: float,
+    *,
+    low: float = -math.inf,
+    high: float = math.inf,
+    positive: bool = False,
 ) -> float:
     """`value` as a float: a finite Python number within [low, high], and above 0 if `positive`."""
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, _NUMBERS)):
@@ -88,7 +93,7 @@ def check_number(
     return float(value)
 
 
-def check_integer(op: str, name: str, value: Any) -> int:
+def check_integer(op: str, name: str, value: int) -> int:
     """`value` as an int."""
     if type(value) is int:
         return value
@@ -97,14 +102,14 @@ def check_integer(op: str, name: str, value: Any) -> int:
     return value if isinstance(value, int | torch.SymInt) else int(value)  # type: ignore[return-value]
 
 
-def check_flag(op: str, name: str, value: Any) -> bool:
+def check_flag(op: str, name: str, value: object) -> bool:
     """`value` is True or False: a string such as "false" would count as true."""
     if not isinstance(value, bool):
         raise TypeError(f"{op}: {name} is {value!r}, but must be True or False")
     return value
 
 
-def check_choice(op: str, name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def check_choice(op: str, name: str, value: object, choices: tuple[object, ...]) -> None:
     """`value` is one of `choices`."""
     if value not in choices:
         raise ValueError(f"{op}: {name} is {value!r}, but must be one of {choices}")

@@ -64,7 +64,8 @@ def share_of(s: HeadSettings, head: Head) -> HeadSettings:
     """The settings for the loop. It gets more than half the workspace if that lets it precompute."""
     if s.workspace_bytes is None:
         return s
-    sizes, half = costs(problem(s, head, head.hidden.shape[0], True)), s.workspace_bytes // 2
+    sizes = costs(problem(s, head, head.hidden.shape[0], True))
+    half = s.workspace_bytes // 2
     needed = sizes.least_chunk * sizes.token_bytes
     spare = s.workspace_bytes - divergence.TILE * divergence.token_bytes(
         head.weight.shape[0], head.hidden.dtype
@@ -84,7 +85,9 @@ class _Pass:
     def __init__(
         self, s: Settings, head: Head, teacher: Head, mask: Tensor | None, count: Tensor | None = None
     ) -> None:
-        self.s, self.teacher, x = s, teacher, head.hidden
+        self.s = s
+        self.teacher = teacher
+        x = head.hidden
         self.counted = x.new_ones(len(x), dtype=torch.bool) if mask is None else mask
         labels = saved_labels(s.head.fused, torch.where(self.counted, 0, IGNORED), s.head.sorts)
         self.run = Run(share_of(s.head, head), head, labels, count)
@@ -93,18 +96,21 @@ class _Pass:
 
     def objective(self, upstream: Tensor | None = None, alone: bool = False) -> Divergence:
         """With `alone`, no loop needs a share of the workspace."""
-        s, head = self.s.head, self.run.head
+        s = self.s.head
+        head = self.run.head
         if s.workspace_bytes is not None:
             room = s.workspace_bytes - (0 if alone else self.run.s.workspace_bytes or 0)
         else:
             tokens = divergence.TOKENS // (4 if not s.fused and head.hidden.is_cpu else 1)
             room = tokens * divergence.token_bytes(len(head.weight), head.hidden.dtype)
-        code, dtype = implementation(s.fused), logits_dtype(s, head)
+        code = implementation(s.fused)
+        dtype = logits_dtype(s, head)
         return Divergence(code, dtype, self.s.options, self.teacher, self.run.tokens, room, upstream)
 
     def results(self, stats: Statistics) -> tuple[Tensor, Tensor]:
         """The loss and each token's entropy, from every token's statistics."""
-        loss, entropy = stats.divergence.where(self.counted, 0), stats.entropy.where(self.counted, 0)
+        loss = stats.divergence.where(self.counted, 0)
+        entropy = stats.entropy.where(self.counted, 0)
         return loss if self.s.reduction == "none" else loss.sum() / self.divisor, entropy
 
 
@@ -135,7 +141,8 @@ class _RecomputedDivergence(Op[Settings, Inputs, _Recomputed, _Saved]):
 
     def forward(self, s: Settings, inputs: Inputs) -> _Recomputed:
         this = _Pass(s, inputs.head, _teacher(inputs), inputs.mask)
-        (hidden, weight, bias), tokens = inputs.head, this.run.tokens
+        hidden, weight, bias = inputs.head
+        tokens = this.run.tokens
         x, target = tokens.take(hidden)
         with no_autocast(x):
             stats = this.objective(alone=True).start(Piece(Head(x, weight, bias), target), None, None)

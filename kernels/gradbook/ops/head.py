@@ -44,7 +44,7 @@ class HeadSettings(NamedTuple):
         return self.skip_ignored and not self.keep_ignored
 
 
-def check_head(op: str, hidden: Any, weight: Any, bias: Any, is_shard: bool = False) -> Head:
+def check_head(op: str, hidden: Tensor, weight: Tensor, bias: Tensor | None, is_shard: bool = False) -> Head:
     """The operands, with `hidden` as a matrix, and in the autocast dtype where autocast is on."""
     check_float(op, "hidden", hidden)
     check_float(op, "weight", weight, hidden)
@@ -71,8 +71,8 @@ def check_head(op: str, hidden: Any, weight: Any, bias: Any, is_shard: bool = Fa
 
 
 def check_settings(
-    op: str, head: Head, options: Options, workspace_bytes: Any, skip_ignored: Any, path: Any,
-    accumulate_fp32: Any = False,
+    op: str, head: Head, options: Options, workspace_bytes: int | None, skip_ignored: bool, path: str,
+    accumulate_fp32: bool = False,
 ) -> HeadSettings:  # fmt: skip
     """The settings for a loss with these options. A call that cannot be fast gets the general path."""
     if workspace_bytes is not None:
@@ -106,7 +106,8 @@ def reserve_workspace(counted: int, tokens: int, weight: Tensor) -> None:
 
     That block serves any count. Without it, each count larger than those before would add its own.
     """
-    (vocab, hidden), dtype = weight.shape, product_dtype(weight)
+    vocab, hidden = weight.shape
+    dtype = product_dtype(weight)
     sizes = planner.Problem(counted, hidden, vocab)
     weight.new_empty(min(tokens, planner.default_chunk(sizes)), sizes.row_stride, dtype=dtype)
 
@@ -125,7 +126,8 @@ class Run:
             head = Head(_aligned(head.hidden), head.weight, bias)
         else:  # cuBLAS takes its sizes from the host
             self.tokens.settle()
-        self.s, self.head = s, head
+        self.s = s
+        self.head = head
 
     def count_to_save(self) -> Tensor:
         count = self.tokens.settle() if self.tokens.ignored == "skip" else _NOT_SKIPPED
@@ -133,7 +135,8 @@ class Run:
 
     def objective(self, classes: Classes, wanted: Wanted = _PLAIN) -> Objective[Statistics, Any]:
         """This pass's objective for a loss with one target class a token."""
-        code, dtype = implementation(self.s.fused), logits_dtype(self.s, self.head)
+        code = implementation(self.s.fused)
+        dtype = logits_dtype(self.s, self.head)
         return FastPath(code, dtype, classes) if self.fast else GeneralPath(code, dtype, classes, wanted)
 
     def precompute(
@@ -161,7 +164,8 @@ class Run:
     ) -> Gradients:
         """With `wide_dx`, dX stays in the compute dtype: for a sum over ranks that is rounded afterwards."""
         self.tokens.settle()
-        block, dtype = self._recompute_plan()[1].step, self.head.hidden.dtype
+        block = self._recompute_plan()[1].step
+        dtype = self.head.hidden.dtype
         dtype = compute_dtype(dtype) if wide_dx else dtype
         with no_autocast(self.head.hidden):
             return loops.recompute_backward(

@@ -57,12 +57,14 @@ class PrecomputedWithStats(NamedTuple):
 
 
 def _loss(s: LossSettings, head: Head, labels: Labels, weights: Weights) -> Loss:
-    vocab, dtype = head.weight.shape[0], compute_dtype(head.hidden.dtype)
+    vocab = head.weight.shape[0]
+    dtype = compute_dtype(head.hidden.dtype)
     return implementation(s.head.fused).Loss(s.options, labels, vocab, dtype, *weights)
 
 
 def _start(s: LossSettings, inputs: Inputs) -> tuple[Loss, Run]:
-    (head, target, weights), o = inputs, s.options
+    head, target, weights = inputs
+    o = s.options
     vocab = head.weight.shape[0]
     labels = checked_labels(s.head.fused, target, vocab, o.ignore_index, o.excluded_class, s.head.sorts)
     return _loss(s, head, labels, weights), Run(s.head, head, labels)
@@ -119,7 +121,8 @@ class Precomputing(Op[Any, Any, Outputs, Gradients]):
 
     def eager_backward(self, s: LossSettings, needs: Flags, saved: Gradients, grad: Any) -> Tensors:
         """A scaled copy would double dW's memory, so a graph's last backward scales the saved tensors."""
-        scale, copy = implementation(s.head.fused).scaling.scale_in_place, graph_is_retained()
+        scale = implementation(s.head.fused).scaling.scale_in_place
+        copy = graph_is_retained()
         own = partial(Tensor.clone, memory_format=torch.contiguous_format) if copy else Tensor.contiguous
         return [None if x is None else scale(own(x.detach()), grad.loss) for x in saved]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 
-def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], /, *args: object, **kwargs: object) -> None:
     """Run your own Triton kernel, as `kernel[grid](*args, **kwargs)` does, on a GPU or on the CPU.
 
     On a GPU the kernel is compiled, and runs on the device that holds its tensors. On the CPU it runs in
@@ -43,7 +43,7 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> 
     return _launch(kernel, grid, args, kwargs)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _launch(kernel: Any, grid: tuple[int, ...], args: tuple[object, ...], kwargs: dict[str, object]) -> None:
     from gradbook.runtime.launch import launch
 
     if not inspect.isfunction(getattr(kernel, "fn", None)):
@@ -68,11 +68,12 @@ def _launch(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: d
             launch(kernel, grid, like)(*args, **kwargs)
 
 
-def _tensors(arguments: dict[str, Any]) -> list[tuple[str, Tensor]]:
+def _tensors(arguments: dict[str, object]) -> list[tuple[str, Tensor]]:
     """Each tensor under its parameter's name. It may be in a tuple, or be the `base` of a descriptor."""
     found = []
     for name, value in arguments.items():
         for leaf in tree_leaves(value) if isinstance(value, tuple) else (value,):
-            if isinstance(x := getattr(leaf, "base", leaf), Tensor):
+            x = getattr(leaf, "base", leaf)
+            if isinstance(x, Tensor):
                 found.append((name, x))
     return found

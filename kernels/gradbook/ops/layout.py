@@ -22,14 +22,16 @@ class Layout(Generic[Record]):
         self.leaves: list[tuple[str, Any]] = []  # each one's name and type
         self.fields: list[tuple[Any, int, int]] = []  # each one's class if it is nested, and its leaves
         for name, field in kind.__annotations__.items():
-            start, nested = len(self.leaves), field not in _SCHEMA_TYPES
+            start = len(self.leaves)
+            nested = field not in _SCHEMA_TYPES
             self.leaves += field.__annotations__.items() if nested else [(name, field)]
             self.fields.append((field if nested else None, start, len(self.leaves)))
         # Eager calls convert several times each, so a tuple with no nesting is converted without Python code.
         self.flatten: Callable[[Record], tuple[Any, ...]] = tuple
         self.unflatten: Callable[[Sequence[Any]], Record] = functools.partial(_new, kind)
         if any(nested for nested, _, _ in self.fields):
-            self.flatten, self.unflatten = _flatten, self._unflatten
+            self.flatten = _flatten
+            self.unflatten = self._unflatten
 
     def _unflatten(self, leaves: Sequence[Any]) -> Record:
         return _new(self.kind, [_new(kind, leaves[i:j]) if kind else leaves[i] for kind, i, j in self.fields])

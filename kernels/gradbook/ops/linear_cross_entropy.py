@@ -94,7 +94,8 @@ def linear_cross_entropy(
     )  # fmt: skip
     options = check_options(op, given, vocab)
     s = check_settings(op, head, options, workspace_bytes, skip_ignored, path, accumulate_fp32)
-    inputs, needs = Inputs(head, flat_target, weights), needs_of(head)
+    inputs = Inputs(head, flat_target, weights)
+    needs = needs_of(head)
     if precomputes(op, s, head, options, needs, schedule):
         outputs: Any = PRECOMPUTED_LOSS(LossSettings(s, options, needs), inputs)
     else:

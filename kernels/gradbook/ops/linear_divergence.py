@@ -118,7 +118,8 @@ def divergence_and_entropy(
     workspace_bytes: int | None = None, accumulate_fp32: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`linear_divergence`, and for logging, each counted token's entropy under the student."""
-    op, of_teacher = "linear_divergence", "linear_divergence (teacher)"
+    op = "linear_divergence"
+    of_teacher = "linear_divergence (teacher)"
     head = check_head(op, *student[:3])
     teacher_head = _check_teacher(op, head, student.hidden, teacher)
     shape = student.hidden.shape[:-1]
@@ -130,9 +131,11 @@ def divergence_and_entropy(
     )
     s = check_settings(op, head, Options(), workspace_bytes, True, "general", accumulate_fp32)
     s = s._replace(keep_ignored=mask is None)  # with nothing to leave out, there is no count to wait for
-    if s.workspace_bytes is not None and s.workspace_bytes < (least := least_workspace(s, head)):
+    least = 0 if s.workspace_bytes is None else least_workspace(s, head)
+    if s.workspace_bytes is not None and s.workspace_bytes < least:
         raise ValueError(f"{op}: workspace_bytes is {workspace_bytes}, but this call needs at least {least}")
-    inputs, needs = Inputs(head, *teacher_head, _check_mask(op, mask, student.hidden)), needs_of(head)
+    inputs = Inputs(head, *teacher_head, _check_mask(op, mask, student.hidden))
+    needs = needs_of(head)
     of_loop = share_of(s, head)
     early = any(needs) and precomputes(op, of_loop, head, Options(reduction=reduction), needs, "auto")
     bound: Any = PRECOMPUTED_DIVERGENCE if early else RECOMPUTED_DIVERGENCE
@@ -166,7 +169,7 @@ def _check_teacher(op: str, head: Head, hidden: Tensor, teacher: Model) -> Head:
     return Head(x.detach(), weight.detach(), None if bias is None else bias.detach())
 
 
-def _check_mask(op: str, mask: Any, hidden: Tensor) -> Tensor | None:
+def _check_mask(op: str, mask: Tensor | None, hidden: Tensor) -> Tensor | None:
     if mask is None:
         return None
     check_tensor(op, "mask", mask, hidden)

@@ -73,7 +73,8 @@ def linear_soft_cross_entropy(
     s = check_settings(op, head, Options(), workspace_bytes, True, "auto")
     ignore_index = check_ignore_index(op, ignore_index)
     settings = Settings(s, ignore_index, *check_tempered(op, logit_scale, softcap, temperature))
-    inputs, needs = Inputs(head, flat_ids, probs.detach().reshape(flat_ids.shape)), needs_of(head)
+    inputs = Inputs(head, flat_ids, probs.detach().reshape(flat_ids.shape))
+    needs = needs_of(head)
     learns_probs = probs.requires_grad and torch.is_grad_enabled()
     schedule = "recompute" if learns_probs else "auto"
     if precomputes(op, s, head, Options(reduction=reduction), needs, schedule):

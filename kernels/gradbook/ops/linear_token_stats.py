@@ -43,7 +43,8 @@ class _LogProbs(Recomputing[_Outputs]):
     wanted = Wanted()
 
     def forward(self, s: _Settings, inputs: Inputs) -> _Outputs:
-        classes, vocab = Classes(s.scale, s.cap), len(inputs.head.weight)
+        classes = Classes(s.scale, s.cap)
+        vocab = len(inputs.head.weight)
         labels = checked_labels(s.head.fused, inputs.target, vocab, s.ignore_index, None, s.head.sorts)
         run = Run(s.head, inputs.head, labels)
         stats = run.statistics(run.objective(classes, self.wanted))  # (eq: logprob)
@@ -51,13 +52,15 @@ class _LogProbs(Recomputing[_Outputs]):
         return _Outputs(values, labels.target, run.count_to_save(), stats)
 
     def backward(self, s: _Settings, needs: Flags, saved: Saved, grad: _Outputs) -> Tensors:
-        classes, vocab = Classes(s.scale, s.cap), len(saved.head.weight)
+        classes = Classes(s.scale, s.cap)
+        vocab = len(saved.head.weight)
         terms = chain(saved.stats, token_stats.slopes(grad.values, saved.target, vocab), classes)  # (eq: g)
         run = Run(s.head, saved.head, saved_labels(s.head.fused, saved.target, s.head.sorts), saved.n_counted)
         return run.gradients(run.objective(classes), terms, Needs(*needs.head))  # (eq: token-gradients)
 
     def fake_forward(self, s: _Settings, inputs: Inputs) -> _Outputs:
-        target, stats = inputs.target, Statistics.empty(inputs.head.hidden, self.wanted)
+        target = inputs.target
+        stats = Statistics.empty(inputs.head.hidden, self.wanted)
         values = token_stats.values(stats, target, Classes(), 1)
         return _Outputs(values, target.new_empty(target.shape), target.new_empty((), device="cpu"), stats)
 

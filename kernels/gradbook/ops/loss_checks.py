@@ -1,6 +1,6 @@
 """Checks of the arguments that the losses share: options, weights and labels."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class Weights(NamedTuple):
     token_weights: Tensor | None = None
 
 
-def check_scale_and_cap(op: str, logit_scale: Any, softcap: Any) -> tuple[float, float | None]:
+def check_scale_and_cap(op: str, logit_scale: float, softcap: float | None) -> tuple[float, float | None]:
     """The scale and the cap, as floats."""
     scale = check_number(op, "logit_scale", logit_scale, positive=True)
     cap = None if softcap is None else check_number(op, "softcap", softcap, positive=True)
@@ -38,14 +38,16 @@ def check_scale_and_cap(op: str, logit_scale: Any, softcap: Any) -> tuple[float,
     return scale, cap
 
 
-def check_tempered(op: str, logit_scale: Any, softcap: Any, temperature: Any) -> tuple[float, float | None]:
+def check_tempered(
+    op: str, logit_scale: float, softcap: float | None, temperature: float
+) -> tuple[float, float | None]:
     """The scale s/T and the cap c/T, which give the map c·tanh(s·z/c)/T."""
     scale, cap = check_scale_and_cap(op, logit_scale, softcap)
     temperature = check_number(op, "temperature", temperature, positive=True)
     return scale / temperature, None if cap is None else cap / temperature
 
 
-def check_ignore_index(op: str, value: Any) -> int:
+def check_ignore_index(op: str, value: int) -> int:
     """`value` as an int that a label can be compared with."""
     index = check_integer(op, "ignore_index", value)
     if not -_LARGEST - 1 <= index <= _LARGEST:
@@ -79,14 +81,14 @@ def check_options(op: str, given: Options, vocab: int | None = None) -> Options:
     )
 
 
-def check_integers(op: str, name: str, labels: Any, like: Tensor) -> None:
+def check_integers(op: str, name: str, labels: Tensor, like: Tensor) -> None:
     """`labels` is a tensor of class indices on the device of `like`."""
     check_tensor(op, name, labels, like)
     if labels.dtype not in _INTEGERS:
         raise TypeError(f"{op}: {name} has dtype {labels.dtype}, but must hold integer classes")
 
 
-def check_target(op: str, target: Any, name: str, like: Tensor) -> Tensor:
+def check_target(op: str, target: Tensor, name: str, like: Tensor) -> Tensor:
     """`target` has a class for each row of `like`. Returns it flattened, as int64."""
     check_integers(op, "target", target, like)
     if target.shape != like.shape[:-1]:
@@ -97,7 +99,9 @@ def check_target(op: str, target: Any, name: str, like: Tensor) -> Tensor:
     return target.reshape(-1).long()
 
 
-def check_weights(op: str, class_weights: Any, token_weights: Any, target: Tensor, vocab: int) -> Weights:
+def check_weights(
+    op: str, class_weights: Tensor | None, token_weights: Tensor | None, target: Tensor, vocab: int
+) -> Weights:
     """The class weights, and the token weights flattened. Neither gets a gradient."""
     if class_weights is not None:
         check_float(op, "class_weights", class_weights, target)

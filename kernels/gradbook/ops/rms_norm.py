@@ -1,6 +1,7 @@
 """`rms_norm` and `add_rms_norm`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,7 +88,9 @@ class _AddRMSNorm(_RMSNorm):
         return self._share(super().traced_backward, s, needs, saved, grad)
 
     @staticmethod
-    def _share(backward: Any, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
+    def _share(
+        backward: Callable[..., Tensors], s: Settings, needs: Flags, saved: Saved, grad: Outputs
+    ) -> Tensors:
         dx, _, dw = (grad.total, None, None) if grad.y is None else backward(s, needs, saved, grad)
         return dx if needs.x else None, dx if needs.residual else None, dw
 

@@ -97,7 +97,8 @@ def rms_norm_rope(
     """
     op = "rms_norm_rope"
     heads_dim = check_operands(op, q, k, cos, sin, heads_dim)
-    dim, width = q.shape[3], cos.shape[-1]
+    dim = q.shape[3]
+    width = cos.shape[-1]
     if k.dtype != q.dtype:
         raise TypeError(f"{op}: k has dtype {k.dtype}, but must have the dtype of q, {q.dtype}")
     if dim % 2 != 0 or not 0 < dim <= WIDEST:

@@ -1,6 +1,6 @@
 """`rope`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Size, Tensor
 
@@ -45,7 +45,8 @@ class _RoPE(Op[Settings, Inputs, Outputs, Tables]):
         return Tables(inputs.cos, inputs.sin)
 
     def backward(self, s: Settings, needs: Flags, saved: Tables, grad: Outputs) -> Tensors:
-        dq_out, dk_out = grad.q if needs.q else None, grad.k if needs.k else None
+        dq_out = grad.q if needs.q else None
+        dk_out = grad.k if needs.k else None
         backward = implementation(s.fused).rope.backward
         return backward(dq_out, dk_out, *saved, s.interleaved, s.heads_dim, s.rotary_dim, s.swapped)
 
@@ -53,7 +54,7 @@ class _RoPE(Op[Settings, Inputs, Outputs, Tables]):
 ROPE = _RoPE("rope", Settings, Inputs, Outputs, Tables)
 
 
-def check_operands(op: str, q: Any, k: Any, cos: Any, sin: Any, heads_dim: Any) -> int:
+def check_operands(op: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int) -> int:
     """q, k and the tables go together, whatever the tables' width. Returns `heads_dim` as an int."""
     check_float(op, "q", q)
     check_float(op, "k", k, q)
@@ -70,7 +71,8 @@ def _check_shapes(op: str, q: Size, k: Size, cos: Size, sin: Size, heads_dim: in
     form = "[batch, heads, seq, dim]" if heads_dim == 1 else "[batch, seq, heads, dim]"
     if len(q) != 4:
         raise ValueError(f"{op}: q has shape {tuple(q)}, but must have the four dimensions {form}")
-    batch, seq = q[0], q[3 - heads_dim]
+    batch = q[0]
+    seq = q[3 - heads_dim]
     if len(k) != 4 or k[0] != batch or k[3 - heads_dim] != seq or k[3] != q[3]:
         raise ValueError(
             f"{op}: k has shape {tuple(k)}, but must match q, {tuple(q)}, in all of {form} except heads "
@@ -136,7 +138,9 @@ def rope(
         tensor([[[[-2.,  1., -4.,  3.]]]])
     """
     heads_dim = check_operands("rope", q, k, cos, sin, heads_dim)
-    dim, width, strides = q.shape[3], cos.shape[-1], q.stride()
+    dim = q.shape[3]
+    width = cos.shape[-1]
+    strides = q.stride()
     n = width if rotary_dim is None else check_integer("rope", "rotary_dim", rotary_dim)
     if n % 2 != 0 or not 0 < n <= dim:
         name = "rotary_dim (by default the width of cos)" if rotary_dim is None else "rotary_dim"

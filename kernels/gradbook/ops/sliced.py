@@ -18,7 +18,8 @@ def has_gaps(logits: Tensor) -> bool:
     """Whether `Gapped` serves them. Past half of the rows, the gaps' gradient costs more than a copy."""
     if logits.dim() != 3 or logits.is_contiguous() or is_tracing():
         return False
-    (batch, seq, _), (outer, inner, _) = logits.shape, logits.stride()
+    batch, seq, _ = logits.shape
+    outer, inner, _ = logits.stride()
     return batch > 1 and seq * inner < outer <= 2 * seq * inner and outer % inner == 0
 
 
@@ -26,7 +27,8 @@ class Gapped:
     """Converts between the tokens of `logits`, which are [batch, seq, vocab], and the rows of `matrix`."""
 
     def __init__(self, logits: Tensor) -> None:
-        self.shape, self.period = logits.shape[:2], logits.stride(0) // logits.stride(1)
+        self.shape = logits.shape[:2]
+        self.period = logits.stride(0) // logits.stride(1)
         self.n_rows = (self.shape[0] - 1) * self.period + self.shape[1]
         self.matrix = _AsMatrix.apply(logits, self.n_rows, self.period)
 
@@ -48,10 +50,11 @@ class _AsMatrix(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, n_rows: int, period: int) -> Tensor:
-        ctx.shape, ctx.period = logits.shape, period
+        ctx.shape = logits.shape
+        ctx.period = period
         return logits.as_strided((n_rows, logits.shape[2]), logits.stride()[1:])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         row, column = grad.stride()
         return grad.as_strided(ctx.shape, (ctx.period * row, row, column)), None, None

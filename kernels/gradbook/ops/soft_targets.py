@@ -56,7 +56,9 @@ def _weighted(per_token: Tensor, o: Options, weights: Weights) -> Tensor:
 
 class _SoftTargets(Op[_Settings, _Inputs, _Outputs, _Saved]):
     def forward(self, s: _Settings, inputs: _Inputs) -> _Outputs:
-        (z, target, weights), o, code = inputs, s.options, implementation(s.fused).soft_targets
+        z, target, weights = inputs
+        o = s.options
+        code = implementation(s.fused).soft_targets
         check_probabilities("target", target)
         stats = code.forward(z, target, _classes(o, z, weights), o.label_smoothing)
         penalty = o.z_loss * (stats.top + stats.log_sum).square() if o.z_loss else 0
@@ -69,7 +71,9 @@ class _SoftTargets(Op[_Settings, _Inputs, _Outputs, _Saved]):
     def backward(
         self, s: _Settings, needs: Flags, saved: _Saved, grad: _Outputs, out: Tensor | None = None
     ) -> Tensors:
-        (z, target, weights, stats), o, code = saved, s.options, implementation(s.fused).soft_targets
+        z, target, weights, stats = saved
+        o = s.options
+        code = implementation(s.fused).soft_targets
         upstream = _weighted(grad.loss.expand(len(z)), o, weights).contiguous()
         mass = stats.mass + 2 * o.z_loss * (stats.top + stats.log_sum) if o.z_loss else stats.mass
         terms = Terms(stats.top, stats.log_sum, upstream * mass, upstream)
@@ -103,10 +107,12 @@ def soft_cross_entropy(
     token_weights: Tensor | None, inplace_backward: bool,
 ) -> Tensor:  # fmt: skip
     """The rest of a call of `cross_entropy`, whose logits and options have been checked."""
-    op, vocab = "cross_entropy", logits.shape[-1]
+    op = "cross_entropy"
+    vocab = logits.shape[-1]
     check_same_shape(op, "target", target, "logits", logits)
     refused = "an ignore_index that is a class" if options.ignore_index >= 0 else None
-    if refused := refused or unsupported(options, _OPTIONS):
+    refused = refused or unsupported(options, _OPTIONS)
+    if refused:
         raise ValueError(f"{op}: target holds probabilities, but {refused} needs integer classes")
     weights = check_weights(op, class_weights, token_weights, target[..., 0], vocab)
     inputs = _Inputs(logits.reshape(-1, vocab), target.reshape(-1, vocab), weights)

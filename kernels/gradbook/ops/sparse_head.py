@@ -1,6 +1,6 @@
 """The fused head at K ids a token under each schedule, bound to autograd."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,7 +55,7 @@ class _Saved(NamedTuple):
     stats: SparseStatistics
 
 
-def check_ids(op: str, name: str, ids: Any, hidden: Tensor) -> Tensor:
+def check_ids(op: str, name: str, ids: Tensor, hidden: Tensor) -> Tensor:
     """`ids` has K classes for each row of `hidden`. Returns it as an int64 matrix."""
     check_integers(op, name, ids, hidden)
     if ids.dim() != hidden.dim() or ids.shape[:-1] != hidden.shape[:-1] or ids.shape[-1] == 0:
@@ -68,7 +68,8 @@ def check_ids(op: str, name: str, ids: Any, hidden: Tensor) -> Tensor:
 
 def _checked(s: Settings, inputs: Inputs) -> tuple[Tensor, Tensor]:
     """The ids, with `IGNORED` in empty slots, and each token's anchor."""
-    vocab, flat = len(inputs.head.weight), inputs.ids.reshape(-1)
+    vocab = len(inputs.head.weight)
+    flat = inputs.ids.reshape(-1)
     name = "target" if inputs.probs is None else "ids"  # in `linear_logprobs`, and in the soft loss
     labels = checked_labels(s.head.fused, flat, vocab, s.ignore_index, None, name=name)
     ids = labels.target.view(inputs.ids.shape)
@@ -127,7 +128,8 @@ class _RecomputedLogProbs(Op[Settings, Inputs, _LogProbs, _Saved]):
         return run.gradients(objective, terms, Needs(*needs.head))
 
     def fake_forward(self, s: Settings, inputs: Inputs) -> _LogProbs:
-        ids, wide = inputs.ids, compute_dtype(inputs.head.hidden.dtype)
+        ids = inputs.ids
+        wide = compute_dtype(inputs.head.hidden.dtype)
         logprobs, u_ids = (ids.new_empty(ids.shape, dtype=wide) for _ in range(2))
         stats = SparseStatistics._make([*(ids.new_empty(ids.shape[0], dtype=wide) for _ in range(3)), u_ids])
         count = torch.empty((), dtype=torch.int64, device="cpu")

@@ -25,14 +25,15 @@ def hand_written(op: str) -> Callable[[Function], Function]:
     """Makes a `torch.autograd.Function` refuse transforms, forward mode and batched gradients as `op`."""
 
     def decorate(function: Any) -> Any:
-        plain_apply, plain_backward = function.apply, function.backward
+        plain_apply = function.apply
+        plain_backward = function.backward
 
-        def apply(*inputs: Any) -> Any:
+        def apply(*inputs: object) -> object:
             if transforms_are_active():
                 raise refusal(op)
             return plain_apply(*inputs)
 
-        def backward(ctx: Any, *grads: Any) -> Any:
+        def backward(ctx: Any, *grads: torch.Tensor | None) -> object:
             try:
                 return plain_backward(ctx, *grads)
             except Exception as error:  # a kernel cannot read a batched tensor; some of the reference can
@@ -41,10 +42,12 @@ def hand_written(op: str) -> Callable[[Function], Function]:
                     raise refusal(op, "batched gradients (is_grads_batched, vectorize=True)") from error
                 raise
 
-        def jvp(ctx: Any, *tangents: Any) -> None:
+        def jvp(ctx: Any, *tangents: torch.Tensor | None) -> None:
             raise refusal(op, "forward-mode derivatives (jvp)")
 
-        function.apply, function.backward, function.jvp = map(staticmethod, (apply, backward, jvp))
+        function.apply = staticmethod(apply)
+        function.backward = staticmethod(backward)
+        function.jvp = staticmethod(jvp)
         return function
 
     return decorate

@@ -8,7 +8,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -44,6 +44,7 @@ class Inputs(NamedTuple, Generic[T]):
 
 
 Operands = Inputs[Tensor]  # a tensor that the call lacks is None
+Gradients = list[Tensor | None]
 
 
 @functools.cache
@@ -64,6 +65,7 @@ class Call(Record):
         adapted: The numbers of the layers that have adapters.
         scales: The scale of each of those.
         masks: The adapters' dropout, if any has one.
+        keeps_x: Whether backward reads x. Frozen layers without a unit do not.
         is_watched: Whether a selective checkpoint is to see each matmul. It cannot cache one that writes
             into a buffer.
     """
@@ -152,10 +154,11 @@ class Call(Record):
         An adapter's term and the bias are written first, and the wide matmul adds to them.
         """
         h = self._h(operands) if h is None else h
-        ys: list = [None] * len(self.formats) if outputs is None else list(map(as_rows, outputs))
+        ys: list[Any] = [None] * len(self.formats) if outputs is None else list(map(as_rows, outputs))
         biases = operands.biases
         if s is not None:
-            their_biases, their_ys = [], []
+            their_biases = []
+            their_ys = []
             for i in self.adapted:
                 their_biases.append(biases[i])
                 their_ys.append(ys[i])
@@ -174,7 +177,8 @@ class Call(Record):
 
     def backward(self, needs: Sequence[bool], kept: Tensors, s: Tensor | None, dys: Tensors) -> Tensors:
         split = _split(len(self.formats))
-        wanted, operands = Inputs(*split(needs)), Inputs(*split(kept))
+        wanted = Inputs(*split(needs))
+        operands = Inputs(*split(kept))
         rows: list[Tensor | None] = []
         for dy in dys:
             rows.append(None if dy is None else as_rows(dy))
@@ -213,7 +217,8 @@ class Call(Record):
                 da = lora.shrink_backward(ds, h if needs.a else None, kept.a, self.masks, dx)
             if need_dh:
                 dx = self._through_weights(kept, dys, dx, add=ds is not None)
-        dws = dbiases = [None] * len(dys)
+        dws: Gradients = [None] * len(dys)
+        dbiases = dws
         if need_h or any(needs.biases):
             dws, dbiases = self._of_layers(needs, h, dys, totals)
         return Inputs(dx, dup, da, dws, dbiases, dbs)
@@ -222,7 +227,8 @@ class Call(Record):
         self, needs: Inputs[bool], kept: Operands, s: Tensor, dys: Sequence[Tensor | None]
     ) -> tuple[Tensor | None, Sequence[Tensor | None]]:
         """ds, and each db. The kernel reads every adapted layer's dy, so an unused output has zeros."""
-        theirs, unused = [], []
+        theirs = []
+        unused = []
         for j, i in enumerate(self.adapted):
             dy = dys[i]
             if dy is None:
@@ -267,10 +273,10 @@ class Call(Record):
 
     def _of_layers(
         self, needs: Inputs[bool], h: Tensor | None, dys: Sequence[Tensor | None], totals: Operands | None
-    ) -> tuple[list, list]:
+    ) -> tuple[Gradients, Gradients]:
         """The weights' gradients, and the biases'."""
-        dws: list[Tensor | None] = [None] * len(dys)
-        dbiases: list[Tensor | None] = [None] * len(dys)
+        dws: Gradients = [None] * len(dys)
+        dbiases: Gradients = [None] * len(dys)
         prepared = {}
         for i, (format, dy) in enumerate(zip(self.formats, dys, strict=True)):
             if dy is not None and h is not None and needs.weights[i]:
@@ -295,9 +301,21 @@ def gather(
         like: A tensor on the call's device.
         casts_weights: Cast the weights here and not in the node, so that the compiler sees the casts.
     """
-    formats, widths, weights, weight_dtypes, biases = [], [], [], [], []  # for each layer
-    adapted, scales, bs = [], [], []  # for each layer that has adapters
-    stack, ranks, dropouts = [], [], []  # for each adapter
+    # For each layer
+    formats = []
+    widths = []
+    weights = []
+    weight_dtypes = []
+    biases = []
+    # For each layer that has adapters
+    adapted = []
+    scales = []
+    bs = []
+    # For each adapter
+    stack = []
+    ranks = []
+    dropouts = []
+
     keeps_x = unit is not None
     for i, layer in enumerate(layers):
         format, weight, bias, adapters = layer

@@ -1,5 +1,7 @@
 """The argument checks of the ops that take a linear layer's tensors."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -10,9 +12,8 @@ from gradbook.ops.linear.description import Projection
 
 def check_layer(op: str, layer: Projection, x: Tensor, x_name: str, features: int) -> None:
     """A dense layer fits an input of that many features, with the dtype and device of `x`."""
-    weight = layer.weight
+    weight = cast(Tensor, layer.weight)  # None is refused like any other type
     check_operand(op, "weight", weight, x, x_name)
-    assert weight is not None
     _check_shape(op, "weight", weight, "out", features)
     if layer.bias is not None:
         check_operand(op, "bias", layer.bias, x, x_name)
@@ -25,11 +26,10 @@ def check_layer(op: str, layer: Projection, x: Tensor, x_name: str, features: in
 
 
 def check_operand(
-    op: str, name: str, operand: Tensor | None, x: Tensor, x_name: str, may_be_float32: bool = False
+    op: str, name: str, operand: Tensor, x: Tensor, x_name: str, may_be_float32: bool = False
 ) -> None:
     """`operand` has the device of `x`, and would have its dtype inside `F.linear`."""
     check_float(op, name, operand, x)
-    assert operand is not None
     dtype = product_dtype(x)
     may_be_float32 = may_be_float32 and dtype.itemsize == 2
     if product_dtype(operand) != dtype and not (may_be_float32 and operand.dtype == torch.float32):

@@ -19,7 +19,7 @@ from gradbook.ops.rebuilt import Source, rebuild, source_of
 from gradbook.ops.transforms import hand_written, refusal, transforms_are_active
 
 NAME = "projection"
-_NOTHING = nullcontext()
+_AS_IT_IS = nullcontext()
 
 Unfinished = list[Callable[[], object]]
 
@@ -59,7 +59,7 @@ class _Projection(torch.autograd.Function):
         sources = saved[: ctx.n_sources]
         *kept, s = saved[ctx.n_sources :]
         creates_graph = torch.is_grad_enabled()
-        with torch.no_grad() if creates_graph else _NOTHING, AutocastOff():
+        with torch.no_grad() if creates_graph else _AS_IT_IS, AutocastOff():
             x = sources[0] if sources else None
             if ctx.recipe is not None:
                 x = rebuild(sources, ctx.recipe, ctx.work.dtype)

@@ -62,7 +62,8 @@ class Tiles(Record):
         return Begun(outputs, kept, None, partial(self._fill, of_first, of_down, *outputs))
 
     def _fill(self, of_first: Operands, of_down: Operands, y: Tensor) -> None:
-        xs, ys = as_rows(of_first.x), as_rows(y)
+        xs = as_rows(of_first.x)
+        ys = as_rows(y)
         for rows in spans(len(xs), self.tile):
             down = _from_row(self.down, rows.start)
             gate, up, _ = _gate_and_up(_from_row(self.first, rows.start), of_first._replace(x=xs[rows]))
@@ -90,7 +91,8 @@ class Tiles(Record):
         totals: Tensors,
     ) -> None:  # fmt: skip
         """Write those rows of dx, and add their part of every other gradient."""
-        first, down = _from_row(self.first, rows.start), _from_row(self.down, rows.start)
+        first = _from_row(self.first, rows.start)
+        down = _from_row(self.down, rows.start)
         first_needs, down_needs = self._halves(needs)
         first_totals, down_totals = self._halves(totals)
         of_first = of_first._replace(x=as_rows(of_first.x)[rows])
