@@ -5,21 +5,21 @@ Importing this package needs torch alone. Triton is loaded by the first call tha
 
 from gradbook import nn
 from gradbook.backends import backend
-from gradbook.ops.causal_lm_loss import causal_lm_loss
-from gradbook.ops.cross_entropy import cross_entropy
-from gradbook.ops.glu import geglu, situ_glu, swiglu
-from gradbook.ops.glu_linear import glu_linear
-from gradbook.ops.launch import launch
-from gradbook.ops.linear_cross_entropy import linear_cross_entropy
-from gradbook.ops.linear_divergence import linear_divergence
-from gradbook.ops.linear_soft_cross_entropy import linear_soft_cross_entropy
-from gradbook.ops.linear_token_stats import linear_logprobs, linear_token_stats
-from gradbook.ops.logsumexp import logsumexp
-from gradbook.ops.lora_linear import lora_linear
-from gradbook.ops.rms_norm import add_rms_norm, rms_norm
-from gradbook.ops.rms_norm_rope import rms_norm_rope
-from gradbook.ops.rope import rope
-from gradbook.ops.tiled_mlp import tiled_mlp
+from gradbook.ops.core.launch import launch
+from gradbook.ops.head.causal_lm_loss import causal_lm_loss
+from gradbook.ops.head.linear_cross_entropy import linear_cross_entropy
+from gradbook.ops.head.linear_divergence import linear_divergence
+from gradbook.ops.head.linear_soft_cross_entropy import linear_soft_cross_entropy
+from gradbook.ops.head.linear_token_stats import linear_logprobs, linear_token_stats
+from gradbook.ops.layers.glu import geglu, situ_glu, swiglu
+from gradbook.ops.layers.rms_norm import add_rms_norm, rms_norm
+from gradbook.ops.layers.rms_norm_rope import rms_norm_rope
+from gradbook.ops.layers.rope import rope
+from gradbook.ops.linear.glu_linear import glu_linear
+from gradbook.ops.linear.lora_linear import lora_linear
+from gradbook.ops.linear.tiled_mlp import tiled_mlp
+from gradbook.ops.losses.cross_entropy import cross_entropy
+from gradbook.ops.losses.logsumexp import logsumexp
 from gradbook_reference.loss import LossStats
 from gradbook_reference.token_stats import TokenStats
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as _every_module
 
-from gradbook.ops.checks import FLOATS
-from gradbook.ops.glu import glu
+from gradbook.ops.core.checks import FLOATS
+from gradbook.ops.layers.glu import glu
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.projection import matmul_dtype, project, projection

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import gradbook as gb
 from every_op import assert_same_bits, every_op, run
-from gradbook.ops.binding import Op
+from gradbook.ops.core.binding import Op
 
 
 @pytest.fixture(autouse=True)

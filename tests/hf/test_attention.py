@@ -17,7 +17,7 @@ import gradbook as gb
 import gradbook.hf
 from gradbook.hf.norm import FusedNorm
 from gradbook.hf.subclass import override_of
-from gradbook.ops.rebuilt import Source, remember
+from gradbook.ops.core.rebuilt import Source, remember
 from tiny_adapters import Watch
 from tiny_models import assert_same, batch, step, tiny
 

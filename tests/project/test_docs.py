@@ -50,7 +50,7 @@ def passes(test):
     ],
 )
 def test_the_examples_in_docstrings(module):
-    if module.startswith(("gradbook.fused", "gradbook.ops.launch", "gradbook.lab.contract")):
+    if module.startswith(("gradbook.fused", "gradbook.ops.core.launch", "gradbook.lab.contract")):
         pytest.importorskip("triton")
     tests = doctest.DocTestFinder().find(importlib.import_module(module), globs={"torch": torch, "gb": gb})
     assert sum(map(passes, tests)) > 0

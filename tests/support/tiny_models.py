@@ -11,7 +11,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import gradbook as gb
-from gradbook.ops import glu
+from gradbook.ops.layers import glu
 from gradbook.ops.linear import call, projection
 
 VOCAB = 96

@@ -21,7 +21,7 @@ from gradbook.hf.norm import FusedNorm
 from gradbook.hf.override import Arguments, Keywords
 from gradbook.hf.subclass import is_ours, override_of
 from gradbook.hf.view import view
-from gradbook.ops.binding import top_hooks
+from gradbook.ops.core.binding import top_hooks
 from gradbook.ops.linear.description import Projection
 from gradbook.plain import has_hooks, modes
 

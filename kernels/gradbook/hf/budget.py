@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gradbook.hf import collectives, free_memory
 from gradbook.hf.held import Held, Offloaded
 from gradbook.hf.recompute import Recording
-from gradbook.ops.autocast import product_dtype
+from gradbook.ops.core.autocast import product_dtype
 from gradbook_reference.budget import KEEP, LAYER, LEVELS, MLP, Cost, backward_bytes, ends_bytes, plan
 
 

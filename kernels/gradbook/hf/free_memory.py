@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradbook.hf.subclass import override_of
-from gradbook.ops.autocast import product_dtype
+from gradbook.ops.core.autocast import product_dtype
 from gradbook_reference import planner
 from gradbook_reference.step_memory import USABLE
 

@@ -12,7 +12,7 @@ from gradbook.hf.head_rows import counted_first
 from gradbook.hf.head_weight import call_with_forward, operands
 from gradbook.hf.logits import DeferredLogits, Transform, no_logits, unavailable
 from gradbook.hf.tally import count_head
-from gradbook.ops.head import reserve_workspace
+from gradbook.ops.head.run import reserve_workspace
 from gradbook.plain import is_plain, modes
 
 

@@ -18,8 +18,8 @@ from gradbook.hf.recompute import Recording, hooks_below
 from gradbook.hf.subclass import override_of
 from gradbook.hf.tally import report_compiled
 from gradbook.hf.view import view
-from gradbook.ops.autocast import product_dtype
-from gradbook.ops.binding import is_checkpointing
+from gradbook.ops.core.autocast import product_dtype
+from gradbook.ops.core.binding import is_checkpointing
 from gradbook.ops.linear.projection import default_tile
 from gradbook_reference.budget import KEEP, LAYER, MLP, Cost, backward_bytes, is_long
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradbook.hf.deferred import OPERATORS, Deferred, real
-from gradbook.ops.checks import FLOATS
+from gradbook.ops.core.checks import FLOATS
 
 
 class LogitsUnavailableError(RuntimeError, AttributeError):

@@ -20,7 +20,7 @@ from gradbook.hf.override import (
     sole_input,
 )
 from gradbook.hf.subclass import stock_class
-from gradbook.ops.glu import glu
+from gradbook.ops.layers.glu import glu
 from gradbook.plain import describe_plain, glu_then, is_plain, project_each
 from gradbook_reference.glu import ACTIVATIONS, Unit, definition
 

@@ -20,10 +20,10 @@ from gradbook.hf.override import (
     sole_input,
 )
 from gradbook.hf.subclass import stock_class
-from gradbook.ops.autocast import is_autocasting, product_dtype
-from gradbook.ops.binding import is_tracing
-from gradbook.ops.rebuilt import Source, remember
-from gradbook.ops.rms_norm import Settings
+from gradbook.ops.core.autocast import is_autocasting, product_dtype
+from gradbook.ops.core.binding import is_tracing
+from gradbook.ops.core.rebuilt import Source, remember
+from gradbook.ops.layers.rms_norm import Settings
 from gradbook.plain import has_hooks, is_plain
 
 _WIDER_INPUT = "its input is wider than its weight"  # as in a model with a float32 residual stream

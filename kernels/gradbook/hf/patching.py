@@ -24,7 +24,7 @@ from gradbook.hf.report import Finding, Patch, _refuse_data_parallel, strip
 from gradbook.hf.step.install import fuse_decoders
 from gradbook.hf.tally import Tally
 from gradbook.hf.trl_head import Seam
-from gradbook.ops.checks import check_choice, check_flag, check_integer
+from gradbook.ops.core.checks import check_choice, check_flag, check_integer
 
 __all__ = ["Finding", "Patch", "_refuse_data_parallel", "patch"]  # pickles look the first three up here
 

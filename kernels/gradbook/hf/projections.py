@@ -15,9 +15,9 @@ from gradbook.hf.hub import has_foreign_forward
 from gradbook.hf.override import REPLACED, Override
 from gradbook.hf.quantised import describe_four_bit
 from gradbook.hf.subclass import override_of
-from gradbook.ops.autocast import product_dtype
-from gradbook.ops.binding import is_checkpointing_selectively
-from gradbook.ops.checks import FLOATS
+from gradbook.ops.core.autocast import product_dtype
+from gradbook.ops.core.binding import is_checkpointing_selectively
+from gradbook.ops.core.checks import FLOATS
 from gradbook.ops.linear.description import Adapter, Projection, joined
 from gradbook.ops.linear.projection import are_plain, default_tile, matmul_dtype, project, project_in_tiles
 from gradbook.plain import LINEAR_FORWARD, ORDINARY, describe_linear, has_hooks, is_plain, needs_gradient

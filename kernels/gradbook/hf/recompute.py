@@ -16,8 +16,8 @@ from torch.utils.checkpoint import CheckpointError, get_device_states, set_devic
 
 from gradbook import backends
 from gradbook.hf.held import Held
-from gradbook.ops import rebuilt
-from gradbook.ops.binding import top_hooks
+from gradbook.ops.core import rebuilt
+from gradbook.ops.core.binding import top_hooks
 from gradbook_reference.budget import KEEP, LAYER, MLP
 
 _DIFFERS = "gradbook.hf.patch: a layer saved other tensors when it was recomputed than in its forward pass"

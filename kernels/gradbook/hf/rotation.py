@@ -15,8 +15,8 @@ from gradbook.hf.deferred import real
 from gradbook.hf.norm import weight_of
 from gradbook.hf.override import Arguments, Keywords, Unfusable
 from gradbook.hf.subclass import override_of
-from gradbook.ops.autocast import is_autocasting
-from gradbook.ops.rms_norm_rope import WIDEST
+from gradbook.ops.core.autocast import is_autocasting
+from gradbook.ops.layers.rms_norm_rope import WIDEST
 from gradbook.plain import is_plain
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import gradbook as gb
-from gradbook.ops.linear_token_stats import linear_loss_with_stats
+from gradbook.ops.head.linear_token_stats import linear_loss_with_stats
 from gradbook.plain import modes
 
 

@@ -21,8 +21,8 @@ from gradbook.hf.report import Patch
 from gradbook.hf.step import readers
 from gradbook.hf.trl_arguments import Parameters, by_name, scored_rows
 from gradbook.hf.trl_probe import obstacle_to
-from gradbook.ops.autocast import is_autocasting
-from gradbook.ops.linear_divergence import Model, divergence_and_entropy
+from gradbook.ops.core.autocast import is_autocasting
+from gradbook.ops.head.linear_divergence import Model, divergence_and_entropy
 from gradbook.plain import is_plain
 
 MODULE, NAME, METHOD = "trl.trainer.distillation_trainer", "_chunked_divergence_loss", "_compute_loss"

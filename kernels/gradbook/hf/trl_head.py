@@ -19,7 +19,7 @@ from gradbook.hf import smoothing
 from gradbook.hf.override import Arguments, Keywords, Stock
 from gradbook.hf.token_values import scored, token_values
 from gradbook.hf.trl_arguments import Parameters, by_name, scored_rows
-from gradbook.ops.autocast import is_autocasting
+from gradbook.ops.core.autocast import is_autocasting
 from gradbook.plain import is_plain
 
 MODULE, NAME = "trl.trainer.utils", "_ChunkedLogProbFunction"

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from gradbook.backends import HAS_TRITON
 from gradbook.measure import traffic
 from gradbook.measure.tensors import storage_key, tensors_in
-from gradbook.ops.launch import launch
+from gradbook.ops.core.launch import launch
 from gradbook.runtime.options import pinned
 from gradbook_reference.pieces import has_values
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.nn.printing import changed_options
-from gradbook.ops.checks import check_choice, check_flag, check_integer, check_number, check_tensor
+from gradbook.ops.core.checks import check_choice, check_flag, check_integer, check_number, check_tensor
 from gradbook.plain import glu_then, project_each
 from gradbook_reference.glu import ACTIVATIONS, Unit
 

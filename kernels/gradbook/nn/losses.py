@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.nn.printing import changed_options
-from gradbook.ops.checks import check_choice
+from gradbook.ops.core.checks import check_choice
 
 Reduction = Literal["mean", "sum", "none"]
 

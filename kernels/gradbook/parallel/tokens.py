@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import gradbook as gb
-from gradbook.ops.checks import check_flag, check_float, check_integer, check_tensor
-from gradbook.ops.head import check_head
-from gradbook.ops.loss_checks import check_options, check_target, check_weights
+from gradbook.ops.core.checks import check_flag, check_float, check_integer, check_tensor
+from gradbook.ops.head.run import check_head
+from gradbook.ops.losses.checks import check_options, check_target, check_weights
 from gradbook.parallel.ranks import add_up, gather_sizes, shared
 from gradbook.parallel.style import LossStyle, Spread, from_local
 from gradbook_reference.loss import Options

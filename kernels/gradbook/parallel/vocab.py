@@ -9,11 +9,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from gradbook.backends import implementation
 from gradbook.head.loops import Head, Needs
-from gradbook.ops.binding import Flags, Tensors
-from gradbook.ops.checks import check_choice, check_integer
-from gradbook.ops.head import HeadSettings, Run, check_head, check_settings, fake_gradients, problem
-from gradbook.ops.head_loss import Inputs, RecomputedLoss, Saved
-from gradbook.ops.loss_checks import (
+from gradbook.ops.core.binding import Flags, Tensors
+from gradbook.ops.core.checks import check_choice, check_integer
+from gradbook.ops.head.loss import Inputs, RecomputedLoss, Saved
+from gradbook.ops.head.run import HeadSettings, Run, check_head, check_settings, fake_gradients, problem
+from gradbook.ops.losses.checks import (
     Weights,
     check_options,
     check_target,
@@ -21,7 +21,7 @@ from gradbook.ops.loss_checks import (
     checked_labels,
     saved_labels,
 )
-from gradbook.ops.loss_outputs import LossOutputs, loss_outputs, result
+from gradbook.ops.losses.outputs import LossOutputs, loss_outputs, result
 from gradbook.parallel.ranks import add_up, gather, gather_sizes
 from gradbook.parallel.style import LossStyle, Spread
 from gradbook_reference import planner

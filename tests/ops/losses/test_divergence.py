@@ -14,7 +14,7 @@ from gradbook.head import loops
 from gradbook.measure import eager
 from gradbook.measure.accuracy import relative_error
 from gradbook.measure.memory import measure, shapes_only
-from gradbook.ops.linear_divergence import Model, divergence_and_entropy
+from gradbook.ops.head.linear_divergence import Model, divergence_and_entropy
 from gradbook_reference.divergence import definition
 
 every_beta = pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 import gradbook as gb
 from gradbook.measure.memory import measure
-from gradbook.ops.sliced import has_gaps
+from gradbook.ops.losses.sliced import has_gaps
 
 SLICES = {
     "all but the last": lambda z: z[:, :-1],

@@ -11,7 +11,7 @@ import gradbook as gb
 from gradbook.head import loops
 from gradbook.measure import accuracy
 from gradbook.measure.accuracy import relative_error
-from gradbook.ops import head
+from gradbook.ops.head import run as head
 from gradbook_reference import soft_targets, sparse
 
 OPTIONS = {"logit_scale": 0.7, "softcap": 4.0, "temperature": 1.5}
@@ -24,7 +24,7 @@ def path(request, monkeypatch):
     def check_settings(op, operands, options, workspace, skip, _):
         return head.check_settings(op, operands, options, workspace, skip, request.param)
 
-    monkeypatch.setattr("gradbook.ops.linear_soft_cross_entropy.check_settings", check_settings)
+    monkeypatch.setattr("gradbook.ops.head.linear_soft_cross_entropy.check_settings", check_settings)
     return request.param
 
 

@@ -104,7 +104,7 @@ def test_only_the_inputs_and_a_few_numbers_for_each_token_are_saved(device, op):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16], ids=str)
 def test_the_loss_with_stats_is_the_summed_loss_beside_the_statistics(device, dtype):
-    from gradbook.ops.linear_token_stats import linear_loss_with_stats
+    from gradbook.ops.head.linear_token_stats import linear_loss_with_stats
 
     shapes = (2, 3, 8), (40, 8), (40,)
     x, weight, bias = inputs = [

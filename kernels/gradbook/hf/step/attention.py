@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gradbook.hf.override import Arguments, Keywords, Override, Stock, Unfusable
 from gradbook.hf.step.packing import Rows
 from gradbook.hf.view import view
-from gradbook.ops.autocast import product_dtype
+from gradbook.ops.core.autocast import product_dtype
 
 NAME = "gradbook_packed"  # in transformers' `AttentionInterface`
 KEYWORD = "gradbook_rows"  # the decoder hands its keywords down to the attention function

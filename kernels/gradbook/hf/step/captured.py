@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from gradbook.hf.override import Unfusable
-from gradbook.ops.autocast import is_autocasting
+from gradbook.ops.core.autocast import is_autocasting
 from gradbook.runtime.graphs import Pool
 
 Function = Callable[..., Tensor]

@@ -13,7 +13,7 @@ from gradbook import backends
 from gradbook.hf import code, library
 from gradbook.hf.hub import has_foreign_forward
 from gradbook.hf.subclass import is_ours, override_of, stock_class
-from gradbook.ops.binding import top_hooks
+from gradbook.ops.core.binding import top_hooks
 from gradbook.plain import has_global_hooks, modes
 
 COMPILED = "it is compiled, and left to the compiler"

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from gradbook.backends import implementation
-from gradbook.ops.autocast import autocast_dtype
-from gradbook.ops.binding import Tensors
+from gradbook.ops.core.autocast import autocast_dtype
+from gradbook.ops.core.binding import Tensors
 from gradbook.ops.linear.description import Projection, joined
 from gradbook.ops.linear.encoding import Record
 from gradbook.ops.linear.format import AnyFormat

@@ -5,8 +5,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from gradbook.ops.autocast import product_dtype
-from gradbook.ops.checks import check_float
+from gradbook.ops.core.autocast import product_dtype
+from gradbook.ops.core.checks import check_float
 from gradbook.ops.linear.description import Projection
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradbook.ops.autocast import AutocastOff
-from gradbook.ops.binding import Tensors, as_stored, first_derivatives, top_hooks
+from gradbook.ops.core.autocast import AutocastOff
+from gradbook.ops.core.binding import Tensors, as_stored, first_derivatives, top_hooks
+from gradbook.ops.core.rebuilt import Source, rebuild, source_of
+from gradbook.ops.core.transforms import hand_written, refusal, transforms_are_active
 from gradbook.ops.linear.work import Work
-from gradbook.ops.rebuilt import Source, rebuild, source_of
-from gradbook.ops.transforms import hand_written, refusal, transforms_are_active
 
 NAME = "projection"
 _AS_IT_IS = nullcontext()

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from gradbook.backends import use_triton
-from gradbook.ops.autocast import autocast_dtype, product_dtype
-from gradbook.ops.binding import is_recorded, is_tracing
-from gradbook.ops.checks import check_features
-from gradbook.ops.glu import check_halves, check_unit
+from gradbook.ops.core.autocast import autocast_dtype, product_dtype
+from gradbook.ops.core.binding import is_recorded, is_tracing
+from gradbook.ops.core.checks import check_features
+from gradbook.ops.layers.glu import check_halves, check_unit
 from gradbook.ops.linear.call import gather
 from gradbook.ops.linear.checks import check_layer
 from gradbook.ops.linear.description import Projection

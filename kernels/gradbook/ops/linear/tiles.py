@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gradbook.ops.binding import Tensors
+from gradbook.ops.core.binding import Tensors
 from gradbook.ops.linear.call import Call, Inputs, Operands
 from gradbook.ops.linear.encoding import Record
 from gradbook.ops.linear.work import Begun

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradbook.ops.autocast import AutocastOff
-from gradbook.ops.binding import Tensors, as_stored, first_derivatives, from_list, to_list
+from gradbook.ops.core.autocast import AutocastOff
+from gradbook.ops.core.binding import Tensors, as_stored, first_derivatives, from_list, to_list
+from gradbook.ops.core.transforms import refusal, transforms_are_active
 from gradbook.ops.linear.encoding import Leaves, decode, encode
 from gradbook.ops.linear.node import NAME
 from gradbook.ops.linear.work import Work
-from gradbook.ops.transforms import refusal, transforms_are_active
 
 _WORK = "str work, Tensor[] constants, SymInt[] integers, float[] floats"
 _FORWARD = f"(Tensor[] present, bool[] is_present, {_WORK}) -> Tensor[]"

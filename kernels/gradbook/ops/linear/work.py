@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from gradbook.ops.binding import Tensors
+from gradbook.ops.core.binding import Tensors
 
 
 class Begun(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradbook.backends import implementation
-from gradbook.ops.checks import (
+from gradbook.ops.core.checks import (
     check_choice,
     check_constant,
     check_flag,

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradbook.head.loops import Needs
-from gradbook.ops import sparse_head
-from gradbook.ops.binding import Flags, Tensors
-from gradbook.ops.head import HeadSettings, Run, check_head, check_settings, problem
-from gradbook.ops.head_loss import LOSS_WITH_STATS, Inputs, LossSettings, Recomputing, Saved
-from gradbook.ops.linear_cross_entropy import needs_of, precomputes
-from gradbook.ops.loss_checks import (
+from gradbook.ops.core.binding import Flags, Tensors
+from gradbook.ops.head import sparse as sparse_head
+from gradbook.ops.head.linear_cross_entropy import needs_of, precomputes
+from gradbook.ops.head.loss import LOSS_WITH_STATS, Inputs, LossSettings, Recomputing, Saved
+from gradbook.ops.head.run import HeadSettings, Run, check_head, check_settings, problem
+from gradbook.ops.losses.checks import (
     Weights,
     check_ignore_index,
     check_options,

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from gradbook.ops.checks import check_choice, check_same_shape
-from gradbook.ops.head import check_head, check_settings
-from gradbook.ops.linear_cross_entropy import needs_of, precomputes
-from gradbook.ops.loss_checks import check_ignore_index, check_tempered
-from gradbook.ops.sparse_head import PRECOMPUTED_SOFT_LOSS, SPARSE_LOGPROBS, Inputs, Settings, check_ids
+from gradbook.ops.core.checks import check_choice, check_same_shape
+from gradbook.ops.head.linear_cross_entropy import needs_of, precomputes
+from gradbook.ops.head.run import check_head, check_settings
+from gradbook.ops.head.sparse import PRECOMPUTED_SOFT_LOSS, SPARSE_LOGPROBS, Inputs, Settings, check_ids
+from gradbook.ops.losses.checks import check_ignore_index, check_tempered
 from gradbook_reference.loss import Options
 from gradbook_reference.sparse import soft_loss
 

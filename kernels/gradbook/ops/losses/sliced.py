@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradbook.ops.binding import is_tracing
-from gradbook.ops.transforms import hand_written
+from gradbook.ops.core.binding import is_tracing
+from gradbook.ops.core.transforms import hand_written
 
 
 def has_gaps(logits: Tensor) -> bool:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from gradbook.head.loops import Head, Needs
-from gradbook.ops.checks import check_choice
-from gradbook.ops.head import HeadSettings, check_head, check_settings, problem
-from gradbook.ops.head_loss import PRECOMPUTED_LOSS, RECOMPUTED_LOSS, Inputs, LossSettings
-from gradbook.ops.loss_checks import check_options, check_target, check_weights
-from gradbook.ops.loss_outputs import result
+from gradbook.ops.core.checks import check_choice
+from gradbook.ops.head.loss import PRECOMPUTED_LOSS, RECOMPUTED_LOSS, Inputs, LossSettings
+from gradbook.ops.head.run import HeadSettings, check_head, check_settings, problem
+from gradbook.ops.losses.checks import check_options, check_target, check_weights
+from gradbook.ops.losses.outputs import result
 from gradbook_reference import planner
 from gradbook_reference.loss import Options
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from gradbook.head.divergence import Options as DivergenceOptions
 from gradbook.head.loops import Head
-from gradbook.ops.checks import check_choice, check_number, check_tensor
-from gradbook.ops.divergence_loss import (
+from gradbook.ops.core.checks import check_choice, check_number, check_tensor
+from gradbook.ops.head.divergence_loss import (
     PRECOMPUTED_DIVERGENCE,
     RECOMPUTED_DIVERGENCE,
     Inputs,
@@ -16,9 +16,9 @@ from gradbook.ops.divergence_loss import (
     least_workspace,
     share_of,
 )
-from gradbook.ops.head import check_head, check_settings
-from gradbook.ops.linear_cross_entropy import needs_of, precomputes
-from gradbook.ops.loss_checks import check_tempered
+from gradbook.ops.head.linear_cross_entropy import needs_of, precomputes
+from gradbook.ops.head.run import check_head, check_settings
+from gradbook.ops.losses.checks import check_tempered
 from gradbook_reference.loss import Options
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradbook.backends import implementation, use_triton
-from gradbook.ops.binding import Flags, Op, Tensors
-from gradbook.ops.checks import check_float
-from gradbook.ops.loss_checks import check_scale_and_cap
+from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.core.checks import check_float
+from gradbook.ops.losses.checks import check_scale_and_cap
 from gradbook_reference.precision import compute_dtype
 
 

@@ -17,9 +17,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from gradbook.ops.checks import PLAIN, is_pending
-from gradbook.ops.layout import Layout
-from gradbook.ops.transforms import hand_written, refusal, transforms_are_active
+from gradbook.ops.core.checks import PLAIN, is_pending
+from gradbook.ops.core.layout import Layout
+from gradbook.ops.core.transforms import hand_written, refusal, transforms_are_active
 
 Tensors = Sequence[Any]  # each a Tensor, or None
 Flags = Any  # an op's `Inputs`, holding a bool in place of each tensor

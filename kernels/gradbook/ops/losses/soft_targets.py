@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from gradbook.backends import implementation, use_triton
-from gradbook.ops.binding import Flags, Op, Tensors
-from gradbook.ops.checks import check_same_shape
-from gradbook.ops.loss_checks import Weights, check_probabilities, check_weights
+from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.core.checks import check_same_shape
+from gradbook.ops.losses.checks import Weights, check_probabilities, check_weights
 from gradbook_reference.loss import Options, unsupported
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.soft_targets import Statistics, Terms

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from torch import Size, Tensor
 
 from gradbook.backends import implementation, use_triton
-from gradbook.ops.binding import Flags, Op, Tensors
-from gradbook.ops.checks import check_choice, check_constant, check_flag, check_float, check_integer
+from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.core.checks import check_choice, check_constant, check_flag, check_float, check_integer
 
 
 class Settings(NamedTuple):

@@ -13,8 +13,8 @@ from gradbook.head import loops
 from gradbook.head.loops import Head, Needs, Objective, Stats, Terms
 from gradbook.head.objectives import FastPath, GeneralPath
 from gradbook.head.selection import Selection
-from gradbook.ops.autocast import is_autocasting, no_autocast, product_dtype, product_operands
-from gradbook.ops.checks import check_choice, check_flag, check_float, check_integer
+from gradbook.ops.core.autocast import is_autocasting, no_autocast, product_dtype, product_operands
+from gradbook.ops.core.checks import check_choice, check_flag, check_float, check_integer
 from gradbook_reference import planner
 from gradbook_reference.labels import Labels
 from gradbook_reference.linear_cross_entropy import Gradients

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gradbook.ops.checks import check_number
+from gradbook.ops.core.checks import check_number
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.projection import projection

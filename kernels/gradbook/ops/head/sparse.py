@@ -8,10 +8,10 @@ from torch import Tensor
 from gradbook.backends import implementation
 from gradbook.head.loops import Head, Needs
 from gradbook.head.sparse import Sparse
-from gradbook.ops.binding import Flags, Op, Tensors
-from gradbook.ops.head import HeadSettings, Run, fake_gradients
-from gradbook.ops.head_loss import Precomputing
-from gradbook.ops.loss_checks import check_integers, check_probabilities, checked_labels, saved_labels
+from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.head.loss import Precomputing
+from gradbook.ops.head.run import HeadSettings, Run, fake_gradients
+from gradbook.ops.losses.checks import check_integers, check_probabilities, checked_labels, saved_labels
 from gradbook_reference import sparse
 from gradbook_reference.linear_cross_entropy import Gradients
 from gradbook_reference.precision import compute_dtype

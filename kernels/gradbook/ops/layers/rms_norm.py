@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gradbook.backends import implementation, use_triton
-from gradbook.ops.binding import Flags, Op, Tensors
-from gradbook.ops.checks import (
+from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.core.checks import (
     FLOATS,
     check_features,
     check_flag,

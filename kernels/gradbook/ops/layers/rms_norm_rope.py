@@ -5,9 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradbook.backends import implementation, use_triton
-from gradbook.ops.binding import Flags, Op, Tensors
-from gradbook.ops.checks import check_flag, check_float, check_number
-from gradbook.ops.rope import Outputs, check_operands
+from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.core.checks import check_flag, check_float, check_number
+from gradbook.ops.layers.rope import Outputs, check_operands
 from gradbook_reference.rms_norm_rope import Variant
 
 WIDEST = 1024  # a program holds whole heads

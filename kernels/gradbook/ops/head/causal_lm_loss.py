@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from gradbook.ops.checks import check_float, check_integer, check_tensor
-from gradbook.ops.linear_cross_entropy import linear_cross_entropy
-from gradbook.ops.loss_checks import BadLabelError, check_ignore_index, check_integers
+from gradbook.ops.core.checks import check_float, check_integer, check_tensor
+from gradbook.ops.head.linear_cross_entropy import linear_cross_entropy
+from gradbook.ops.losses.checks import BadLabelError, check_ignore_index, check_integers
 
 
 def causal_lm_loss(

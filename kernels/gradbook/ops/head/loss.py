@@ -8,10 +8,10 @@ from torch import Tensor
 
 from gradbook.backends import implementation
 from gradbook.head.loops import Head, Needs
-from gradbook.ops.binding import Flags, Op, Outputs, Tensors, graph_is_retained
-from gradbook.ops.head import HeadSettings, Run, fake_gradients
-from gradbook.ops.loss_checks import Weights, checked_labels, saved_labels
-from gradbook.ops.loss_outputs import NO_REPORT, LossOutputs, fake_outputs, loss_outputs
+from gradbook.ops.core.binding import Flags, Op, Outputs, Tensors, graph_is_retained
+from gradbook.ops.head.run import HeadSettings, Run, fake_gradients
+from gradbook.ops.losses.checks import Weights, checked_labels, saved_labels
+from gradbook.ops.losses.outputs import NO_REPORT, LossOutputs, fake_outputs, loss_outputs
 from gradbook_reference import linear_cross_entropy as reference
 from gradbook_reference import token_stats
 from gradbook_reference.labels import Labels

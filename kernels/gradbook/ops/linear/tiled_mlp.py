@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from gradbook.ops.autocast import product_dtype
-from gradbook.ops.checks import check_features, check_integer
-from gradbook.ops.glu import check_unit
+from gradbook.ops.core.autocast import product_dtype
+from gradbook.ops.core.checks import check_features, check_integer
+from gradbook.ops.layers.glu import check_unit
 from gradbook.ops.linear.checks import check_operand
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Projection

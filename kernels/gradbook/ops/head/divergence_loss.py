@@ -12,11 +12,11 @@ from gradbook.backends import implementation
 from gradbook.head import divergence
 from gradbook.head.divergence import Divergence
 from gradbook.head.loops import Head, Needs, Piece
-from gradbook.ops.autocast import no_autocast
-from gradbook.ops.binding import Flags, Op, Tensors
-from gradbook.ops.head import HeadSettings, Run, fake_gradients, logits_dtype, problem
-from gradbook.ops.head_loss import Precomputing
-from gradbook.ops.loss_checks import saved_labels
+from gradbook.ops.core.autocast import no_autocast
+from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.head.loss import Precomputing
+from gradbook.ops.head.run import HeadSettings, Run, fake_gradients, logits_dtype, problem
+from gradbook.ops.losses.checks import saved_labels
 from gradbook_reference.divergence import Statistics
 from gradbook_reference.linear_cross_entropy import Gradients
 from gradbook_reference.planner import costs

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradbook.backends import implementation, use_triton
-from gradbook.ops.binding import Flags, Op, Tensors
-from gradbook.ops.checks import check_choice, check_features, check_number, check_same_shape
+from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.core.checks import check_choice, check_features, check_number, check_same_shape
 from gradbook_reference.glu import ACTIVATIONS, SWIGLU, Unit
 
 

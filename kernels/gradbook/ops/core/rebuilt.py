@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradbook.ops.binding import is_checkpointing
+from gradbook.ops.core.binding import is_checkpointing
 
 Recipe = Callable[..., Tensor]
 

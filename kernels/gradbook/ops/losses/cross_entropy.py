@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from gradbook.backends import implementation, use_triton
-from gradbook.ops.binding import Flags, Op, Tensors
-from gradbook.ops.checks import check_flag, check_float
-from gradbook.ops.loss_checks import (
+from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.core.checks import check_flag, check_float
+from gradbook.ops.losses.checks import (
     Weights,
     check_options,
     check_target,
     check_weights,
     checked_labels,
 )
-from gradbook.ops.loss_outputs import LossOutputs, fake_outputs, loss_outputs, result
-from gradbook.ops.sliced import Gapped, has_gaps
-from gradbook.ops.soft_targets import soft_cross_entropy
+from gradbook.ops.losses.outputs import LossOutputs, fake_outputs, loss_outputs, result
+from gradbook.ops.losses.sliced import Gapped, has_gaps
+from gradbook.ops.losses.soft_targets import soft_cross_entropy
 from gradbook_reference.labels import Labels
 from gradbook_reference.loss import Loss, LossStats, Options
 from gradbook_reference.precision import compute_dtype

@@ -1,0 +1,1 @@
+"""Losses that include the last matmul, and so never make the whole logits."""
