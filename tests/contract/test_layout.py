@@ -1,6 +1,7 @@
 """The shape of the code: twins that match, and imports that point one way."""
 
 import ast
+import graphlib
 import inspect
 import subprocess
 import sys
@@ -23,6 +24,8 @@ LAYERS = {
     "gradbook.head": (),
     "gradbook.ops": (),
 }
+# Each folder of `ops` may import those before it.
+OPS = ("core", "layers", "linear", "losses", "head")
 TOOLS = ("gradbook.lab", "gradbook.bench", "gradbook.verify")
 
 
@@ -64,6 +67,30 @@ def test_imports_point_one_way(part):
     names, below = imports(part), list(LAYERS)[: list(LAYERS).index(part) + 1]
     assert names
     assert names - within(names, ["torch", *below, *LAYERS[part]]) == set()
+
+
+def test_every_op_is_in_one_of_the_folders():
+    found = {path.name for path in (ROOT / "kernels/gradbook/ops").iterdir()}
+    assert found - {"__init__.py", "__pycache__"} == set(OPS)
+
+
+@pytest.mark.parametrize("folder", OPS)
+def test_a_folder_of_ops_imports_only_those_before_it(folder):
+    names = within(imports(f"gradbook.ops.{folder}"), ["gradbook.ops"])
+    allowed = [f"gradbook.ops.{name}" for name in OPS[: OPS.index(folder) + 1]]
+    assert names
+    assert names - within(names, allowed) == set()
+
+
+def test_the_files_of_ops_import_each_other_in_no_circle():
+    paths = (ROOT / "kernels/gradbook/ops").glob("*/[!_]*.py")
+    modules = [f"gradbook.ops.{path.parent.name}.{path.stem}" for path in paths]
+    graph = {}
+    for module in modules:
+        names = imports(module)
+        graph[module] = [other for other in modules if within(names, [other])]
+    assert any(graph.values())
+    graphlib.TopologicalSorter(graph).prepare()  # which raises CycleError, with the circle
 
 
 @pytest.mark.parametrize("tool", TOOLS)

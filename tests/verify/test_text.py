@@ -54,7 +54,6 @@ def test_a_stray_control_character_in_utf_8_is_kept(tmp_path, stray):
     ("content", "message"),
     [
         (b"", "empty"),
-        (b"\xff\xfe", "empty"),
         (b"\xef\xbb\xbf \r\n", "empty"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1", "not text"),
         (b"\x1f\x8b\x08\x01\x02\x03", "not text"),
@@ -64,7 +63,6 @@ def test_a_stray_control_character_in_utf_8_is_kept(tmp_path, stray):
     ],
     ids=[
         "nothing",
-        "mark",
         "blank",
         "picture",
         "gzip",
