@@ -7,12 +7,13 @@ from torch.testing import assert_close
 
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Projection
-from gradbook.ops.linear.projection import projection
+from gradbook.ops.linear.projection import matmul_dtype, project
 from layer_checks import assert_only_needed_gradients, random, saved_by
 
 
 def shared(x, *parameters):
-    return projection([Projection(DENSE, *parameters[i : i + 2]) for i in range(0, len(parameters), 2)], x)
+    layers = [Projection(DENSE, *parameters[i : i + 2]) for i in range(0, len(parameters), 2)]
+    return project(layers, matmul_dtype(layers, x), x)
 
 
 def apart(x, *parameters):

@@ -85,6 +85,14 @@ def default_tile(x: Tensor) -> int:
     return tiled_mlp.CPU_TILE if x.is_cpu else tiled_mlp.TILE
 
 
+def with_cast_weights(layers: Sequence[Projection], dtype: torch.dtype) -> list[Projection]:
+    """The layers of a public op. Their dW is then rounded as in `F.linear`, with or without the compiler."""
+    return [
+        Projection(format, weight if weight is None else weight.to(dtype), bias, adapters)
+        for format, weight, bias, adapters in layers
+    ]
+
+
 def projection(
     layers: Sequence[Projection], x: Tensor, up: Tensor | None = None, unit: Unit | None = None,
     op: str = "projection",
@@ -99,4 +107,5 @@ def projection(
     features = x.shape[-1] // 2 if is_packed else x.shape[-1]
     for layer in layers:
         check_layer(op, layer, x, "x" if unit is None else "gate", features)
-    return project(layers, product_dtype(x), x, up, unit)
+    dtype = product_dtype(x)
+    return project(with_cast_weights(layers, dtype), dtype, x, up, unit)

@@ -8,7 +8,7 @@ from gradbook.ops.layers.glu import check_unit
 from gradbook.ops.linear.checks import check_operand
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Projection
-from gradbook.ops.linear.projection import default_tile, project_in_tiles
+from gradbook.ops.linear.projection import default_tile, project_in_tiles, with_cast_weights
 from gradbook_reference.glu import Unit
 
 
@@ -78,4 +78,5 @@ def tiled_mlp(
     if tile < 1:
         raise ValueError(f"{op}: tile is {tile}, but must be at least 1")
     layers = [Projection(DENSE, weight) for weight in (*inputs.values(), down_weight)]
-    return project_in_tiles(layers, product_dtype(x), x, unit, tile)
+    dtype = product_dtype(x)
+    return project_in_tiles(with_cast_weights(layers, dtype), dtype, x, unit, tile)
