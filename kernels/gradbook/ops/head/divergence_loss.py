@@ -95,7 +95,7 @@ class _Pass:
         self.divisor = self.divisor.to(compute_dtype(x.dtype))
 
     def objective(self, upstream: Tensor | None = None, alone: bool = False) -> Divergence:
-        """With `alone`, no loop needs a share of the workspace."""
+        """This pass's objective. With `alone`, it gets the whole workspace."""
         s = self.s.head
         head = self.run.head
         if s.workspace_bytes is not None:

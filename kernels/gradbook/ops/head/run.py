@@ -145,7 +145,7 @@ class Run:
         terms_of: Callable[[Stats, slice | Tensor], Terms],
         needs: Needs,
     ) -> tuple[Stats, Gradients]:
-        """The statistics are those of the selected tokens alone."""
+        """Run the precompute schedule. Its statistics cover only the selected tokens."""
         sizes = problem(self.s, self.head, len(self.head.hidden), needs.dw)
         plan = _plan(sizes, self.s.workspace_bytes, "precompute")  # before the count is known
         with no_autocast(self.head.hidden):
@@ -162,7 +162,7 @@ class Run:
     def gradients(
         self, objective: Objective[Any, Terms], terms: Terms, needs: Needs, wide_dx: bool = False
     ) -> Gradients:
-        """With `wide_dx`, dX stays in the compute dtype: for a sum over ranks that is rounded afterwards."""
+        """dX, dW and db. With `wide_dx`, dX is left unrounded, so that ranks can sum it first."""
         self.tokens.settle()
         block = self._recompute_plan()[1].step
         dtype = self.head.hidden.dtype
@@ -178,7 +178,7 @@ class Run:
 
 
 def fake_gradients(head: Head, needs: Needs) -> Gradients:
-    """dX, dW and db, in shape alone."""
+    """Empty tensors like dX, dW and db, for the compiler."""
     pairs = zip(head, needs, strict=True)
     return Gradients(*[x.new_empty(x.shape) if x is not None and need else None for x, need in pairs])
 
@@ -194,7 +194,7 @@ def _select(s: HeadSettings, labels: Labels, count: int | None) -> Selection:
 
 
 def logits_dtype(s: HeadSettings, head: Head) -> torch.dtype:
-    """The reference's general path never rounds a logit; a GPU's fast matmuls need 16-bit operands."""
+    """The workspace's dtype. A GPU's matmuls need 16 bits; the reference's general path never rounds."""
     return head.hidden.dtype if s.fused or s.path == "fast" else compute_dtype(head.hidden.dtype)
 
 
@@ -214,7 +214,7 @@ def _takes_fast_path(s: HeadSettings, head: Head) -> bool:
 
 
 def _is_aligned(x: Tensor) -> bool:
-    """What a tensor descriptor asks of a matrix."""
+    """Whether a tensor descriptor can address this matrix."""
     start = x.data_ptr() if has_values(x) else 0
     in_bytes = (x.shape[1] * x.element_size(), x.stride(0) * x.element_size(), start)
     return x.stride(1) == 1 and x.stride(0) >= x.shape[1] > 0 and all(n % 16 == 0 for n in in_bytes)

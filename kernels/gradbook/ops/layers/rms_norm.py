@@ -91,7 +91,10 @@ class _AddRMSNorm(_RMSNorm):
     def _share(
         backward: Callable[..., Tensors], s: Settings, needs: Flags, saved: Saved, grad: Outputs
     ) -> Tensors:
-        dx, _, dw = (grad.total, None, None) if grad.y is None else backward(s, needs, saved, grad)
+        dx = grad.total
+        dw = None
+        if grad.y is not None:
+            dx, _, dw = backward(s, needs, saved, grad)
         return dx if needs.x else None, dx if needs.residual else None, dw
 
 

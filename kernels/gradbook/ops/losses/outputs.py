@@ -32,7 +32,7 @@ def loss_outputs(loss: Loss, stats: Statistics, n_counted: Tensor | None = None)
 def fake_outputs(
     options: Options, rows: Tensor, target: Tensor, n_counted: Tensor | None = None
 ) -> LossOutputs:
-    """`loss_outputs`, in shape alone."""
+    """Empty tensors like those of `loss_outputs`, for the compiler."""
     labels = Labels(
         target.new_empty(target.shape), target.new_empty(()), target.new_empty((), dtype=torch.bool)
     )

@@ -15,7 +15,7 @@ from gradbook.ops.core.transforms import hand_written
 
 
 def has_gaps(logits: Tensor) -> bool:
-    """Whether `Gapped` serves them. Past half of the rows, the gaps' gradient costs more than a copy."""
+    """Whether `Gapped` serves these logits. If over half the rows are gaps, a copy costs less."""
     if logits.dim() != 3 or logits.is_contiguous() or is_tracing():
         return False
     batch, seq, _ = logits.shape
@@ -39,7 +39,7 @@ class Gapped:
         return padded.view(-1)[: self.n_rows]
 
     def by_token(self, x: Tensor) -> Tensor:
-        """The other way."""
+        """The inverse of `by_row`: the tokens' values, without the gaps."""
         padded = F.pad(x, (0, self.period - self.shape[1])).view(-1, self.period)
         return padded[:, : self.shape[1]].flatten()
 

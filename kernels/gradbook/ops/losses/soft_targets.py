@@ -48,7 +48,7 @@ def _classes(o: Options, z: Tensor, weights: Weights) -> Classes:
 
 
 def _weighted(per_token: Tensor, o: Options, weights: Weights) -> Tensor:
-    """Times what each token's loss is multiplied by."""
+    """Applies the factor by which each token's loss is multiplied."""
     if weights.token_weights is not None:
         per_token = per_token * weights.token_weights.to(per_token.dtype)
     return per_token / max(len(per_token), 1) if o.reduction == "mean" else per_token
