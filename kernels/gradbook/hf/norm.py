@@ -20,10 +20,10 @@ from gradbook.hf.override import (
     sole_input,
 )
 from gradbook.hf.subclass import stock_class
-from gradbook.ops.autocast import is_autocasting, product_dtype
-from gradbook.ops.binding import is_tracing
-from gradbook.ops.rebuilt import Source, remember
-from gradbook.ops.rms_norm import Settings
+from gradbook.ops.core.autocast import is_autocasting, product_dtype
+from gradbook.ops.core.binding import is_tracing
+from gradbook.ops.core.rebuilt import Source, remember
+from gradbook.ops.layers.rms_norm import Settings
 from gradbook.plain import has_hooks, is_plain
 
 _WIDER_INPUT = "its input is wider than its weight"  # as in a model with a float32 residual stream
@@ -74,7 +74,9 @@ class FusedNorm(Override):
         dtype = product_dtype(x) if alone and self.feeds_matmuls and x.dtype == torch.float32 else None
         y = gb.rms_norm(x, weight, eps, weight_offset=offset, round_before_weight=rounds, out_dtype=dtype)
         if alone:
-            remember(y, Source(x, weight, Settings(use_triton(x), eps, offset, rounds).writing(dtype, x)))
+            settings = Settings(use_triton(x), eps, offset, rounds)
+            settings = settings if dtype is None else settings.writing(dtype, x)
+            remember(y, Source((x,) if weight is None else (x, weight), settings.normalise))
         return y
 
     def describe(self, module: Any) -> str:

@@ -13,7 +13,7 @@ from gradbook import backends
 from gradbook.hf import code, library
 from gradbook.hf.hub import has_foreign_forward
 from gradbook.hf.subclass import is_ours, override_of, stock_class
-from gradbook.ops.binding import _has_saved_tensor_hooks
+from gradbook.ops.core.binding import top_hooks
 from gradbook.plain import has_global_hooks, modes
 
 COMPILED = "it is compiled, and left to the compiler"
@@ -139,7 +139,7 @@ def to_capture(layers: Mapping[str, nn.Module]) -> str | None:
 
 def of_surroundings(x: Tensor) -> str | None:
     """What the caller has switched on, and a graph would skip or be spoiled by."""
-    if _has_saved_tensor_hooks():
+    if top_hooks() is not None:
         return "the step runs under saved-tensor hooks, such as a checkpoint's or an offloader's"
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return "the caller is capturing a graph"
