@@ -15,8 +15,9 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 import gradbook as gb
 import gradbook.hf
 from gradbook.backends import use_triton
-from gradbook.hf import FusionLostError, FusionLostWarning, projections
-from gradbook.hf.quantised import describe_four_bit
+from gradbook.hf import FusionLostError, FusionLostWarning
+from gradbook.hf.linear import describe as projections
+from gradbook.hf.linear.four_bit import describe_four_bit
 from gradbook.ops.linear.projection import project
 from tiny_adapters import SEVEN, Watch, adapt, config, quantise, shake
 from tiny_models import VOCAB, assert_same, batch, error, step, tiny

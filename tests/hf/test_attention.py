@@ -15,8 +15,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf.norm import FusedNorm
-from gradbook.hf.subclass import override_of
+from gradbook.hf.core.subclass import override_of
+from gradbook.hf.layers.norm import FusedNorm
 from gradbook.ops.core.rebuilt import Source, remember
 from tiny_adapters import Watch
 from tiny_models import assert_same, batch, step, tiny

@@ -15,9 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf import FusionLostWarning, projections
-from gradbook.hf.budget import Budget, Pass
-from gradbook.hf.mlp import tiled
+from gradbook.hf import FusionLostWarning
+from gradbook.hf.layers.mlp import tiled
+from gradbook.hf.linear import describe as projections
+from gradbook.hf.memory.budget import Budget, Pass
 from gradbook.measure.memory import MemoryMeter, measure
 from gradbook_reference import budget, tiled_mlp
 from tiny_adapters import Watch, adapt, quantise

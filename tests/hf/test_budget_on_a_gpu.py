@@ -7,7 +7,7 @@ import torch
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf import free_memory
+from gradbook.hf.memory import free_memory
 from tiny_adapters import adapt
 from tiny_models import assert_same, batch, step, tiny
 

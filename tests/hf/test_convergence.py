@@ -9,7 +9,7 @@ import torch
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf import projections
+from gradbook.hf.linear import describe as projections
 from tiny_models import counting, error, tiny
 
 STEPS, TOKENS = 20, 8

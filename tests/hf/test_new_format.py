@@ -13,7 +13,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf import projections
+from gradbook.hf.linear import describe as projections
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.format import Format

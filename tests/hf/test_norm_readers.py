@@ -5,7 +5,7 @@ import torch
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf.subclass import override_of
+from gradbook.hf.core.subclass import override_of
 from tiny_models import batch, error, step, tiny
 
 

@@ -16,7 +16,7 @@ import transformers
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf import trl_head
+from gradbook.hf.trainers import trl_head
 from site_tools import ROOT, need_modules, run
 from tiny_models import VOCAB, assert_same, batch, counting, tiny, tiny_tokenizer
 from trl_checks import assert_trains_alike, head_findings, text

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gradbook as gb
-from gradbook.hf import trl_distil
+from gradbook.hf.trainers import trl_distil
 from site_tools import need_modules
 from tiny_models import VOCAB, tiny, tiny_tokenizer
 from trl_checks import assert_trains_alike, head_findings, text

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 pytest.importorskip("transformers")
 
 import gradbook.hf
-from gradbook.hf.budget import Budget
+from gradbook.hf.memory.budget import Budget
 from tiny_models import assert_same, batch, step, tiny
 from two_ranks import pair, whole  # noqa: F401
 

@@ -9,7 +9,7 @@ from gradbook.bench import train
 from gradbook.bench.job import Settings
 from gradbook.bench.recipes import SMALL, Recipe
 from gradbook.bench.tuning import GIB, GRAPHS, OURS, Loop, Tuning, with_their_stock
-from gradbook.hf.subclass import override_of
+from gradbook.hf.core.subclass import override_of
 from gradbook.measure.results import Row
 from gradbook.measure.timing import synchronize
 

@@ -14,7 +14,7 @@ _LOGGED = ("log_probs", "entropy", "is_top1")
 
 
 def _ours(hidden: Tensor, weight: Tensor, target: Tensor, summed: bool) -> Tensor:
-    token_values = peers.load("gradbook.hf.token_values").token_values
+    token_values = peers.load("gradbook.hf.trainers.token_values").token_values
     return token_values(hidden, weight, None, target, {}, {}, summed).logprob
 
 

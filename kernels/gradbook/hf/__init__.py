@@ -1,12 +1,12 @@
 """One line that makes a Hugging Face model, or its trainer, use gradbook's kernels."""
 
-from gradbook.hf.budget import MemoryPlan
-from gradbook.hf.logits import LogitsUnavailableError
-from gradbook.hf.own_loop import ModelHead, model_head
+from gradbook.hf.core.record import FusionLostError, FusionLostWarning
+from gradbook.hf.head.logits import LogitsUnavailableError
+from gradbook.hf.head.own_loop import ModelHead, model_head
+from gradbook.hf.memory.budget import MemoryPlan
 from gradbook.hf.patching import patch
 from gradbook.hf.report import Finding, Patch
-from gradbook.hf.tally import FusionLostError, FusionLostWarning
-from gradbook.hf.trainer import patch_trainer
+from gradbook.hf.trainers.trainer import patch_trainer
 
 __all__ = [
     "Finding",

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from gradbook.hf import adapter as adapters
-from gradbook.hf import hub, probe
-from gradbook.hf import mlp as mlps
-from gradbook.hf import norm as norms
-from gradbook.hf import rope as ropes
-from gradbook.hf.decoder import Decoder
-from gradbook.hf.head import FusedHead
-from gradbook.hf.head_probe import find_head
-from gradbook.hf.norm_readers import mark_norms
-from gradbook.hf.override import REPLACED, Override, Unfusable
+from gradbook.hf.core import hub, probe
+from gradbook.hf.core.override import REPLACED, Decline, Override
+from gradbook.hf.core.record import Tally
+from gradbook.hf.head.override import FusedHead
+from gradbook.hf.head.probe import find_head
+from gradbook.hf.layers import attention as ropes
+from gradbook.hf.layers import mlp as mlps
+from gradbook.hf.layers import norm as norms
+from gradbook.hf.layers.norm_readers import mark_norms
+from gradbook.hf.linear import adapter as adapters
+from gradbook.hf.memory.install import Decoder
 from gradbook.hf.report import Finding, Patch, _refuse_data_parallel, strip
 from gradbook.hf.step.install import fuse_decoders
-from gradbook.hf.tally import Tally
-from gradbook.hf.trl_head import Seam
+from gradbook.hf.trainers.trl_head import Seam
 from gradbook.ops.core.checks import check_choice, check_flag, check_integer
 
 __all__ = ["Finding", "Patch", "_refuse_data_parallel", "patch"]  # pickles look the first three up here
@@ -256,7 +256,7 @@ def _attempt(
                 return sibling
         probed.append((make(module), module))
         return probed[-1][0]
-    except Unfusable as reason:
+    except Decline as reason:
         return str(reason)
     except Exception as error:  # code that we have never seen may fail in any way on a stand-in
         return probe.crashed(error)

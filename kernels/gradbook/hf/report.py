@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from gradbook.hf import adapter
-from gradbook.hf.budget import MemoryPlan
-from gradbook.hf.override import Override
-from gradbook.hf.subclass import override_of
-from gradbook.hf.tally import Tally
+from gradbook.hf.core.override import Override
+from gradbook.hf.core.record import Tally
+from gradbook.hf.core.subclass import override_of
+from gradbook.hf.linear import adapter
+from gradbook.hf.memory.budget import MemoryPlan
 
 
 class Finding(NamedTuple):

@@ -74,12 +74,13 @@ def rows_of(model: Any, name: str, ids: Tensor) -> RealRows:
 
 def _scale_and_cap(model: Any, head: torch.nn.Linear) -> tuple[float, float | None]:
     """What the patch's probe finds. Where it finds nothing, the check against the model's logits decides."""
-    from gradbook.hf import head_probe, probe
-    from gradbook.hf.override import Unfusable
+    from gradbook.hf.core import probe
+    from gradbook.hf.core.override import Decline
+    from gradbook.hf.head import probe as head_probe
 
     try:
         with probe.isolated():
             options = head_probe.probe_head(model, head_probe.path_of(head, model)).transform.options()
-    except Unfusable:
+    except Decline:
         return 1.0, None
     return options["logit_scale"], options.get("softcap")

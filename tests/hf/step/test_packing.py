@@ -367,6 +367,6 @@ def test_ever_more_labels_do_not_each_add_a_workspace():
             step(model, {"input_ids": ids, "labels": labels})
         return torch.cuda.memory_reserved() - before
 
-    with mock.patch("gradbook.hf.head_call.reserve_workspace"):
+    with mock.patch("gradbook.hf.head.call.reserve_workspace"):
         unreserved = growth()
     assert growth() < unreserved / 2

@@ -13,8 +13,8 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import gradbook.hf
+from gradbook.hf.core.subclass import override_of
 from gradbook.hf.step import obstacles, replay
-from gradbook.hf.subclass import override_of
 from gradbook.runtime import graphs as runtime
 from padded import DEVICE, finding, flattened, padded, pair, shapes_seen, with_lora
 from tiny_models import assert_same, batch, error, step, tiny

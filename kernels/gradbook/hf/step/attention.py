@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gradbook.hf.override import Arguments, Keywords, Override, Stock, Unfusable
+from gradbook.hf.core.override import Arguments, Decline, Keywords, Override, Stock
+from gradbook.hf.core.view import view
 from gradbook.hf.step.packing import Rows
-from gradbook.hf.view import view
 from gradbook.ops.core.autocast import product_dtype
 
 NAME = "gradbook_packed"  # in transformers' `AttentionInterface`
@@ -47,13 +47,13 @@ def packed_attention(
 ) -> tuple[Tensor, None]:  # fmt: skip
     """From [rows, heads, length, width] to [rows, length, heads, width], as transformers' functions do."""
     if (rows := kwargs.pop(KEYWORD, None)) is None:
-        raise Unfusable(NO_KEYWORDS)
+        raise Decline(NO_KEYWORDS)
     if unknown := [k for k, x in kwargs.items() if x is not None and x is not False and k not in _UNUSED]:
-        raise Unfusable(f"its attention takes {unknown[0]}, which PyTorch's kernels for packed rows do not")
+        raise Decline(f"its attention takes {unknown[0]}, which PyTorch's kernels for packed rows do not")
     if attention_mask is not None and attention_mask.numel():
-        raise Unfusable(OWN_MASK)
+        raise Decline(OWN_MASK)
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        raise Unfusable(NOT_CAUSAL)
+        raise Decline(NOT_CAUSAL)
     q, k, v = (x.transpose(1, 2).flatten(0, 1).to(product_dtype(x)) for x in (query, key, value))
     return attend(q, k, v, rows, dropout, scaling, sliding_window).unflatten(0, (len(query), -1)), None
 

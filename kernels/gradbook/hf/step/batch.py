@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradbook.hf.override import Unfusable
+from gradbook.hf.core.override import Decline
 from gradbook.hf.step.call import CUMULATIVE, LONGEST, Call
 from gradbook.hf.step.packing import Array, Packing, packing_of, whole_rows
 from gradbook.hf.step.readers import Reader
@@ -44,7 +44,7 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
     else:
         first = _starts_in_padded_rows(call, real, scored, reader)
     if not pack:
-        raise Unfusable("pack is off", lasting=False)
+        raise Decline("pack is off", lasting=False)
     return packing_of(real, first, on_host, bucketed, device)
 
 
@@ -56,23 +56,23 @@ def _to_host(mask: Tensor | None, reader: Reader, positions: Tensor) -> tuple[Ar
     levels = mask != 0 if mask.is_floating_point() else mask
     levels, scored, on_host = torch.stack([levels, reader.scored(mask), positions]).cpu().numpy()
     if levels.max() > 1:  # some libraries number a row's sequences there, and change attention to read that
-        raise Unfusable("attention_mask has other values than 0 and 1")
+        raise Decline("attention_mask has other values than 0 and 1")
     return levels != 0, scored != 0, on_host
 
 
 def _starts_in_padded_rows(call: Call, real: Array, scored: Array, reader: Reader) -> Array:
     if call.boundaries:
-        raise Unfusable(f"the call has {next(iter(call.boundaries))} beside padding")
+        raise Decline(f"the call has {next(iter(call.boundaries))} beside padding")
     if reader.returns_logits:
-        raise Unfusable("the head is not fused, so the logits of padding may be read; see trust_code")
+        raise Decline("the head is not fused, so the logits of padding may be read; see trust_code")
     first = real.copy()
     first[:, 1:] &= ~real[:, :-1]
     if (first.sum(1) > 1).any():
-        raise Unfusable("a row has padding between its tokens", lasting=False)
+        raise Decline("a row has padding between its tokens", lasting=False)
     if (scored & ~real).any():
         if reader.labels is None:
-            raise Unfusable("without labels, the last position of left padding may be scored", lasting=False)
-        raise Unfusable(
+            raise Decline("without labels, the last position of left padding may be scored", lasting=False)
+        raise Decline(
             "a padded position is scored: it has a label, or it predicts the first token after left padding",
             lasting=False,
         )
@@ -86,7 +86,7 @@ def _starts_in_full_rows(call: Call, positions: Array, splitting: Splitting) -> 
     first[:, 1:] = reads_positions & (np.diff(positions) != 1)
     if first[:, 1:].any():
         if (positions[:, 1:][first[:, 1:]] != positions.min()).any():
-            raise Unfusable("position_ids jump, and do not start again", lasting=False)
+            raise Decline("position_ids jump, and do not start again", lasting=False)
         _check_split(call, splitting)
     _check_boundaries(call, first)
     return first
@@ -97,11 +97,11 @@ def _check_split(call: Call, splitting: Splitting) -> None:
     if splitting.flash:
         is_told = all(name in call.boundaries for name in (*CUMULATIVE, *LONGEST))
         if not (is_told or (splitting.by_positions and len(call.batch) == 1)):
-            raise Unfusable(f"without cu_seq_lens, {_JOINED}")
+            raise Decline(f"without cu_seq_lens, {_JOINED}")
     elif not splitting.by_positions:
-        raise Unfusable(_JOINED)
+        raise Decline(_JOINED)
     elif call.fills_cache:
-        raise Unfusable(f"with a cache, {_JOINED}; pass use_cache=False")
+        raise Decline(f"with a cache, {_JOINED}; pass use_cache=False")
 
 
 def _check_boundaries(call: Call, first: Array) -> None:
@@ -115,4 +115,4 @@ def _check_boundaries(call: Call, first: Array) -> None:
         else:
             agrees = np.array_equal(np.diff(value.cpu().numpy()) != 0, first[:, 1:])
         if not agrees:
-            raise Unfusable(f"{name} does not agree with position_ids and attention_mask")
+            raise Decline(f"{name} does not agree with position_ids and attention_mask")

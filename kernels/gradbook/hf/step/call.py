@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradbook.hf.override import Keywords, Unfusable
+from gradbook.hf.core.override import Decline, Keywords
 
 _LAYOUT = ("attention_mask", "position_ids")
 # With these a collator says where its sequences start.
@@ -57,16 +57,16 @@ class Call:
 
 
 def understand(decoder: Any, arguments: Keywords) -> Call:
-    """The call with those arguments, by name. Raises `Unfusable` if any is not understood."""
+    """The call with those arguments, by name. Raises `Decline` if any is not understood."""
     config = decoder.config
     given = {name: x for name, x in arguments.items() if x is not None}
     defaults = {name: getattr(config, name, None) for name in ("output_attentions", "output_router_logits")}
     for name, value in (defaults | given).items():
         changes_nothing = value is None or value is (name == "is_causal")
         if name not in _UNDERSTOOD and not changes_nothing:
-            raise Unfusable(f"the call has {name}")
+            raise Decline(f"the call has {name}")
     if ("input_ids" in given) == ("inputs_embeds" in given):
-        raise Unfusable("the call needs one of input_ids and inputs_embeds")
+        raise Decline("the call needs one of input_ids and inputs_embeds")
     batch = given["input_ids"] if "input_ids" in given else given["inputs_embeds"]
     _check_tensors(batch, given)
     checkpoints = getattr(decoder, "gradient_checkpointing", False) and decoder.training
@@ -88,14 +88,14 @@ def _check_tensors(batch: Tensor, given: Keywords) -> None:
         if x is None:
             continue
         if type(x) is not Tensor or x.dim() != dims or x.device != batch.device or x.numel() == 0:
-            raise Unfusable(f"{name} is not an ordinary tensor of {dims} dimensions, on the batch's device")
+            raise Decline(f"{name} is not an ordinary tensor of {dims} dimensions, on the batch's device")
         rows = (len(batch), 1) if name == "position_ids" else (len(batch),)
         if dims > 1 and (len(x) not in rows or x.shape[1] != batch.shape[1]):
-            raise Unfusable(f"{name} does not have the shape of the batch")
+            raise Decline(f"{name} does not have the shape of the batch")
     if batch.is_meta:
-        raise Unfusable("the batch is on the meta device")
+        raise Decline("the batch is on the meta device")
     if "position_ids" in given and torch.is_floating_point(given["position_ids"]):
-        raise Unfusable("position_ids are not integers")
+        raise Decline("position_ids are not integers")
     for name in LONGEST:
         if type(given.get(name, 0)) is not int:
-            raise Unfusable(f"{name} is not an int")
+            raise Decline(f"{name} is not an int")

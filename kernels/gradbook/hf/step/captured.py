@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from gradbook.hf.override import Unfusable
+from gradbook.hf.core.override import Decline
 from gradbook.ops.core.autocast import is_autocasting
 from gradbook.runtime.graphs import Pool
 
@@ -61,7 +61,7 @@ class Captured:
             shared.calls.clear()  # nothing has run
             shared.calls.update(before)
         if _host_generators() != generators:
-            raise Unfusable("it draws random numbers on the host")
+            raise Decline("it draws random numbers on the host")
         borrow, own = shared.pool.borrow, len(leaves)
         self.inputs, self.output, self.upstream = list(map(borrow, leaves)), borrow(output), borrow(upstream)
         self.weights = [x for x, grad in zip(weights, grads[own:], strict=True) if grad is not None]
@@ -91,7 +91,7 @@ class Captured:
         self, leaves: list[Tensor], output: Tensor, upstream: Tensor
     ) -> list[Tensor | None]:
         if not _leaves_of(output) <= set(leaves):
-            raise Unfusable("it trains a tensor that is not among its parameters")
+            raise Decline("it trains a tensor that is not among its parameters")
         grads: list[Tensor | None] = []
 
         def work() -> None:

@@ -16,7 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf.override import REPLACED, Arguments, Keywords, Override, Stock, Unfusable
+from gradbook.hf.core.override import REPLACED, Arguments, Decline, Keywords, Override, Stock
+from gradbook.hf.core.record import report_compiled
+from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.step import attention, batch, obstacles, readers
 from gradbook.hf.step.cache import with_no_cache
 from gradbook.hf.step.call import Call, understand
@@ -26,8 +28,6 @@ from gradbook.hf.step.proof import Proof
 from gradbook.hf.step.readers import Reader
 from gradbook.hf.step.replay import Replay
 from gradbook.hf.step.snapshot import Snapshot
-from gradbook.hf.subclass import stock_class
-from gradbook.hf.tally import report_compiled
 from gradbook.runtime import graphs
 
 _PATIENCE = 16  # batches in a row that run padded for one reason, before the user is told
@@ -68,14 +68,14 @@ class FusedDecoder(Override):
     # The model
 
     def _check_model(self, module: nn.Module, trains: bool) -> None:
-        """Raise `Unfusable` if the model, as it is now, stands in the way of both options."""
+        """Raise `Decline` if the model, as it is now, stands in the way of both options."""
         if trains:
             self._refresh(module)
             obstacle = self._snapshot.obstacle
         else:  # a reference pass switches adapters off, which must not drop the graphs
             obstacle = obstacles.of_layers(module, obstacles.layers_of(module), self.trust_code)
         if (obstacle := obstacle or obstacles.of_process(module)) is not None:
-            raise Unfusable(obstacle)  # before the probe, which must not run a user's code unasked
+            raise Decline(obstacle)  # before the probe, which must not run a user's code unasked
         is_proved = trains and self._snapshot.proof is self._proof
         if self._proof is None or not (is_proved or self._proof.holds(module)):
             self._proof = Proof(module, self.tally)
@@ -84,7 +84,7 @@ class FusedDecoder(Override):
         if trains:
             self._snapshot.proof = self._proof
         if not self._proof.takes_embeddings:
-            raise Unfusable(self._proof.failure)
+            raise Decline(self._proof.failure)
 
     def _refresh(self, module: nn.Module) -> None:
         """If anything in the model has changed, drop its graphs."""
@@ -96,16 +96,16 @@ class FusedDecoder(Override):
 
     def _check_packable(self) -> None:
         if (obstacle := self._proof.failure or obstacles.to_packing(self._proof.attentions)) is not None:
-            raise Unfusable(obstacle)
+            raise Decline(obstacle)
 
     def _check_replayable(self, x: Tensor) -> None:
         if not graphs.has_graphs(x.device):
-            raise Unfusable(f"graphs need a CUDA GPU, and the model is on {x.device.type}", lasting=False)
+            raise Decline(f"graphs need a CUDA GPU, and the model is on {x.device.type}", lasting=False)
         if (obstacle := self._snapshot.uncapturable or obstacles.of_surroundings(x)) is not None:
-            raise Unfusable(obstacle)
+            raise Decline(obstacle)
         if obstacles.is_watched():
             reason = "a dispatch mode, anomaly detection or a torch.func transform is watching the step"
-            raise Unfusable(reason, lasting=False)
+            raise Decline(reason, lasting=False)
 
     # One call
 
@@ -128,7 +128,7 @@ class FusedDecoder(Override):
             call = understand(module, arguments)
             reader = self._vouched(reader, call)
             self._check_model(module, _trains(module))  # before the batch is read, which waits for the GPU
-        except Unfusable as reason:
+        except Decline as reason:
             self._decline(module, self.options, reason)
             return None
         packing = self._read(module, call, reader)
@@ -144,16 +144,16 @@ class FusedDecoder(Override):
         return output if call.return_dict else output.to_tuple()
 
     def _vouched(self, reader: Reader, call: Call) -> Reader:
-        """`reader`, if it is known or the user vouches for it. Otherwise raises `Unfusable`."""
+        """`reader`, if it is known or the user vouches for it. Otherwise raises `Decline`."""
         if self.trust_code:
             return dataclasses.replace(reader, returns_logits=False)
         if reader.unknown is not None:
-            raise Unfusable(f"{reader.unknown}; see trust_code")
+            raise Decline(f"{reader.unknown}; see trust_code")
         if call.hidden_states is not False and call.hidden_states is not None:
-            raise Unfusable("the call has output_hidden_states; see trust_code")
+            raise Decline("the call has output_hidden_states; see trust_code")
         return reader
 
-    def _decline(self, module: nn.Module, options: list[str], reason: Unfusable) -> None:
+    def _decline(self, module: nn.Module, options: list[str], reason: Decline) -> None:
         """Note why a training step runs without those options, and tell the user if that will last."""
         if not _trains(module):
             return
@@ -171,7 +171,7 @@ class FusedDecoder(Override):
         try:
             self._check_packable()
             packing = batch.read(call, reader, self._proof.splitting, self.pack, self._has_graphs(call.batch))
-        except Unfusable as reason:
+        except Decline as reason:
             if self.pack:
                 self._decline(module, ["pack"], reason)
             return None
@@ -185,13 +185,13 @@ class FusedDecoder(Override):
         try:
             self._check_replayable(call.batch)
             if call.hidden_states is not False and call.hidden_states is not None:
-                raise Unfusable("the call has output_hidden_states")
+                raise Decline("the call has output_hidden_states")
             is_flattened = call.boundaries or (call.positions is not None and call.mask is None)
             if packing is None and call.fills_cache and is_flattened:
-                raise Unfusable(
+                raise Decline(
                     "transformers reads a flattened row otherwise with a cache; pass use_cache=False"
                 )
-        except Unfusable as reason:
+        except Decline as reason:
             self._decline(module, ["replay"], reason)
             return False
         return True
@@ -233,7 +233,7 @@ class FusedDecoder(Override):
         def hidden(*inputs: Tensor) -> Tensor:
             output = layers(*inputs)
             if list(output) != ["last_hidden_state"]:
-                raise Unfusable(f"it also returns {list(output)[-1]}")
+                raise Decline(f"it also returns {list(output)[-1]}")
             self._output_class = type(output)
             return output.last_hidden_state
 
@@ -241,7 +241,7 @@ class FusedDecoder(Override):
         settings = settings, obstacles.global_settings(inputs[0])
         try:
             y = self.replay.run(hidden, inputs, settings, [module, *self._snapshot.modules], self.tally.calls)
-        except Unfusable as reason:
+        except Decline as reason:
             self._decline(module, ["replay"], reason)
         else:
             self.log.note("replay", None)
@@ -255,7 +255,7 @@ class FusedDecoder(Override):
 
     def bypassed(self, module: Any) -> None:
         if not self._is_compiled():
-            self._decline(module, self.options, Unfusable(REPLACED))
+            self._decline(module, self.options, Decline(REPLACED))
 
     def finding(self, kind: str, module: Any) -> tuple[bool, str]:
         if self._is_compiled():
@@ -268,7 +268,7 @@ class FusedDecoder(Override):
                 self._check_packable()
             else:
                 self._check_replayable(next(module.parameters()))
-        except Unfusable as reason:
+        except Decline as reason:
             return False, str(reason)
         return True, "in training steps"
 

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from gradbook.hf import hub
-from gradbook.hf.head_probe import find_head
-from gradbook.hf.override import REPLACED
-from gradbook.hf.root import RootOverride
+from gradbook.hf.core import hub
+from gradbook.hf.core.override import REPLACED
+from gradbook.hf.core.record import Tally
+from gradbook.hf.core.subclass import override_of
+from gradbook.hf.head.model import RootOverride
+from gradbook.hf.head.probe import find_head
 from gradbook.hf.step.decoder import FusedDecoder
-from gradbook.hf.subclass import override_of
-from gradbook.hf.tally import Tally
 
 _NO_DECODER = "it has no decoder that can be called alone"
 

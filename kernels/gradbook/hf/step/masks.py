@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf.override import Keywords, Unfusable
+from gradbook.hf.core.override import Decline, Keywords
 from gradbook.hf.step import attention
 from gradbook.hf.step.miniature import Miniature
 
@@ -21,7 +21,7 @@ _FAR = 2**20 + 3  # beyond any window, and no multiple of a chunk
 
 
 def check(miniature: Miniature, embeddings: Tensor, mask: Tensor) -> bool:
-    """Raise `Unfusable` unless every mask is what packed attention does.
+    """Raise `Decline` unless every mask is what packed attention does.
 
     Returns:
         Whether every attention function is given `position_ids`, as FlashAttention needs to split a row.
@@ -42,14 +42,14 @@ def check(miniature: Miniature, embeddings: Tensor, mask: Tensor) -> bool:
 def _mask(mask_function: Callable[..., Tensor], use_vmap: bool = False, **kwargs: object) -> Tensor:
     """An empty mask, which notes how many keys a far query sees."""
     if use_vmap:
-        raise Unfusable(attention.OWN_MASK)
+        raise Decline(attention.OWN_MASK)
     zero, keys = torch.zeros((), dtype=torch.int64), torch.arange(_FAR + 2)
     sees = mask_function(zero, zero, torch.tensor(_FAR), keys).expand(keys.shape)
     if sees[-1]:
-        raise Unfusable(attention.NOT_CAUSAL)
+        raise Decline(attention.NOT_CAUSAL)
     window = int(sees.sum())
     if not sees[-1 - window : -1].all():
-        raise Unfusable(attention.OWN_MASK)
+        raise Decline(attention.OWN_MASK)
     mask = torch.empty(1, 1, 0, 0, dtype=torch.bool)
     vars(mask)["window"] = window
     return mask
@@ -60,7 +60,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     has_positions = kwargs.pop(_KEYWORD, None)
     if has_positions is None:
-        raise Unfusable(attention.NO_KEYWORDS)
+        raise Decline(attention.NO_KEYWORDS)
     has_positions.append(kwargs.get("position_ids") is not None)
     _check_window(attention_mask, kwargs)
     return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
@@ -68,6 +68,6 @@ def _attention(
 
 def _check_window(mask: Any, kwargs: Keywords) -> None:
     if not hasattr(mask, "window"):
-        raise Unfusable(attention.OWN_MASK)
+        raise Decline(attention.OWN_MASK)
     if mask.window != min(kwargs.get("sliding_window") or _FAR + 1, _FAR + 1):
-        raise Unfusable("its mask has another window than its attention layer")
+        raise Decline("its mask has another window than its attention layer")

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf import adapter, mlp, probe
-from gradbook.hf.override import Unfusable
-from gradbook.hf.subclass import stock_class
+from gradbook.hf.core import probe
+from gradbook.hf.core.override import Decline
+from gradbook.hf.core.subclass import stock_class
+from gradbook.hf.layers import mlp
+from gradbook.hf.linear import adapter
 
 _SPAN = re.compile(r"(window|window_size|chunk_size|local_attention)$")  # a setting in tokens
 _SHORT_SPAN = 3
@@ -92,7 +94,7 @@ class Miniature:
 
     def _copy(self, module: Any, name: str) -> Any:
         if any(variant.startswith("ALora") for variant in _lora_variants(module)):
-            raise Unfusable("aLoRA treats the positions of each row differently")
+            raise Decline("aLoRA treats the positions of each row differently")
         if is_projection(module) or mlp.is_experts(module):
             return _Tokenwise(module, getattr(module, "nf", None) or getattr(module, "out_features", None))
         if module is self._embedding:  # it runs on the padded batch, so what it computes does not matter
@@ -120,7 +122,7 @@ class Miniature:
             return (0.1 * _randn(sum(like.shape))).as_strided(like.shape, (1, 1))
         self._elements += like.numel()
         if self._elements > _MOST_ELEMENTS:
-            raise Unfusable("it has large weights outside its linear layers, so it cannot be probed")
+            raise Decline("it has large weights outside its linear layers, so it cannot be probed")
         return _randn(like.shape) / (like.shape[-1] ** 0.5 if like.dim() > 1 else 1)
 
     def _config(self, config: Any) -> Any:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gradbook import backends
-from gradbook.hf import code, library
-from gradbook.hf.hub import has_foreign_forward
-from gradbook.hf.subclass import is_ours, override_of, stock_class
+from gradbook.hf.core import code, library
+from gradbook.hf.core.hub import has_foreign_forward
+from gradbook.hf.core.subclass import is_ours, override_of, stock_class
 from gradbook.ops.core.binding import top_hooks
 from gradbook.plain import has_global_hooks, modes
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf import probe
-from gradbook.hf.override import Unfusable
+from gradbook.hf.core import probe
+from gradbook.hf.core.override import Decline
 from gradbook.hf.step import attention, masks
 from gradbook.hf.step.miniature import Miniature
 from gradbook.hf.step.packing import Rows, packing_of
@@ -37,14 +37,14 @@ def _probing() -> Iterator[None]:
     try:
         with probe.isolated(), torch.no_grad():
             yield
-    except Unfusable:
+    except Decline:
         raise
     except Exception as error:  # code that we have never seen may fail in any way
-        raise Unfusable(probe.crashed(error)) from error
+        raise Decline(probe.crashed(error)) from error
 
 
 class Trial:
-    """Making one shows that the decoder may be given embeddings in place of ids, or raises `Unfusable`.
+    """Making one shows that the decoder may be given embeddings in place of ids, or raises `Decline`.
 
     Attributes:
         attention_has_positions: After `packed`, whether its attention function is given `position_ids`.
@@ -63,10 +63,10 @@ class Trial:
             self.embeddings = self.model.get_input_embeddings()(ids)
             expected = self.model(input_ids=ids, attention_mask=self.real.long(), use_cache=False)[0]
             if not self._agree(self._run_padded(), expected):
-                raise Unfusable("it needs the token ids, and not only their embeddings")
+                raise Decline("it needs the token ids, and not only their embeddings")
 
     def packed(self) -> list[str]:
-        """The names of the decoder's attention layers. Raises `Unfusable` if its rows cannot be packed."""
+        """The names of the decoder's attention layers. Raises `Decline` if its rows cannot be packed."""
         from transformers import AttentionInterface
 
         AttentionInterface.register(attention.NAME, attention.packed_attention)
@@ -74,7 +74,7 @@ class Trial:
         names = self.miniature.names
         layers = [m for m, name in names.items() if name and "config" in vars(m) and hasattr(m, "is_causal")]
         if not layers:
-            raise Unfusable("it has no attention layer that transformers' interface serves")
+            raise Decline("it has no attention layer that transformers' interface serves")
         with _probing():
             self.attention_has_positions = masks.check(
                 self.miniature, self.embeddings.clone(), self.real.long()
@@ -92,28 +92,28 @@ class Trial:
         """Such layers would fail on the packed call's empty mask, which says nothing of the cause."""
         for kind in getattr(self.model.config, "layer_types", None) or ():
             if any(word in kind for word in _NOT_ATTENTION):
-                raise Unfusable(f"its {kind} layers would carry each row into the next")
+                raise Decline(f"its {kind} layers would carry each row into the next")
         if any(isinstance(module, nn.Conv1d) for module in self.miniature.names):
-            raise Unfusable("its convolutions would carry each row into the next")
+            raise Decline("its convolutions would carry each row into the next")
 
     def _check_packed(self, expected: Tensor) -> None:
         if self._leaks():
-            raise Unfusable("its rows leak into each other when they are packed")
+            raise Decline("its rows leak into each other when they are packed")
         if not self._agree(self._run_packed(self.embeddings), expected):
-            raise Unfusable(_DIFFERS)
+            raise Decline(_DIFFERS)
         row = self.embeddings[:1].repeat(2, 1, 1)  # rows without padding are not joined
         positions = torch.arange(row.shape[1]).expand(row.shape[:2])
         whole = self.model(**attention.arguments(row, positions, Rows(None, row.shape[1])))[0]
         if not _close(whole[1], expected[0]):
-            raise Unfusable(_DIFFERS)
+            raise Decline(_DIFFERS)
 
     def _check_training(self) -> None:
         before = [x.clone() for x in self.model.buffers()]
         self.model.train()
         if self._leaks():
-            raise Unfusable("in training, its rows leak into each other when they are packed")
+            raise Decline("in training, its rows leak into each other when they are packed")
         if not all(map(torch.equal, self.model.buffers(), before)):
-            raise Unfusable("it keeps statistics of its tokens in a buffer, and padding counts in them")
+            raise Decline("it keeps statistics of its tokens in a buffer, and padding counts in them")
 
     def _splits_a_flattened_row(self) -> bool:
         """Whether a sequence gives the same results after another one as alone."""

@@ -4,15 +4,15 @@ from typing import Any
 
 from torch import nn
 
-from gradbook.hf import code
-from gradbook.hf.override import Unfusable
+from gradbook.hf.core import code
+from gradbook.hf.core.override import Decline
+from gradbook.hf.core.record import Tally
+from gradbook.hf.core.subclass import override_of, stock_class
 from gradbook.hf.step import obstacles
 from gradbook.hf.step.attention import SteeredAttention
 from gradbook.hf.step.batch import Splitting
 from gradbook.hf.step.miniature import is_projection
 from gradbook.hf.step.probe import Trial
-from gradbook.hf.subclass import override_of, stock_class
-from gradbook.hf.tally import Tally
 
 _SWITCHED_OFTEN = ("training", "gradient_checkpointing")
 
@@ -37,7 +37,7 @@ class Proof:
             self.attentions = [decoder.get_submodule(name) for name in trial.packed()]
             by_positions = trial.attention_has_positions if self.splitting.flash else trial.mask_has_positions
             self.splitting = self.splitting._replace(by_positions=by_positions)
-        except Unfusable as reason:
+        except Decline as reason:
             self.failure = str(reason)
         for layer in self.attentions:
             if override_of(layer) is None:

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gradbook.hf import code, library
-from gradbook.hf.override import Keywords, Stock, Unfusable
+from gradbook.hf.core import code, library
+from gradbook.hf.core.override import Decline, Keywords, Stock
+from gradbook.hf.core.subclass import override_of, stock_class
 from gradbook.hf.step import obstacles
-from gradbook.hf.subclass import override_of, stock_class
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Reader:
         if self.labels is None:
             return F.pad(mask[:, 1:] != 0, (0, 1))
         if not isinstance(self.labels, Tensor) or self.labels.shape != mask.shape:
-            raise Unfusable("the labels do not have the shape of the batch")
+            raise Decline("the labels do not have the shape of the batch")
         counts = self.labels.to(mask.device) != self.ignore_index
         if self.shifted:
             return counts

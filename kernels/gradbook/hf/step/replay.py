@@ -7,8 +7,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf import probe
-from gradbook.hf.override import Unfusable
+from gradbook.hf.core import probe
+from gradbook.hf.core.override import Decline
 from gradbook.hf.step.captured import Captured, Function, Shared
 from gradbook.hf.step.packing import MOST_TOKENS
 from gradbook.runtime import graphs
@@ -20,8 +20,8 @@ _RESTLESS = 3  # a first step or two may set attributes once and for all
 _NO_ROOM = "graphs of this size would take too much of the free memory"
 
 
-def _for_now(reason: str) -> Unfusable:
-    return Unfusable(reason, lasting=False)
+def _for_now(reason: str) -> Decline:
+    return Decline(reason, lasting=False)
 
 
 class Replay:
@@ -77,7 +77,7 @@ class Replay:
         self, function: Function, inputs: Sequence[Tensor], settings: Hashable,
         modules: Sequence[nn.Module], calls: Counter[str],
     ) -> Tensor:  # fmt: skip
-        """`function(*inputs)` by a replay, or else `Unfusable`.
+        """`function(*inputs)` by a replay, or else `Decline`.
 
         Args:
             settings: All that the function depends on, apart from its inputs and the state of `modules`.
@@ -90,7 +90,7 @@ class Replay:
             tokens = inputs[0].shape[:2].numel()
             try:
                 self._admit(key, tokens, inputs[0].device, modules, calls)
-            except Unfusable:
+            except Decline:
                 self._make_room(tokens)
                 raise
             self._capture(key, tokens, function, inputs)
@@ -106,7 +106,7 @@ class Replay:
         calls: Counter[str],
     ) -> None:
         if (failure := self._keeps_state or self._failure) is not None:
-            raise Unfusable(failure)
+            raise Decline(failure)
         if tokens > MOST_TOKENS:
             raise _for_now(f"a batch of more than {MOST_TOKENS:,} tokens keeps the GPU busy without graphs")
         if tokens > self._most_tokens:
@@ -146,10 +146,10 @@ class Replay:
             self._most_tokens = tokens - 1
         except graphs.WaitError:
             self._failure = "its code waits for the GPU, as reading a value does"
-        except Unfusable as reason:
+        except Decline as reason:
             self._failure = str(reason)
         except Exception as error:  # code that we have never seen may fail in any way
             self._failure = probe.crashed(error, "its code does not run in a capture")
         self._release()  # outside the handlers, where the traceback no longer holds the capture's tensors
         torch.cuda.empty_cache()
-        raise _for_now(_NO_ROOM) if self._failure is None else Unfusable(self._failure)
+        raise _for_now(_NO_ROOM) if self._failure is None else Decline(self._failure)

@@ -14,11 +14,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradbook.hf import code
-from gradbook.hf.override import Override
-from gradbook.hf.probe import SCALARS
+from gradbook.hf.core import code
+from gradbook.hf.core.override import Override
+from gradbook.hf.core.probe import SCALARS
+from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.step import obstacles
-from gradbook.hf.subclass import stock_class
 
 _OPAQUE = (ModuleType, logging.Logger)  # they reach the whole process
 

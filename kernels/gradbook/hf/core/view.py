@@ -1,0 +1,36 @@
+"""A view of a module: a second object with the same `__dict__`, in which a few attributes differ.
+
+A layer's own code is given a view as `self`, to steer what it does with its children. The layer itself is
+unchanged, so hooks, other threads and copies never meet what the view holds.
+"""
+
+import functools
+from typing import Any
+
+from gradbook.hf.core.subclass import subclass_named_like
+
+
+def view(module: Any, attributes: dict[str, Any]) -> Any:
+    """`module`, but for `attributes`. It has the module's type, and writes to it reach the module."""
+    kind: type = type(module)
+    if "_viewed" in (slots := vars(kind).get("__slots__", ())):  # a view of a view
+        return view(module._viewed, {name: getattr(module, name) for name in slots[1:]} | attributes)
+    result = object.__new__(_view_class(kind, *attributes))
+    _set(result, "__dict__", module.__dict__)
+    _set(result, "_viewed", module)
+    for name, value in attributes.items():
+        _set(result, name, value)
+    return result
+
+
+_set = object.__setattr__  # nn.Module's own would register a child in the shared `__dict__`
+
+
+@functools.cache
+def _view_class(base: type, *names: str) -> Any:
+    members = {
+        "__slots__": ("_viewed", *names),  # a slot hides an entry of `__dict__`, or a method
+        "__eq__": lambda self, other: self._viewed == other,
+        "__hash__": lambda self: hash(self._viewed),
+    }
+    return subclass_named_like(base, members)

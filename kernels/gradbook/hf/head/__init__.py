@@ -1,0 +1,1 @@
+"""The model's own forward, with its head and loss fused."""

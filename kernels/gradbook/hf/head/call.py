@@ -1,0 +1,113 @@
+"""One call of a model's head, postponed until it is known what the logits are for."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gradbook as gb
+from gradbook.hf.core.record import count_head
+from gradbook.hf.head.logits import DeferredLogits, Transform, no_logits, unavailable
+from gradbook.hf.head.rows import counted_first
+from gradbook.hf.head.weight import call_with_forward, operands
+from gradbook.ops.head.run import reserve_workspace
+from gradbook.plain import is_plain, modes
+
+
+class HeadCall:
+    """What the model's own code finds in place of its head, for one step.
+
+    Args:
+        most_counted: Gives a bound on the number of tokens that are not ignored, if one is known.
+    """
+
+    def __init__(
+        self, head: Any, options: dict[str, Any], tally_key: str, most_counted: Callable[[], int] | None
+    ) -> None:
+        self.head, self.options, self.tally_key, self.most_counted = head, options, tally_key, most_counted
+        self.thread = None if torch.compiler.is_compiling() else threading.get_ident()
+        self.hidden: Any = None
+        self.real: Tensor | None = None
+        self.fused: Tensor | None = None
+        self.finished = False
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "head":  # a copy that is still being made
+            raise AttributeError(name)
+        return getattr(self.head, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_first = self.hidden is None and (self.thread is None or self.thread == threading.get_ident())
+        if not is_first or self.finished or kwargs or len(args) != 1 or not is_plain(args[0]):
+            return self.head(*args, **kwargs)
+        self.hidden = hidden = args[0]
+        self.had_grad, self.autocast = modes(hidden)
+        shape = (*hidden.shape[:-1], self.head.weight.shape[0])
+        return DeferredLogits(self, shape, self.autocast or hidden.dtype, Transform())
+
+    def is_pending(self) -> bool:
+        """Whether the head has yet to run, and would run now as it would have when it was called."""
+        return (
+            self.real is None and self.fused is None and (self.had_grad, self.autocast) == modes(self.hidden)
+        )
+
+    def logits(self) -> Tensor:
+        if self.real is None:
+            if self.finished:
+                unavailable()
+            if self.fused is not None and self.head._forward_hooks:
+                raise RuntimeError(
+                    "gradbook.hf.patch: the model used its logits after its loss, which would run a sharded "
+                    "head twice; patch it with head=False"
+                )
+            with torch.set_grad_enabled(self.had_grad), self.same_autocast():
+                self.real = self.head(self.hidden)
+        return self.real
+
+    def same_autocast(self) -> Any:
+        """A `with` block that has the autocast setting of the postponed call."""
+        return torch.autocast(self.hidden.device.type, self.autocast, self.autocast is not None)
+
+    def loss(self, target: Tensor, **options: Any) -> Tensor | None:
+        """The fused loss; or None, if the weight turns out to be no ordinary tensor."""
+        head = self.head
+
+        def forward(hidden: Tensor) -> Tensor:
+            if (found := operands(head, hidden)) is None:
+                return type(head).forward(head, hidden)
+            hidden, weight, bias = found
+            rows, y, settings = hidden.reshape(-1, hidden.shape[-1]), target, options | self.options
+            if self.most_counted is not None and options["reduction"] != "none":
+                rows, y = counted_first(rows, y, options["ignore_index"], self.most_counted())
+                settings["skip_ignored"] = False
+                if len(y) < len(target) and y.is_cuda and settings.get("workspace_bytes") is None:
+                    reserve_workspace(len(y), len(target), weight)
+            self.fused = gb.linear_cross_entropy(rows, weight, y, bias=bias, **settings)
+            if torch.compiler.is_compiling():
+                self.fused = count_head(self.fused, self.tally_key)
+            return self.fused
+
+        output = call_with_forward(head, forward, self.hidden)
+        if self.fused is None:
+            self.real = output
+        return self.fused  # `output` may have been rounded to FSDP's output dtype
+
+    def settle(self, output: Any) -> Any:
+        """The model's output, with nothing deferred left in it."""
+
+        def settled(x: Any) -> Any:
+            if not isinstance(x, DeferredLogits):
+                return x
+            return no_logits() if self.fused is not None and self.real is None else x.tensor()
+
+        if isinstance(output, dict):
+            for key in [key for key, value in output.items() if isinstance(value, DeferredLogits)]:
+                output[key] = settled(output[key])
+        elif type(output) in (tuple, list):
+            output = type(output)([settled(x) for x in output])
+        else:
+            output = settled(output)
+        self.finished = True
+        return output

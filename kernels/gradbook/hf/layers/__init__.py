@@ -1,0 +1,1 @@
+"""An override for each kind of layer. `table.py` lists them."""

@@ -1,0 +1,1 @@
+"""Holds a decoder's activations to a budget."""

@@ -1,0 +1,145 @@
+"""`patch_trainer`: patches a trainer's models, and makes its loss use our head."""
+
+import functools
+import inspect
+import sys
+import warnings
+from typing import Any
+
+from torch import nn
+
+from gradbook.hf.core.record import FusionLostError, FusionLostWarning
+from gradbook.hf.core.subclass import override_of
+from gradbook.hf.head import smoothing
+from gradbook.hf.head.override import FusedHead
+from gradbook.hf.patching import Settings, fuse, new_record
+from gradbook.hf.report import Patch
+from gradbook.hf.trainers import trl_distil, trl_head
+from gradbook.hf.trainers.trl_probe import trl_obstacle
+
+_OTHER_MODELS = ("ref_model", "teacher_model")
+
+
+def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
+    """Patch a trainer's models, and make that trainer's loss use gradbook's head.
+
+    It takes transformers' `Trainer`, and TRL's SFT, DPO, KTO, GRPO, RLOO and distillation trainers. Their
+    losses, gradients and logged metrics stay the same. Other trainers in the process are untouched.
+
+    Args:
+        trainer: A trainer that has been built.
+        **keywords: As for [`patch`][gradbook.hf.patch], but `pack` and `replay` default to True.
+
+    Returns:
+        One record for the policy and any reference or teacher model. Its `undo` restores the trainer too.
+
+    Raises:
+        TypeError: if `trainer` is no `Trainer`, and as in `patch`.
+        FusionLostError: with `strict=True`, if this version of TRL must keep its own head, or as in `patch`.
+
+    Examples:
+        >>> import gradbook.hf
+        >>> def train(trainer):
+        ...     patch = gradbook.hf.patch_trainer(trainer)
+        ...     trainer.train()
+        ...     print(patch)
+    """
+    transformers = sys.modules.get("transformers")
+    if transformers is None or not isinstance(trainer, transformers.Trainer):
+        raise TypeError(f"patch_trainer: trainer is of type {type(trainer).__name__}, but must be a Trainer")
+    if unknown := keywords.keys() - set(Settings._fields):
+        raise TypeError(f"patch_trainer: {min(unknown)} is no keyword of patch; those are {Settings._fields}")
+    settings = Settings(**{"pack": True, "replay": True, **keywords})
+    settings.check("patch_trainer")
+    if (earlier := vars(trainer).get("_gradbook_patch")) is not None:
+        earlier.undo()
+    record = new_record(trainer.model, settings)
+    _fuse_models(record, trainer, trainer.model, settings)
+    if (settings.pack or settings.replay) and trl_distil.is_distiller(trainer):
+        _set(record, trainer, trl_distil.METHOD, trl_distil.announcing_reader(trainer))
+    if settings.head and _smooths_labels(trainer):
+        _set(record, trainer, "label_smoother", smoothing.Smoother(trainer.label_smoother))
+        _set(record, trainer, "compute_loss", _sending_labels(trainer))
+    if trainer.model_init is not None:
+        _set(record, trainer, "call_model_init", _patching_new_models(record, trainer, settings))
+    if record._undo_trainer:  # so that patching again finds these, though the caller has dropped the record
+        _set(record, trainer, "_gradbook_patch", record)
+    return record
+
+
+def _fuse_models(record: Patch, trainer: Any, policy: nn.Module, settings: Settings) -> None:
+    models = {"": policy} | {f"{name}.": getattr(trainer, name, None) for name in _OTHER_MODELS}
+    models |= trl_distil.teachers(trainer)
+    seam = _seam(trainer, policy, settings.strict) if settings.head else None
+    distils = isinstance(seam, trl_distil.DivergenceSeam)
+    for prefix, model in models.items():
+        if isinstance(model, nn.Module) and (not prefix or model is not policy):
+            fuse(record, model, settings, prefix, seam if distils or _is_under_trl(model) else None)
+    if isinstance(seam, trl_distil.DivergenceSeam):
+        _set(record, trainer, trl_distil.METHOD, seam.serving(trainer, record, settings.head_options or {}))
+
+
+def _is_under_trl(model: nn.Module) -> bool:
+    return any(map(trl_head.has_trl_forward, model.modules()))
+
+
+def _seam(trainer: Any, policy: nn.Module, strict: bool) -> trl_head.Seam | None:
+    """None for a trainer that calls the model's own forward."""
+    distils = trl_distil.is_distiller(trainer)
+    if not (distils or _is_under_trl(policy)):
+        return None
+    if (obstacle := (trl_distil.obstacle if distils else trl_obstacle)(trainer.args.device)) is not None:
+        if strict:
+            raise FusionLostError(f"gradbook.hf.patch_trainer: {obstacle}")
+        warnings.warn(f"gradbook.hf.patch_trainer: {obstacle}", FusionLostWarning, stacklevel=4)
+    if distils:
+        return trl_distil.DivergenceSeam(False, obstacle)
+    is_sft = any(kind.__name__ == "SFTTrainer" for kind in type(trainer).__mro__)
+    return trl_head.Seam(is_sft and trainer.args.loss_type != "dft", obstacle)
+
+
+def _set(record: Patch, trainer: Any, name: str, value: Any) -> None:
+    """Set an attribute of this trainer, until `undo`."""
+    own = vars(trainer)
+    before = {name: own[name]} if name in own else {}
+    record._undo_trainer += [functools.partial(own.update, before), functools.partial(own.pop, name, None)]
+    own[name] = value
+
+
+def _smooths_labels(trainer: Any) -> bool:
+    """Whether the loss is Trainer's or SFTTrainer's own smoothed one, on labels that it shifts."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.trainer_pt_utils import LabelSmoother
+
+    model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
+    return (
+        type(trainer.label_smoother) is LabelSmoother
+        and trainer.compute_loss_func is None
+        and inspect.ismethod(trainer.compute_loss)
+        and trainer.compute_loss.__module__ in ("transformers.trainer", "trl.trainer.sft_trainer")
+        and type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    )
+
+
+def _sending_labels(trainer: Any) -> Any:
+    stock, smoother = trainer.compute_loss, trainer.label_smoother
+
+    def compute_loss(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if "labels" in inputs and any(isinstance(override_of(m), FusedHead) for m in model.modules()):
+            request = smoothing.Request(inputs["labels"], smoother.epsilon, smoother.ignore_index)
+            inputs = {**inputs, smoothing.KEYWORD: request}
+        return stock(model, inputs, *args, **kwargs)
+
+    return functools.wraps(stock)(compute_loss)
+
+
+def _patching_new_models(record: Patch, trainer: Any, settings: Settings) -> Any:
+    """With `model_init`, each `train()` starts from a new model."""
+    stock = trainer.call_model_init
+
+    def call_model_init(*args: Any, **kwargs: Any) -> nn.Module:
+        record.model, record._models, record._layers, record._steps = stock(*args, **kwargs), {}, [], []
+        _fuse_models(record, trainer, record.model, settings)
+        return record.model
+
+    return call_model_init
