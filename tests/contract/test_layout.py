@@ -24,8 +24,23 @@ LAYERS = {
     "gradbook.head": (),
     "gradbook.ops": (),
 }
-# Each folder of `ops` may import those before it.
-OPS = ("core", "layers", "linear", "losses", "head")
+# Each folder or file of these two may import those before it.
+ORDERS = {
+    "ops": ("core", "layers", "linear", "losses", "head"),
+    "hf": (
+        "core",
+        "linear",
+        "layers",
+        "head",
+        "memory",
+        "step",
+        "settings",
+        "report",
+        "patching",
+        "trainers",
+        "stored",
+    ),
+}
 TOOLS = ("gradbook.lab", "gradbook.bench", "gradbook.verify")
 
 
@@ -69,22 +84,27 @@ def test_imports_point_one_way(part):
     assert names - within(names, ["torch", *below, *LAYERS[part]]) == set()
 
 
-def test_every_op_is_in_one_of_the_folders():
-    found = {path.name for path in (ROOT / "kernels/gradbook/ops").iterdir()}
-    assert found - {"__init__.py", "__pycache__"} == set(OPS)
+@pytest.mark.parametrize("package", ORDERS)
+def test_every_part_has_its_place_in_the_order(package):
+    found = {path.stem for path in (ROOT / "kernels/gradbook" / package).iterdir()}
+    assert found - {"__init__", "__pycache__"} == set(ORDERS[package])
 
 
-@pytest.mark.parametrize("folder", OPS)
-def test_a_folder_of_ops_imports_only_those_before_it(folder):
-    names = within(imports(f"gradbook.ops.{folder}"), ["gradbook.ops"])
-    allowed = [f"gradbook.ops.{name}" for name in OPS[: OPS.index(folder) + 1]]
+@pytest.mark.parametrize(
+    ("package", "part"), [(package, part) for package in ORDERS for part in ORDERS[package]]
+)
+def test_a_part_imports_only_those_before_it(package, part):
+    order = ORDERS[package]
+    names = within(imports(f"gradbook.{package}.{part}"), [f"gradbook.{package}"])
+    allowed = [f"gradbook.{package}.{name}" for name in order[: order.index(part) + 1]]
     assert names
     assert names - within(names, allowed) == set()
 
 
-def test_the_files_of_ops_import_each_other_in_no_circle():
-    paths = (ROOT / "kernels/gradbook/ops").glob("*/[!_]*.py")
-    modules = [f"gradbook.ops.{path.parent.name}.{path.stem}" for path in paths]
+@pytest.mark.parametrize("package", ORDERS)
+def test_the_files_import_each_other_in_no_circle(package):
+    paths = (ROOT / "kernels/gradbook" / package).glob("*/[!_]*.py")
+    modules = [f"gradbook.{package}.{path.parent.name}.{path.stem}" for path in paths]
     graph = {}
     for module in modules:
         names = imports(module)

@@ -16,7 +16,7 @@ import gradbook as gb
 import gradbook.hf
 from gradbook.backends import use_triton
 from gradbook.hf import FusionLostError, FusionLostWarning
-from gradbook.hf.linear import describe as projections
+from gradbook.hf.linear import describe
 from gradbook.hf.linear.four_bit import describe_four_bit
 from gradbook.ops.linear.projection import project
 from tiny_adapters import SEVEN, Watch, adapt, config, quantise, shake
@@ -58,7 +58,7 @@ def test_the_loss_and_gradients_are_pefts(family, targets, settings, calls):
     stock, model, patch = pair(adapt(tiny(family), targets, **settings))
     assert_same(step(model), step(stock))
     assert (patch.calls["adapter"], patch.calls["head"]) == (calls, 1)
-    assert details(patch) == {(True, "lora_linear")}
+    assert details(patch) == {(True, "LoRA")}
     assert model.state_dict().keys() == stock.state_dict().keys()
     patch.undo()
     assert_same(step(model), step(stock))
@@ -73,7 +73,7 @@ def test_adapters_that_are_added_after_patching(family, head):
     assert all("added after patching" in detail for _, detail in details(patch))
     assert_same(step(model), step(adapt(tiny(family), targets)))
     assert patch.calls["adapter"] == 2 * len(targets)
-    assert details(patch) == {(True, "lora_linear")}
+    assert details(patch) == {(True, "LoRA")}
     assert_same(step(pickle.loads(pickle.dumps(model))), step(model))
     model.merge_and_unload()
     assert not details(patch)
@@ -229,7 +229,7 @@ def test_4_bit_weights(device, kind, nested):
 
     patch = gb.hf.patch(model := build())
     assert_same(step(model), step(build()))
-    assert patch.calls["adapter"] == 8 and details(patch) == {(True, f"lora_linear on {kind}")}
+    assert patch.calls["adapter"] == 8 and details(patch) == {(True, f"LoRA on {kind}")}
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -328,7 +328,7 @@ def test_a_description_stays_true_while_its_parameters_are_trained(four_bit):
     model = adapt(quantise(base, quant_type="nf4") if four_bit else base, ["q_proj"], lora_bias=True)
     layer = model.get_decoder().layers[0].self_attn.q_proj
     patch = gb.hf.patch(model)
-    description = projections.describe(layer)
+    description = describe.describe(layer)
     patch.undo()
     x = torch.randn(3, layer.in_features)
     trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]

@@ -17,7 +17,7 @@ import gradbook as gb
 import gradbook.hf
 from gradbook.hf import FusionLostWarning
 from gradbook.hf.layers.mlp import tiled
-from gradbook.hf.linear import describe as projections
+from gradbook.hf.linear import run as projections
 from gradbook.hf.memory.budget import Budget, Pass
 from gradbook.measure.memory import MemoryMeter, measure
 from gradbook_reference import budget, tiled_mlp

@@ -9,7 +9,7 @@ import torch
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf.linear import describe as projections
+from gradbook.hf.linear import run as projections
 from tiny_models import counting, error, tiny
 
 STEPS, TOKENS = 20, 8

@@ -5,6 +5,7 @@ A pickled model also holds the attributes of transformers 5.27, which other vers
 """
 
 import pickle
+import pickletools
 from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +17,7 @@ import transformers
 import gradbook as gb
 import gradbook.hf
 from gradbook.lab.tape import tapes_for_graphs
-from padded import padded
+from padded import padded, with_lora
 from site_tools import ROOT
 from tiny_models import assert_same, counting, step, tiny
 
@@ -133,3 +134,16 @@ def test_a_pickle_of_the_second_form(name):
         with counting() as after_undo:
             assert_same(step(model, inputs), each["step"])
         assert not after_undo
+
+
+def test_a_new_pickle_names_no_internal_class():
+    model = with_lora(tiny("qwen3"))
+    patch = gb.hf.patch(model, pack=True, replay=True, activation_bytes=10**6)
+    expected = step(model)
+    stored = pickle.dumps({"model": model, "patch": patch}, protocol=2)
+    names = {name for op, name, _ in pickletools.genops(stored) if op.name == "GLOBAL" and "gradbook" in name}
+    assert {name.split()[0] for name in names} == {"gradbook.hf.stored"}
+    loaded = pickle.loads(stored)
+    assert str(loaded["patch"]) == str(patch)
+    assert_same(step(loaded["model"]), expected)
+    assert loaded["patch"].calls == patch.calls + patch.calls

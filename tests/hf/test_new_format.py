@@ -13,7 +13,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf.linear import describe as projections
+from gradbook.hf.linear import describe
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.format import Format
@@ -68,7 +68,7 @@ def describe_scaled(layer):
 
 @pytest.fixture(autouse=True)
 def the_row(monkeypatch):
-    monkeypatch.setattr(projections, "FORMATS", [*projections.FORMATS, describe_scaled])
+    monkeypatch.setattr(describe, "FORMATS", [*describe.FORMATS, describe_scaled])
     calls.clear()
 
 
@@ -95,7 +95,7 @@ def test_adapters_are_fused_on_it_and_the_report_names_it():
     stock, model, patch = pair(lora=True)
     assert_same(step(model), step(stock))
     assert calls == {"prepare": 4, "output": 7, "input_gradient": 7}
-    assert patch.calls["adapter"] == 7 and "lora_linear on Scaled" in str(patch)
+    assert patch.calls["adapter"] == 7 and "LoRA on Scaled" in str(patch)
 
 
 def test_it_shares_an_input_with_dense_weights():

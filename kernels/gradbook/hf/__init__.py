@@ -1,5 +1,6 @@
 """One line that makes a Hugging Face model, or its trainer, use gradbook's kernels."""
 
+from gradbook.hf import stored  # noqa: F401  (it sets how a patched model is pickled)
 from gradbook.hf.core.record import FusionLostError, FusionLostWarning
 from gradbook.hf.head.logits import LogitsUnavailableError
 from gradbook.hf.head.own_loop import ModelHead, model_head

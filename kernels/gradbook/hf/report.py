@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Override
-from gradbook.hf.core.record import Tally
-from gradbook.hf.core.subclass import override_of
+from gradbook.hf.core.record import Record
+from gradbook.hf.core.subclass import override_of, refuse_data_parallel
 from gradbook.hf.linear import adapter
 from gradbook.hf.memory.budget import MemoryPlan
+from gradbook.hf.memory.layer import BudgetedLayer
+
+_ALWAYS_LISTED = ("norm", "rope", "mlp", "head", "pack", "replay", "memory")  # even if the model has none
+_UNCOUNTED = ("pack", "replay", "memory")
 
 
 class Finding(NamedTuple):
@@ -31,123 +36,131 @@ class Finding(NamedTuple):
     detail: str
 
 
+class Entry(NamedTuple):
+    """What patching made of one layer."""
+
+    kind: str
+    name: str
+    outcome: Override | Decline
+
+    def finding(self, modules: dict[Override, nn.Module]) -> Finding:
+        """Its state now. `modules` has the module of each override that is installed."""
+        if isinstance(self.outcome, Decline):
+            return Finding(self.kind, self.name, False, self.outcome.text)
+        if self.outcome not in modules:
+            return Finding(self.kind, self.name, False, "it has left the model, or has been patched again")
+        return Finding(self.kind, self.name, *self.outcome.finding(self.kind, modules[self.outcome]))
+
+
 class Patch:
     """What `patch` or `patch_trainer` did. Print it for a report; call `undo` to take it back."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self._models: dict[str, nn.Module] = {}  # by the prefix of their layers' names, such as "ref_model."
-        self._layers: list[tuple[str, str, Override | str]] = []
-        self._steps: list[tuple[str, str, Override | str]] = []
-        self._switches: dict[str, bool] = {}
-        self._tally = Tally()
+        self._record = Record()
+        self._lines: dict[str, bool] = {}  # the kinds in the report, and whether each is on
         self._undo_trainer: list[Callable[[], Any]] = []
+        self._clear()
+
+    def _clear(self) -> None:
+        self._models: dict[str, nn.Module] = {}  # by the prefix of their layers' names, such as "ref_model."
+        self._layers: list[Entry] = []
+        self._steps: list[Entry] = []
 
     @property
     def calls(self) -> Counter[str]:
         """The fused calls since patching, by kind. A layer that a checkpoint runs again counts again."""
-        return self._tally.calls
+        return self._record.calls
 
     @property
     def memory(self) -> MemoryPlan | None:
         """What the latest training step kept and recomputed, under `activation_bytes` or `offload`."""
-        layers: list[Any] = [outcome for kind, _, outcome in self._layers if kind == "memory"]
-        return layers[0].budget.latest if layers else None
+        for entry in self._layers:
+            if isinstance(entry.outcome, BudgetedLayer):
+                return entry.outcome.budget.latest
+        return None
 
     @property
     def findings(self) -> list[Finding]:
         """Each layer that was considered, as things stand now: an adapter added after patching shows here."""
         modules = self._modules()
-        found = [Finding(kind, name, *_state(kind, outcome, modules)) for kind, name, outcome in self._layers]
-        for prefix, model in self._models.items() if self._tally.adapters else ():
-            layers = [
-                (name, module) for name, module in model.named_modules() if adapter.is_candidate(module)
-            ]
-            found += [Finding("adapter", prefix + name, *adapter.state_of(module)) for name, module in layers]
+        found = [entry.finding(modules) for entry in self._layers]
+        if not self._record.adapters:
+            return found
+        for prefix, model in self._models.items():
+            for name, module in model.named_modules():
+                if adapter.FusedAdapter.is_candidate(module):
+                    found.append(Finding("adapter", prefix + name, *adapter.state_of(module)))
         return found
 
     @property
     def step_findings(self) -> list[Finding]:
         """For each decoder, `pack` and `replay` if on: whether the latest training step used them."""
         modules = self._modules()
-        return [Finding(kind, name, *_state(kind, outcome, modules)) for kind, name, outcome in self._steps]
+        return [entry.finding(modules) for entry in self._steps]
 
     def undo(self) -> None:
         """Give the model its own code back. Undoing twice is harmless."""
-        tallies = {override.tally for override in self._modules()}
-        if not tallies or self._tally in tallies:  # else they are a later patch's
+        records = {override.record for override in self._modules()}
+        if not records or self._record in records:  # else they are a later patch's
             for model in self._models.values():
                 strip(model)
         while self._undo_trainer:
             self._undo_trainer.pop()()
-        self._models, self._layers, self._steps, self._switches = {}, [], [], {}
+        self._clear()
+        self._lines = {}
 
     def _modules(self) -> dict[Override, nn.Module]:
-        modules = (module for model in self._models.values() for module in model.modules())
-        return {override: module for module in modules if (override := override_of(module)) is not None}
+        modules = [module for model in self._models.values() for module in model.modules()]
+        return {override_of(module): module for module in modules if override_of(module) is not None}
 
     def __repr__(self) -> str:
         title = f"gradbook patch of {type(self.model).__name__}"
-        if not self._switches:
+        if not self._lines:
             return f"{title}: undone"
-        groups = defaultdict(list)
-        for kind, name, fused, detail in self.findings + self.step_findings:
-            groups[kind, fused, detail].append(name)
+        findings = self.findings + self.step_findings
         lines = [title]
-        for kind, on in self._switches.items():
-            found = [(key[1:], names) for key, names in groups.items() if key[0] == kind]
-            for (fused, detail), names in found:
-                lines.append(f"  {kind:<8}{'fused' if fused else 'not fused':<11}{detail}")
-                lines.append(f"  {'':<19}{len(names)} x {_abbreviate(names)}")
-            if not found and kind not in ("experts", "adapter"):
-                lines.append(f"  {kind:<8}{'not fused':<11}{'none found' if on else 'switched off'}")
+        for kind, is_on in self._lines.items():
+            lines += _lines_of(kind, is_on, [finding for finding in findings if finding.kind == kind])
         if self.calls:
-            kinds = {*(kind for kind, *_ in groups), *self.calls} - {"pack", "replay", "memory"}
-            counts = [f"{kind} {self.calls[kind]:,}" for kind in self._switches if kind in kinds]
+            kinds = {*(finding.kind for finding in findings), *self.calls} - {*_UNCOUNTED}
+            counts = [f"{kind} {self.calls[kind]:,}" for kind in self._lines if kind in kinds]
             lines.append(f"  {'fused calls':<19}{', '.join(counts)}")
-        if (memory := self.memory) is not None:
+        memory = self.memory
+        if memory is not None:
             sizes = {"kept": memory.kept, "budget": memory.budget, "offloaded": memory.offloaded or None}
-            sizes_shown = [f"{name} {size:,}" for name, size in sizes.items() if size is not None]
-            lines.append(f"  {'activation bytes':<19}{', '.join(sizes_shown)}")
+            shown = [f"{name} {size:,}" for name, size in sizes.items() if size is not None]
+            lines.append(f"  {'activation bytes':<19}{', '.join(shown)}")
         return "\n".join(lines)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Patch.__init__(self, state["model"])
-        vars(self).update(state)
-        if "_tally" not in state:  # a pickle of the first form
-            self._models = {"": self.model}
-            for *_, outcome in self._layers:
-                if isinstance(outcome, Override):
-                    outcome.tally = self._tally
 
 
 def strip(model: nn.Module) -> None:
     """Remove every override, and those on copies of layers too, such as PEFT makes."""
     for module in model.modules():
-        vars(module).pop("_gradbook_patch", None)  # where pickles of the first form keep their `Patch`
-        if vars(module).get("_replicate_for_data_parallel") is _refuse_data_parallel:
+        if vars(module).get("_replicate_for_data_parallel") is refuse_data_parallel:
             del vars(module)["_replicate_for_data_parallel"]
-        if (override := override_of(module)) is not None:
+        override = override_of(module)
+        if override is not None:
             override.remove(module)
 
 
-def _refuse_data_parallel() -> None:
-    raise RuntimeError(
-        "gradbook.hf.patch does not support nn.DataParallel. Use DistributedDataParallel (torchrun, "
-        "accelerate launch), or show the process one GPU."
-    )
-
-
-def _state(kind: str, outcome: Override | str, modules: dict[Override, nn.Module]) -> tuple[bool, str]:
-    if isinstance(outcome, str):
-        return False, outcome
-    if outcome not in modules:
-        return False, "it has left the model, or has been patched again"
-    return outcome.finding(kind, modules[outcome])
+def _lines_of(kind: str, is_on: bool, findings: list[Finding]) -> list[str]:
+    """The report's lines for one kind. Layers in the same state share two."""
+    if not findings and kind in _ALWAYS_LISTED:
+        return [f"  {kind:<8}{'not fused':<11}{'none found' if is_on else 'switched off'}"]
+    groups = defaultdict(list)
+    for finding in findings:
+        groups[finding.fused, finding.detail].append(finding.name)
+    lines = []
+    for (fused, detail), names in groups.items():
+        lines.append(f"  {kind:<8}{'fused' if fused else 'not fused':<11}{detail}")
+        lines.append(f"  {'':<19}{len(names)} x {_abbreviate(names)}")
+    return lines
 
 
 def _abbreviate(names: list[str]) -> str:
-    patterns = list(
-        dict.fromkeys(re.sub(r"\.\d+(?=\.|$)", ".*", name) if names[1:] else name for name in names)
-    )
-    return ", ".join(patterns[:3]) + (", ..." if patterns[3:] else "")
+    """Up to three patterns, with a star for each layer's number."""
+    if len(names) == 1:
+        return names[0]
+    patterns = list(dict.fromkeys(re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names))
+    return ", ".join(patterns if len(patterns) <= 3 else [*patterns[:3], "..."])

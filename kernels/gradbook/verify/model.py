@@ -75,7 +75,7 @@ def rows_of(model: Any, name: str, ids: Tensor) -> RealRows:
 def _scale_and_cap(model: Any, head: torch.nn.Linear) -> tuple[float, float | None]:
     """What the patch's probe finds. Where it finds nothing, the check against the model's logits decides."""
     from gradbook.hf.core import probe
-    from gradbook.hf.core.override import Decline
+    from gradbook.hf.core.decline import Decline
     from gradbook.hf.head import probe as head_probe
 
     try:

@@ -243,3 +243,35 @@ def test_the_cache_that_the_config_asks_for_raises_when_it_is_used(options):
     with pytest.raises(RuntimeError, match="use_cache=True"):
         model.eval()(padded()["input_ids"][:, :1], past_key_values=cache)
     assert model.train()(**padded(), use_cache=False).past_key_values is None
+
+
+@pytest.mark.filterwarnings("ignore::gradbook.hf.FusionLostWarning")
+@pytest.mark.parametrize(
+    ("family", "name", "value"), [("mixtral", "output_router_logits", False), ("llama", "is_causal", True)]
+)
+def test_an_argument_overrides_the_config(family, name, value):
+    model = tiny(family, router_aux_loss_coef=0.5)
+    setattr(model.config, name, not value)
+    model, stock, _ = pair(model, pack=True, replay=True)
+    for _ in range(3):
+        assert_same(step(model, padded() | {name: value}), step(stock, padded() | {name: value}))
+
+
+def test_labels_count_beside_shift_labels_that_the_model_ignores():
+    inputs = padded()
+    inputs |= {
+        "labels": inputs["input_ids"],
+        "shift_labels": F.pad(inputs["labels"][:, 1:], (0, 1), value=-100),
+    }
+    model, stock, patch = pair("whisper", pack=True)
+    assert_same(step(model, inputs), step(stock, inputs))
+    assert "a padded position is scored" in finding(patch, "pack").detail
+
+
+def test_a_frozen_decoder_is_not_replayed_and_says_so():
+    model = tiny("llama", tie_word_embeddings=False)
+    model.model.requires_grad_(False)
+    model, stock, _ = pair(model, pack=True, replay=True)
+    with pytest.warns(FusionLostWarning, match="replay cannot run: nothing in it is trained"):
+        for _ in range(3):
+            assert_same(step(model, padded()), step(stock, padded()))

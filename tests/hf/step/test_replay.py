@@ -267,6 +267,12 @@ def test_a_weight_that_changes_before_backward_raises(in_place):
         loss.backward()
 
 
+def test_a_second_derivative_raises():
+    model, _, _ = replayed()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(model(**padded()).loss, model.model.norm.weight, create_graph=True)
+
+
 def test_evaluation_and_generation_keep_the_graphs():
     model, stock, patch = replayed()
     prompt = padded()["input_ids"][:1, :4]
@@ -404,7 +410,7 @@ def test_a_process_group_on_rocm_runs_eagerly():
         mock.patch.object(torch.version, "hip", "7.0"),
         mock.patch.object(torch.distributed, "is_initialized", lambda: True),
     ):
-        assert "on ROCm" in obstacles.of_surroundings(padded()["input_ids"])
+        assert "on ROCm" in str(obstacles.of_surroundings(padded()["input_ids"]))
     assert obstacles.of_surroundings(padded()["input_ids"]) is None
 
 

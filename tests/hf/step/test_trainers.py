@@ -2,6 +2,7 @@
 
 import copy
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 import transformers
 
 import gradbook.hf
+from gradbook.hf.step import proof
 from padded import DEVICE, finding, padded, pair, shapes_seen, with_lora
 from site_tools import ROOT, need_modules
 from tiny_models import assert_same, step, tiny, tiny_tokenizer
@@ -22,7 +24,7 @@ pytestmark = [
 QUIET = {"use_cpu": DEVICE == "cpu", "save_strategy": "no", "disable_tqdm": True, "report_to": []}
 
 
-def build(name, folder, **settings):
+def build(name, folder, lora=None, **settings):
     import datasets
     import trl
 
@@ -37,7 +39,10 @@ def build(name, folder, **settings):
             "rejected": text(i + 20, 2),
         },
     }[name]
-    data, model = datasets.Dataset.from_list([rows(i) for i in range(16)]), with_lora(tiny("llama"))
+    data, model = (
+        datasets.Dataset.from_list([rows(i) for i in range(16)]),
+        with_lora(tiny("llama"), **lora or {}),
+    )
     arguments = transformers.TrainingArguments if name == "Trainer" else getattr(trl, f"{name}Config")
     config = arguments(
         folder, per_device_train_batch_size=4, gradient_accumulation_steps=2, max_steps=4, optim="sgd",
@@ -83,6 +88,14 @@ def test_a_reference_pass_leaves_compiled_layers_padded(tmp_path):
     with torch.no_grad(), shapes_seen() as as_stock:
         trainer.model(**padded(), fused_lm_head=True)
     assert (packed, as_stock) == ({(1, 32)}, {(3, 12)})
+
+
+def test_a_reference_pass_that_switches_adapters_off_is_not_probed_again(tmp_path):
+    trainer = build("DPO", tmp_path, lora={"modules_to_save": ["embed_tokens", "lm_head"]})
+    patch = gradbook.hf.patch_trainer(trainer)
+    with mock.patch.object(proof, "Trial", wraps=proof.Trial) as trial:
+        trainer.train()
+    assert trial.call_count == 1 and finding(patch, "replay").fused
 
 
 class EveryPosition(transformers.Trainer):

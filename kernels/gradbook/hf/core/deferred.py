@@ -1,4 +1,4 @@
-"""A stand-in for a tensor that has not been computed yet, in the hope that an op can do without it."""
+"""A tensor that has not been computed yet, in the hope that an op can do without it."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 
+from torch import nn
+
 MODEL_LIBRARIES = frozenset({"transformers", "peft", "bitsandbytes"})
 # What those call, or are wrapped by. The patch does not look inside these.
 SUPPORT_LIBRARIES = sys.stdlib_module_names | {
@@ -17,7 +19,6 @@ SUPPORT_LIBRARIES = sys.stdlib_module_names | {
     "fla",
     "gradbook",
     "huggingface_hub",
-    "kernels",
     "mamba_ssm",
     "numpy",
     "packaging",
@@ -25,23 +26,31 @@ SUPPORT_LIBRARIES = sys.stdlib_module_names | {
     "trl",
     "typing_extensions",
 }
+# Hugging Face's `kernels`. Many users have a module of that name too.
+_HUB_KERNELS = ("kernels._", "kernels.layer.")
 
 
-def package_of(code: FunctionType | type) -> str:
-    """The package that defines `code`. A function's `__module__` would not do, since wrappers copy it."""
-    module = code.__module__ if isinstance(code, type) else code.__globals__.get("__name__", "")
-    return module.partition(".")[0]
+def _module_of(code: FunctionType | type) -> str:
+    """A function's `__module__` would not do, since wrappers copy it."""
+    return code.__module__ if isinstance(code, type) else code.__globals__.get("__name__", "")
+
+
+def is_support(code: FunctionType | type) -> bool:
+    module = _module_of(code)
+    return module.partition(".")[0] in SUPPORT_LIBRARIES or module.startswith(_HUB_KERNELS)
 
 
 def is_library(code: FunctionType | type) -> bool:
-    package = package_of(code)
-    return package in MODEL_LIBRARIES or package in SUPPORT_LIBRARIES
+    return is_support(code) or _module_of(code).partition(".")[0] in MODEL_LIBRARIES
 
 
 @functools.cache
 def custom_class(kind: type) -> str | None:
     """The name of `kind` or of a base of it that no library defines, if there is one."""
-    return next((base.__name__ for base in kind.__mro__ if not is_library(base)), None)
+    for base in kind.__mro__:
+        if not is_library(base):
+            return base.__name__
+    return None
 
 
 def custom_callable(function: object) -> str | None:
@@ -58,7 +67,8 @@ def custom_callable(function: object) -> str | None:
 
 def parts_of(function: object) -> Iterator[object]:
     """`function`, and the callables inside it: those of a method, a partial or a decorator."""
-    parts, seen = [function], set()
+    parts = [function]
+    seen = set()
     for part in parts:  # it grows meanwhile
         if callable(part) and id(part) not in seen:
             seen.add(id(part))
@@ -69,19 +79,22 @@ def parts_of(function: object) -> Iterator[object]:
 def _inside(function: object) -> list[object]:
     if isinstance(function, functools.partial):
         return [function.func]
-    if isinstance(function, MethodType):
-        return [function.__func__]
+    if isinstance(function, MethodType):  # as in `MyFunction.apply`, where the method itself is PyTorch's
+        owner = function.__self__
+        return [function.__func__, None if isinstance(owner, nn.Module) else owner]
     inside = [getattr(function, "__dict__", {}).get("__wrapped__")]
     if isinstance(function, FunctionType):
-        inside += [
-            x for x in _closure(function) if isinstance(x, FunctionType | MethodType | functools.partial)
-        ]
+        functions = FunctionType | MethodType | functools.partial
+        inside += [x for x in closure_of(function).values() if isinstance(x, functions)]
     return inside
 
 
-def _closure(function: FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
+def closure_of(function: FunctionType) -> dict[str, object]:
+    """The variables that `function` takes from the function around it."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
-            yield cell.cell_contents
-        except ValueError:  # a variable that was never set
+            found[name] = cell.cell_contents
+        except ValueError:  # it was never set
             continue
+    return found

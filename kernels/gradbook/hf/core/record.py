@@ -1,13 +1,16 @@
-"""What the layers of one patch share: the count of fused calls, and the warnings given so far."""
+"""The one record of what ran: the counts of fused calls, the reasons for the others, and the warnings."""
 
 import itertools
 import warnings
 import weakref
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from gradbook.hf.core.decline import Decline
 
 
 class FusionLostWarning(UserWarning):
@@ -18,76 +21,103 @@ class FusionLostError(RuntimeError):
     """What `strict=True` raises in place of `FusionLostWarning`."""
 
 
-_tallies: "weakref.WeakValueDictionary[str, Tally]" = weakref.WeakValueDictionary()
+@dataclass
+class History:
+    """What the calls of one layer did, or the training steps of one decoder.
+
+    Attributes:
+        used: How often the op or the option was used.
+        declined: How often it was not, by the reason.
+        latest: The reason of the latest call, or None if that call used it.
+    """
+
+    used: int = 0
+    declined: Counter[str] = field(default_factory=Counter)
+    latest: str | None = None
+
+    def note(self, reason: Decline | None) -> None:
+        if reason is None:
+            self.used += 1
+            self.latest = None
+        else:
+            self.declined[reason.text] += 1
+            self.latest = reason.text
+
+
+_records: "weakref.WeakValueDictionary[str, Record]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-class Tally:
-    """Counts fused calls, and reports lost ones.
+class Record:
+    """What all the layers of one patch share.
 
     Attributes:
-        key: How compiled code refers to it. A graph can hold a string, but no object.
+        strict, adapters, fuse_compiled: As `strict`, `adapter` and `fuse_compiled` in `patch`.
+        calls: The fused calls, by kind.
         trained: Whether a fused call has been part of a training step.
         compiled: For each kind of layer that torch.compile has traced, its count at that moment.
-        adapters: Whether PEFT's layers are patched, and `fuse_compiled` as in `patch`, for those added later.
+        probed: For each class of module, the overrides that its probes have given. Siblings copy them.
+        key: How compiled code refers to this record. A graph can hold a string, but no object.
     """
 
-    adapters = fuse_compiled = False
-
-    def __init__(self, strict: bool = False) -> None:
-        self.strict, self.trained = strict, False
+    def __init__(self, strict: bool = False, adapters: bool = False, fuse_compiled: bool = False) -> None:
+        self.strict = strict
+        self.adapters = adapters
+        self.fuse_compiled = fuse_compiled
         self.calls: Counter[str] = Counter()
+        self.trained = False
         self.compiled: dict[str, int] = {}
+        self.probed: dict[type, list[Any]] = {}
         self._warned: set[str] = set()
-        self._register()
-
-    def _register(self) -> None:
         self.key = str(next(_numbers))
-        _tallies[self.key] = self
+        _records[self.key] = self
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, compiled={})
-        self._register()
+    def tell(self, what: str, reason: Decline) -> None:
+        """Warn, or raise under `strict`, if the reason calls for it.
 
-    def report_loss(self, kind: str, reason: str) -> None:
-        """Warn, or raise under `strict`. `kind` may be several, as in "pack and replay"."""
+        Args:
+            what: A kind of layer, or options, as in "pack and replay".
+        """
+        if not reason.warns:
+            return
         if self.strict:
-            raise FusionLostError(_message(kind, reason))
-        self.warn(kind, reason)
+            raise FusionLostError(_message(what, reason))
+        self.warn(what, reason)
 
-    def warn(self, kind: str, reason: str) -> None:
+    def warn(self, what: str, reason: Decline) -> None:
         """Warn once for each cause, however many layers it affects."""
-        message = _message(kind, reason)
+        message = _message(what, reason)
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, FusionLostWarning, stacklevel=2)
 
 
-def _message(kind: str, reason: str) -> str:
-    verb = "cannot run" if kind.startswith(("pack", "replay")) else "is not fused"
-    return f"gradbook.hf.patch: {kind} {verb}: {reason}"
+def _message(what: str, reason: Decline) -> str:
+    verb = "cannot run" if what.startswith(("pack", "replay")) else "is not fused"
+    return f"gradbook.hf.patch: {what} {verb}: {reason}"
 
 
 @torch.compiler.assume_constant_result
 def note_compiled(key: str, kind: str) -> bool:
     """The compiler runs this while it traces, and leaves nothing of it in the graph."""
-    tally = _tallies[key]
-    tally.compiled[kind] = tally.calls[kind]
+    record = _records[key]
+    record.compiled[kind] = record.calls[kind]
     return True
 
 
 @torch.compiler.assume_constant_result
-def report_compiled(key: str, kind: str, reason: str, what: str | None = None) -> bool:
-    """`note_compiled`, for a kind of layer that loses something by it. `what` names that in the warning."""
-    _tallies[key].report_loss(what or kind, reason)
-    return note_compiled(key, kind)
+def tell_compiled(key: str, what: str, text: str) -> bool:
+    """`Record.tell`, while the compiler traces."""
+    _records[key].tell(what, Decline(text))
+    return True
 
 
 @torch.library.custom_op("gradbook::count_head", mutates_args=())
 def count_head(loss: Tensor, key: str) -> Tensor:
     """`loss`, after one more call is counted. Counting in traced Python would compile again at every step."""
-    if (tally := _tallies.get(key)) is not None:
-        tally.calls["head"] += 1
+    record = _records.get(key)
+    if record is not None:
+        record.calls["head"] += 1
     return loss.clone()
 
 

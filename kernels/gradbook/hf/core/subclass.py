@@ -8,33 +8,38 @@ for accelerate, TRL and Hub kernels, which all write there.
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
-if TYPE_CHECKING:
-    from gradbook.hf.core.override import Override
+KEY = "_gradbook"  # in a module's `__dict__`: its override
 
-_KEY = "_gradbook"  # in a module's `__dict__`: its override
+
+def refuse_data_parallel() -> None:
+    """What a patched model has as its `_replicate_for_data_parallel`. Replicas would share the overrides."""
+    raise RuntimeError(
+        "gradbook.hf.patch does not support nn.DataParallel. Use DistributedDataParallel (torchrun, "
+        "accelerate launch), or show the process one GPU."
+    )
 
 
 def override_of(module: Any) -> Any:
     """The override on `module`, or None."""
-    return module.__dict__.get(_KEY)
+    return module.__dict__.get(KEY)
 
 
-def attach(module: nn.Module, override: "Override") -> None:
+def attach(module: nn.Module, override: Any) -> None:
     """Make `module` hand its method to `override`."""
     kind: type = type(module)
     if not is_ours(inspect.unwrap(getattr(kind, override.method))):
         module.__class__ = _subclass(kind, override.method)
-    module.__dict__[_KEY] = override
+    module.__dict__[KEY] = override
 
 
 def detach(module: nn.Module) -> None:
     """If another library has since added a subclass of its own, ours stays, and passes every call on."""
-    del module.__dict__[_KEY]
+    del module.__dict__[KEY]
     module.__class__ = vars(type(module)).get("_gradbook_base", type(module))
 
 
@@ -46,7 +51,8 @@ def is_ours(function: Any) -> bool:
 def stock_class(module: Any, method: str = "forward") -> Any:
     """The class that has the model's own code for `method`."""
     kind = type(module)
-    return kind._gradbook_base if is_ours(getattr(kind, method, None)) else kind
+    is_patched = "_gradbook_base" in vars(kind) or is_ours(getattr(kind, method, None))
+    return kind._gradbook_base if is_patched else kind
 
 
 def subclass_named_like(base: type, members: dict[str, Any]) -> Any:
@@ -58,12 +64,14 @@ def subclass_named_like(base: type, members: dict[str, Any]) -> Any:
 @functools.cache
 def _subclass(base: Any, name: str) -> Any:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        override, stock = self.__dict__.get(_KEY), getattr(base, name)
+        override = self.__dict__.get(KEY)
+        stock = getattr(base, name)
         return stock(self, *args, **kwargs) if override is None else override.enter(self, stock, args, kwargs)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Notices a call that never reaches `method`."""
-        if torch.compiler.is_compiling() or (override := self.__dict__.get(_KEY)) is None:
+        override = self.__dict__.get(KEY)
+        if override is None or torch.compiler.is_compiling():
             return base.__call__(self, *args, **kwargs)
         if "forward" in self.__dict__:
             override.displace_hub_kernel(self)
@@ -74,24 +82,31 @@ def _subclass(base: Any, name: str) -> Any:
         return output
 
     def train(self: Any, mode: bool = True) -> Any:
-        if mode and (override := self.__dict__.get(_KEY)) is not None:
-            override.before_training(self)
+        if mode and KEY in self.__dict__:
+            self.__dict__[KEY].before_training(self)
         return base.train(self, mode)
+
+    def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """`to` may replace the weights, whose memory must then be freed."""
+        if KEY in self.__dict__:
+            self.__dict__[KEY].forget()
+        return base._apply(self, *args, **kwargs)
 
     def reduce(self: Any, protocol: int) -> Any:
         """pickle would look the subclass up by name, and find its base."""
         if type(self) is not subclass:
             return base.__reduce_ex__(self, protocol)
-        return _empty, (base, name), self.__getstate__()
+        return empty_module, (base, name), self.__getstate__()
 
     def setstate(self: Any, state: dict[str, Any]) -> None:
         base.__setstate__(self, state)
-        if (override := self.__dict__.get(_KEY)) is not None:
-            override.loaded(self)
+        if KEY in self.__dict__:
+            self.__dict__[KEY].loaded(self)
 
     members: dict[str, Any] = {
         "__call__": call,
         "train": train,
+        "_apply": apply,
         "__reduce_ex__": reduce,
         "__setstate__": setstate,
     }
@@ -103,18 +118,18 @@ def _subclass(base: Any, name: str) -> Any:
 
 
 def _checkpoints_itself(layer: Any) -> bool:
-    """A budget takes the place of a layer's own setting, which stays in its `__dict__` for `undo`."""
+    """An override that `recomputes` hides the layer's own setting, which stays in `__dict__` for `undo`."""
     own = layer.__dict__
-    has_budget = getattr(own.get(_KEY), "kind", None) == "memory" and "forward" not in own
-    return own.get("gradient_checkpointing", False) and not has_budget
+    is_taken_over = getattr(own.get(KEY), "recomputes", False) and "forward" not in own
+    return own.get("gradient_checkpointing", False) and not is_taken_over
 
 
 def _set_checkpointing(layer: Any, value: bool) -> None:
     layer.__dict__["gradient_checkpointing"] = value
 
 
-def _empty(base: type, name: str) -> Any:
-    """Pickles name this function."""
+def empty_module(base: type, name: str) -> Any:
+    """A patched module whose state is yet to be set."""
     return object.__new__(_subclass(base, name))
 
 

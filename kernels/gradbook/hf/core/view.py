@@ -13,7 +13,8 @@ from gradbook.hf.core.subclass import subclass_named_like
 def view(module: Any, attributes: dict[str, Any]) -> Any:
     """`module`, but for `attributes`. It has the module's type, and writes to it reach the module."""
     kind: type = type(module)
-    if "_viewed" in (slots := vars(kind).get("__slots__", ())):  # a view of a view
+    slots = vars(kind).get("__slots__", ())
+    if "_viewed" in slots:  # a view of a view
         return view(module._viewed, {name: getattr(module, name) for name in slots[1:]} | attributes)
     result = object.__new__(_view_class(kind, *attributes))
     _set(result, "__dict__", module.__dict__)

@@ -24,9 +24,9 @@ class HeadCall:
     """
 
     def __init__(
-        self, head: Any, options: dict[str, Any], tally_key: str, most_counted: Callable[[], int] | None
+        self, head: Any, options: dict[str, Any], record_key: str, most_counted: Callable[[], int] | None
     ) -> None:
-        self.head, self.options, self.tally_key, self.most_counted = head, options, tally_key, most_counted
+        self.head, self.options, self.record_key, self.most_counted = head, options, record_key, most_counted
         self.thread = None if torch.compiler.is_compiling() else threading.get_ident()
         self.hidden: Any = None
         self.real: Tensor | None = None
@@ -86,7 +86,7 @@ class HeadCall:
                     reserve_workspace(len(y), len(target), weight)
             self.fused = gb.linear_cross_entropy(rows, weight, y, bias=bias, **settings)
             if torch.compiler.is_compiling():
-                self.fused = count_head(self.fused, self.tally_key)
+                self.fused = count_head(self.fused, self.record_key)
             return self.fused
 
         output = call_with_forward(head, forward, self.hidden)

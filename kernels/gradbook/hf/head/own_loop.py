@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.hf.core import probe
-from gradbook.hf.core.override import Decline, Path, follow
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.core.facts import Path, follow
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.head.probe import find_head, path_of, probe_head
 from gradbook.hf.head.weight import call_with_forward, head_obstacle, operands
@@ -82,7 +83,7 @@ def model_head(model: nn.Module) -> ModelHead:
     path = path_of(find_head(owner), owner)
     try:
         if (reason := head_obstacle(follow(owner, path), path[-1])) is not None:
-            raise Decline(reason)
+            raise reason
         with probe.isolated():
             probed = probe_head(owner, path)
         if not probed.takes_last_hidden_state:

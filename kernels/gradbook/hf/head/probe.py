@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 import gradbook as gb
-from gradbook.hf.core import probe
-from gradbook.hf.core.override import Decline, Path, follow
+from gradbook.hf.core import hollow, probe
+from gradbook.hf.core.decline import Decline, crashed
+from gradbook.hf.core.facts import Path, follow
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.head.logits import DeferredLogits, Transform
+from gradbook.hf.linear.describe import is_projection
 
 
 class _Output:
@@ -102,7 +104,7 @@ def path_of(head: nn.Module | None, model: nn.Module) -> Path:
 def probe_head(model: nn.Module, path: Path) -> Probed:
     """What `model` does to the output of the head at `path`, if it then only takes its cross-entropy."""
     head = follow(model, path)
-    if not hasattr(head, "out_features"):
+    if not is_projection(head):
         raise Decline(f"{path[-1]} is not a linear layer")
     known = probe.sample(2, 3, head.out_features, decades=(0, 2)).detach()
     hidden = probe.sample(2, 3, head.in_features).detach()
@@ -111,16 +113,16 @@ def probe_head(model: nn.Module, path: Path) -> Probed:
     extras = {name: False for name in parameters if name.startswith("output_")}
 
     def loss(call: _DryCall) -> Any:
-        hollow = _hollow(model, path, call, hidden)
+        copy = _hollow(model, path, call, hidden)
         try:
             output = stock_class(model).forward(
-                hollow, input_ids=labels.clone(), labels=labels.clone(), **extras
+                copy, input_ids=labels.clone(), labels=labels.clone(), **extras
             )
             return output if isinstance(output, Tensor) else output["loss" if isinstance(output, dict) else 0]
         except Decline:
             raise
         except Exception as error:
-            raise Decline(probe.crashed(error, "the model's forward does not run in the probe")) from error
+            raise crashed(error, "the model's forward does not run in the probe") from error
 
     ours = loss(call := _DryCall(head, known, defer=True))
     theirs = loss(_DryCall(head, known, defer=False))
@@ -131,11 +133,11 @@ def probe_head(model: nn.Module, path: Path) -> Probed:
 
 def _hollow(module: nn.Module, path: Path, call: _DryCall, hidden: Tensor) -> Any:
     """A copy of `module` with `call` at `path`, and nothing else that has weights."""
-    hollow = probe.shallow_copy(module)
-    for name, child in module._modules.items():
+
+    def child(name: str, original: nn.Module) -> object:
         if path and name == path[0]:
-            hollow._modules[name] = _hollow(child, path[1:], call, hidden) if path[1:] else call  # type: ignore[arg-type]
-        elif child is not None:
-            has_weights = next(child.parameters(), None) is not None
-            hollow._modules[name] = _Body(child, hidden) if has_weights else _hollow(child, (), call, hidden)
-    return hollow
+            return _hollow(original, path[1:], call, hidden) if path[1:] else call
+        has_weights = next(original.parameters(), None) is not None
+        return _Body(original, hidden) if has_weights else _hollow(original, (), call, hidden)
+
+    return hollow.of(module, child, weights=True)

@@ -6,33 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.core.hooks import is_fsdp
 from gradbook.hf.core.subclass import override_of
-from gradbook.hf.linear import describe as projections
+from gradbook.hf.linear.describe import describe_forward
+from gradbook.hf.linear.run import head_operands
 from gradbook.plain import has_global_hooks, has_linear_forward, is_plain
 
 
-def head_obstacle(head: Any, name: str) -> str | None:
+def head_obstacle(head: Any, name: str) -> Decline | None:
     """Why an op may not be given the weight of `head` in place of a call, if it may not."""
     if "forward" in getattr(head, "__dict__", ()):
-        return f"another library has replaced the forward of {name}"
+        return Decline(f"another library has replaced the forward of {name}")
     if not isinstance(head, nn.Module):
-        return f"{name} is wrapped or quantised ({type(head).__module__}.{type(head).__name__})"
+        return Decline(f"{name} is wrapped or quantised ({type(head).__module__}.{type(head).__name__})")
     hooks = [*head._forward_pre_hooks.values(), *head._forward_hooks.values()]
-    foreign = [hook for hook in hooks if not _is_fsdp(hook)]
+    foreign = [hook for hook in hooks if not is_fsdp(hook)]
     if foreign or head._backward_hooks or head._backward_pre_hooks or has_global_hooks():
-        return f"{name} has a hook, which may need the logits"
+        return Decline(f"{name} has a hook, which may need the logits")
     if not has_linear_forward(head):
-        layer = projections.describe_forward(head, of_class=True)
-        if isinstance(layer, str):
-            return None if layer in projections.PASSING else f"{name} is wrapped or quantised ({layer})"
+        layer = describe_forward(head, of_class=True)
+        if isinstance(layer, Decline):
+            return None if layer.passing else Decline(f"{name} is wrapped or quantised ({layer.text})")
         if not layer.format.is_dense:
-            return f"{name} is wrapped or quantised (its weight is {layer.format.label})"
+            return Decline(f"{name} is wrapped or quantised (its weight is {layer.format.label})")
         return None
     weight = head._parameters.get("weight")
     if weight is None:
-        return None if is_plain(head.__dict__.get("weight")) else f"the weight of {name} is parametrised"
+        return (
+            None
+            if is_plain(head.__dict__.get("weight"))
+            else Decline(f"the weight of {name} is parametrised")
+        )
     if not is_plain(weight) and not hasattr(weight, "placements"):
-        return f"the weight of {name} is quantised ({type(weight).__name__}, {weight.dtype})"
+        return Decline(f"the weight of {name} is quantised ({type(weight).__name__}, {weight.dtype})")
     return None
 
 
@@ -42,14 +49,10 @@ def operands(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None] 
         return (hidden, head.weight, head.bias) if is_plain(head.weight) else None
     if not torch.compiler.is_compiling() and (override := override_of(head)) is not None:
         override.visits += 1  # under FSDP the head is being called, and its adapter is not bypassed
-    layer = projections.describe_forward(head, of_class=True)
-    if isinstance(layer, str) or not layer.format.is_dense:
+    layer = describe_forward(head, of_class=True)
+    if isinstance(layer, Decline) or not layer.format.is_dense:
         return None
-    return *projections.head_operands(head, layer, hidden), layer.total_bias()
-
-
-def _is_fsdp(hook: Any) -> bool:
-    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp")
+    return *head_operands(head, layer, hidden), layer.total_bias()
 
 
 def call_with_forward(head: nn.Module, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:

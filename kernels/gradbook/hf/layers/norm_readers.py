@@ -1,55 +1,62 @@
 """Finds the norms whose output goes to matmuls alone. Under autocast they write it in 16 bits at once.
 
-The layer that holds a norm is run with stand-ins for its children. That norm answers with a token that is no
-tensor, so any use of it but handing it to attention or to the MLP raises.
+The layer that holds a norm is run hollow. That norm answers with a token that is no tensor, so any use of it
+but handing it to attention or to the MLP raises.
 """
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
-from gradbook.hf.core import probe
-from gradbook.hf.core.override import Decline, Override
+from gradbook.hf.core import code, hollow, probe
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.core.override import Override
 from gradbook.hf.core.subclass import stock_class
-from gradbook.hf.layers.norm import FusedNorm, is_named_so
+from gradbook.hf.layers.attention import FusedAttention
+from gradbook.hf.layers.mlp import FusedMLP
+from gradbook.hf.layers.norm import FusedNorm
+from gradbook.hf.linear.describe import is_projection
 
 
 def mark_norms(model: nn.Module, fused: Mapping[nn.Module, Override]) -> None:
-    """Set `feeds_matmuls` on those overrides. A norm that several layers share is left alone."""
+    """Set `feeds_matmuls` on those overrides. If several layers share a module, none is marked."""
     children = [child for module in model.modules() for child in module.children() if child in fused]
-    for layer in model.modules() if len(children) == len(set(children)) else ():
-        readers = {
-            name: fused[m].kind for name, m in layer.named_children() if _only_projects(m, fused.get(m))
-        }
-        for name, child in layer.named_children() if readers else ():
-            if isinstance(norm := fused.get(child), FusedNorm):
-                norm.feeds_matmuls = _is_only_read(layer, name, readers)
+    if len(children) != len(set(children)):
+        return
+    for layer in model.modules():
+        readers = {name: fused[m] for name, m in layer.named_children() if _only_projects(m, fused.get(m))}
+        for name, child in layer.named_children():
+            norm = fused.get(child)
+            if isinstance(norm, FusedNorm):
+                norm.feeds_matmuls = bool(readers) and _is_only_read(layer, name, readers)
 
 
 def _only_projects(module: nn.Module, override: Override | None) -> bool:
-    if getattr(override, "kind", None) == "rope":
-        return all(hasattr(child, "out_features") or is_named_so(child) for child in module.children())
-    return getattr(override, "kind", None) == "mlp"
+    if isinstance(override, FusedAttention):
+        return all(is_projection(child) or FusedNorm.is_expected(child) for child in module.children())
+    return isinstance(override, FusedMLP)
 
 
-def _is_only_read(layer: nn.Module, norm: str, readers: Mapping[str, str]) -> bool:
-    x, token, reads = torch.zeros(1, 2, 8), object(), []
+def _is_only_read(layer: nn.Module, norm: str, readers: Mapping[str, Override]) -> bool:
+    x = torch.zeros(1, 2, 8)
+    token = object()
+    reads = []
 
-    def stand_in(name: str) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def child(name: str, _: nn.Module) -> Callable[..., object]:
+        def call(*args: object, **kwargs: object) -> object:
             if any(given is token for given in (*args, *kwargs.values())):
                 reads.append(name)
-            return token if name == norm else (x, None) if readers.get(name) == "rope" else x
+            if name == norm:
+                return token
+            return (x, None) if isinstance(readers.get(name), FusedAttention) else x
 
         return call
 
-    copy = probe.shallow_copy(layer)
-    vars(copy).update(_parameters={}, _buffers={}, gradient_checkpointing=False)
-    copy._modules.update({name: stand_in(name) for name, _ in layer.named_children()})
+    if code.of(stock_class(layer)).state is not None:  # a dry run would write there
+        return False
     with contextlib.suppress(Decline):
-        output = probe.run(stock_class(layer).forward, copy, x)
+        output = probe.run(stock_class(layer).forward, hollow.of(layer, child), x)
         return isinstance(output, torch.Tensor) and len(reads) == 1 and reads[0] in readers
     return False

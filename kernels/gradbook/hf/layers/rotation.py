@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 import gradbook as gb
-from gradbook.hf.core import probe
+from gradbook.hf.core import code, probe
+from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.deferred import real
-from gradbook.hf.core.override import Arguments, Decline, Keywords
+from gradbook.hf.core.override import Arguments, Keywords
 from gradbook.hf.core.subclass import override_of
-from gradbook.hf.layers.attention_call import DeferredNorm
+from gradbook.hf.layers.deferred_norm import DeferredNorm
 from gradbook.hf.layers.norm import weight_of
 from gradbook.ops.core.autocast import is_autocasting
 from gradbook.ops.layers.rms_norm_rope import WIDEST
@@ -60,6 +61,10 @@ class Rotation:
 
     def __init__(self, stock: Callable[..., Any]) -> None:
         self.stock = stock
+        used = code.Code()
+        used.add_function(stock)
+        if used.state is not None:
+            raise Decline(f"it also uses {used.state}, which may hold state outside the layer")
         for single, convention in itertools.product((False, True), _CONVENTIONS):
             self.single, self.convention = single, convention  # single: it turns q and k in separate calls
             if self._agrees(heads_dim=1, passed=0):

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
+from gradbook.hf.core.decline import Decline
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.four_bit import FourBitFormat
 
 
-def describe_four_bit(layer: Any) -> Projection | str | None:
+def describe_four_bit(layer: Any) -> Projection | Decline | None:
     """What a `Linear4bit` computes, or why that cannot be told. None for any other layer."""
     code = getattr(type(layer).forward, "__code__", None)  # a wrapper copies a function's names, but not this
     if code is None or code.co_qualname != "Linear4bit.forward" or "bitsandbytes" not in code.co_filename:
@@ -16,7 +17,9 @@ def describe_four_bit(layer: Any) -> Projection | str | None:
     weight = layer._parameters["weight"]
     state = getattr(weight, "quant_state", None)
     if state is None or getattr(state, "packing_format_for_cpu", False):
-        return "its 4-bit weight is not quantised yet, is sharded, or is repacked for inference on the CPU"
+        return Decline(
+            "its 4-bit weight is not quantised yet, is sharded, or is repacked for inference on the CPU"
+        )
     shape = layer.out_features, layer.in_features
     nested = None
     floats = [state.code, state.absmax]
@@ -24,7 +27,7 @@ def describe_four_bit(layer: Any) -> Projection | str | None:
         nested = state.state2.code, state.state2.absmax, state.offset, state.state2.blocksize
         floats = [state.code, state.state2.code, state.state2.absmax, state.offset]
     if state.quant_type not in ("nf4", "fp4") or not _is_whole(weight.data, state.shape, shape, floats):
-        return "its 4-bit weight is stored in a way that is not known"
+        return Decline("its 4-bit weight is stored in a way that is not known")
     dtype = layer.compute_dtype if layer.compute_type_is_set else None
     format = FourBitFormat(
         weight, state.code, state.absmax, state.blocksize, shape, nested, state.quant_type, dtype

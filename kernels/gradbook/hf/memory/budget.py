@@ -1,6 +1,5 @@
 """Holds a forward pass to its budget: counts what each layer saved, and drops what the planner says."""
 
-import copy
 import math
 import weakref
 from typing import Any, NamedTuple
@@ -50,18 +49,12 @@ class Budget:
         self._rooms: dict[Any, tuple[int, int]] = {}
         self.whole: dict[Any, tuple[MemoryPlan, int]] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"model": self.model(), "_rooms": {}, "whole": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, model=weakref.ref(state["model"] or nn.Module()))
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "Budget":
         """A copy of a layer, as PEFT makes to repeat it, shares the budget and does not copy the model."""
         if id(self.model()) not in memo:
             return self
-        memo[id(self)] = other = object.__new__(Budget)
-        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        other = Budget(memo[id(self.model())], self.layers, self.limit, self.offload, self.uncounted)
+        other.latest = self.latest
         return other
 
     def model_trains(self) -> bool:

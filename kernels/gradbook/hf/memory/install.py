@@ -18,7 +18,7 @@ def _checkpointable(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return [module for module in modules if _is_a(module, "GradientCheckpointingLayer")]
 
 
-class Decoder:
+class DecoderLayers:
     """The transformers model inside any wrappers, its decoder, and that decoder's layers."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -1,7 +1,6 @@
 """Decoder layers under `activation_bytes` or `offload`, which take the place of the model's checkpointing."""
 
 import functools
-import threading
 from typing import Any
 
 import torch
@@ -9,11 +8,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from gradbook.hf.core.context import context
+from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Arguments, Keywords, Override, Stock
-from gradbook.hf.core.record import report_compiled
+from gradbook.hf.core.record import note_compiled, tell_compiled
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.core.view import view
-from gradbook.hf.layers.mlp import FusedMLP, is_candidate, tiled
+from gradbook.hf.layers.mlp import FusedMLP, tiled
+from gradbook.hf.linear.describe import is_projection
 from gradbook.hf.memory import caches, collectives
 from gradbook.hf.memory.budget import Budget, Pass
 from gradbook.hf.memory.held import Offloaded
@@ -25,16 +27,11 @@ from gradbook_reference.budget import KEEP, LAYER, MLP, Cost, backward_bytes, is
 
 _MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "moe")
 _COMPILED = "under torch.compile every layer that may be recomputed is, and nothing is offloaded"
-_CACHED = "it continues from a cache, so it cannot be recomputed"
-_COLLECTIVE = "it exchanges data with other ranks, so each of them recomputes all of it, whatever the budget"
+_CACHED = Decline("it continues from a cache, so it cannot be recomputed")
+_COLLECTIVE = Decline(
+    "it exchanges data with other ranks, so each of them recomputes all of it, whatever the budget"
+)
 _DETAILS = {"nothing": "keeps everything", "mlp": "recomputes its MLP", "layer": "recomputes the layer"}
-
-
-class _Running(threading.local):
-    forward: Pass | None = None
-
-
-_running = _Running()
 
 
 class BudgetedLayer(Override):
@@ -45,7 +42,8 @@ class BudgetedLayer(Override):
         mlp_weights: How many gate and up have.
     """
 
-    kind = "memory"
+    kind = switch = "memory"
+    recomputes = True  # so the layer's own checkpointing is off
 
     def __init__(self, module: nn.Module, budget: Budget, index: int) -> None:
         super().__init__(module)
@@ -53,16 +51,22 @@ class BudgetedLayer(Override):
         self.mlp = next((name for name in _MLP_NAMES if module._modules.get(name) is not None), None)
         self.weights = sum(_weights(child) for name, child in module.named_children() if name != self.mlp)
         mlp = module.get_submodule(self.mlp) if self.mlp else nn.Module()
-        self.mlp_weights = 2 * _weights(mlp) // 3 if is_candidate(mlp) else 0
+        self.mlp_weights = 2 * _weights(mlp) // 3 if FusedMLP.is_candidate(mlp) else 0
+
+    def options(self) -> Keywords:
+        return {"budget": self.budget, "index": self.index}
 
     def enter(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         trains = module.training and torch.is_grad_enabled()
         if not torch.compiler.is_compiling():
             self.visits += 1
             trains = trains or (torch.is_grad_enabled() and self.budget.model_trains())
-            caches.refuse_unfilled(args, kwargs, _running.forward if trains else None)
+            caches.refuse_unfilled(args, kwargs, context.forward_pass if trains else None)
             return self.call(module, stock, args, kwargs) if trains else stock(module, *args, **kwargs)
-        if trains and report_compiled(self.tally.key, self.kind, _COMPILED) and self._may_recompute(module):
+        if trains:
+            note_compiled(self.record.key, self.kind)
+            tell_compiled(self.record.key, self.kind, _COMPILED)
+        if trains and self._may_recompute(module):
             args, kwargs = caches.without(args, kwargs)
             return checkpoint(functools.partial(stock, module, **kwargs), *args, use_reentrant=False)
         return stock(module, *args, **kwargs)
@@ -74,12 +78,13 @@ class BudgetedLayer(Override):
         x: Any = args[0] if args else kwargs.get("hidden_states")
         if (reason := _refusal(x)) is not None:
             return self.decline(reason, module, stock, args, kwargs)
-        forward, _running.forward = _running.forward, None  # an exception ends the pass
+        forward, context.forward_pass = context.forward_pass, None  # an exception ends the pass
         if forward is None or not forward.goes_on(self.budget, self.index):
             if self._may_recompute(module) and caches.is_filled(args, kwargs):
                 return self.decline(_CACHED, module, stock, args, kwargs)
             forward = Pass(self.budget, x, _tensors(args, kwargs))
-        self.lost, forward.index = None, self.index
+        self.history.note(None)
+        forward.index = self.index
         if self._may_recompute(module):
             args, kwargs = caches.without(args, kwargs, forward)
         if forward.ample:
@@ -89,7 +94,7 @@ class BudgetedLayer(Override):
         if self.index == self.budget.layers - 1:
             forward.finish()
         else:
-            _running.forward = forward
+            context.forward_pass = forward
         return output
 
     def _record(
@@ -152,9 +157,9 @@ class BudgetedLayer(Override):
         return stock(layer, x, *args, **kwargs) if by_position else stock(layer, hidden_states=x, **kwargs)
 
     def state(self, module: Any) -> tuple[bool, str]:
-        if self.kind in self.tally.compiled and not self.visits:
+        if self.kind in self.record.compiled and not self.visits:
             return False, _COMPILED
-        return (False, self.lost) if self.lost is not None else (True, self.describe(module))
+        return (True, self.describe(module)) if self.history.latest is None else (False, self.history.latest)
 
     def describe(self, module: Any) -> str:
         budget, latest = self.budget, self.budget.latest
@@ -174,13 +179,13 @@ def _tensors(args: Arguments, kwargs: Keywords) -> list[Tensor]:
     return [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
 
 
-def _refusal(x: Any) -> str | None:
+def _refusal(x: object) -> Decline | None:
     if not isinstance(x, Tensor) or x.is_meta:
-        return "its input is no tensor with values"
-    return "another library checkpoints the layer" if is_checkpointing() else None
+        return Decline("its input is no tensor with values")
+    return Decline("another library checkpoints the layer") if is_checkpointing() else None
 
 
 def _weights(module: Any) -> int:
-    if getattr(module, "in_features", None) and getattr(module, "out_features", None):
+    if is_projection(module):
         return module.in_features * module.out_features
     return sum(map(_weights, module.children()))

@@ -1,23 +1,18 @@
-"""Causal attention within each sequence of a packed batch, by PyTorch's kernels.
-
-transformers picks a layer's attention function by a name in its config. In a packed call the layer runs on a
-view whose config names ours, so no other call, copy or thread sees a change.
-"""
+"""Causal attention within each sequence of a packed batch, by PyTorch's kernels."""
 
 import itertools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradbook.hf.core.override import Arguments, Decline, Keywords, Override, Stock
-from gradbook.hf.core.view import view
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.core.override import Keywords
+from gradbook.hf.layers.steering import KEYWORD
 from gradbook.hf.step.packing import Rows
 from gradbook.ops.core.autocast import product_dtype
 
-NAME = "gradbook_packed"  # in transformers' `AttentionInterface`
-KEYWORD = "gradbook_rows"  # the decoder hands its keywords down to the attention function
 # What a model may also pass to that function, which transformers' own ignore
 _UNUSED = ("position_ids", "use_cache", "cache_position", "position_embeddings", "output_hidden_states")
 NO_KEYWORDS = "its layers do not pass keywords on to attention"
@@ -115,32 +110,3 @@ def _equal_lengths(
     q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
     out = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
     return out.transpose(1, 2).flatten(0, 1)
-
-
-class _Config:
-    """A layer's config, but for the name of its attention function."""
-
-    _attn_implementation = NAME
-
-    def __init__(self, config: Any) -> None:
-        self._config = config
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
-
-
-def steered(module: Any, kwargs: Keywords) -> Any:
-    """The attention layer that a call with these keywords must run on."""
-    return view(module, {"config": _Config(module.config)}) if KEYWORD in kwargs else module
-
-
-class SteeredAttention(Override):
-    """For an attention layer whose rotation is not fused. `FusedRope` steers its own."""
-
-    kind = "pack"
-
-    def enter(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
-        return stock(steered(module, kwargs), *args, **kwargs)
-
-    def bypassed(self, module: Any) -> None:
-        """The decoder notices that, before it packs."""

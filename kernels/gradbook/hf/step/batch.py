@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradbook.hf.core.override import Decline
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.core.reader import Reader
 from gradbook.hf.step.call import CUMULATIVE, LONGEST, Call
 from gradbook.hf.step.packing import Array, Packing, packing_of, whole_rows
-from gradbook.hf.step.readers import Reader
 
 _JOINED = "the model's own attention would let the sequences of a flattened row see each other"
 
@@ -44,7 +44,7 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
     else:
         first = _starts_in_padded_rows(call, real, scored, reader)
     if not pack:
-        raise Decline("pack is off", lasting=False)
+        raise Decline("pack is off", warns=False)
     return packing_of(real, first, on_host, bucketed, device)
 
 
@@ -68,13 +68,13 @@ def _starts_in_padded_rows(call: Call, real: Array, scored: Array, reader: Reade
     first = real.copy()
     first[:, 1:] &= ~real[:, :-1]
     if (first.sum(1) > 1).any():
-        raise Decline("a row has padding between its tokens", lasting=False)
+        raise Decline("a row has padding between its tokens", warns=False)
     if (scored & ~real).any():
-        if reader.labels is None:
-            raise Decline("without labels, the last position of left padding may be scored", lasting=False)
+        if not reader.has_labels:
+            raise Decline("without labels, the last position of left padding may be scored", warns=False)
         raise Decline(
             "a padded position is scored: it has a label, or it predicts the first token after left padding",
-            lasting=False,
+            warns=False,
         )
     return first
 
@@ -86,7 +86,7 @@ def _starts_in_full_rows(call: Call, positions: Array, splitting: Splitting) -> 
     first[:, 1:] = reads_positions & (np.diff(positions) != 1)
     if first[:, 1:].any():
         if (positions[:, 1:][first[:, 1:]] != positions.min()).any():
-            raise Decline("position_ids jump, and do not start again", lasting=False)
+            raise Decline("position_ids jump, and do not start again", warns=False)
         _check_split(call, splitting)
     _check_boundaries(call, first)
     return first

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradbook.hf.core.override import Decline, Keywords
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.core.override import Keywords
 
 _LAYOUT = ("attention_mask", "position_ids")
 # With these a collator says where its sequences start.
@@ -15,6 +16,8 @@ LONGEST = ("max_length_q", "max_length_k")
 _BOUNDARIES = (*CUMULATIVE, *LONGEST, "seq_idx")
 # A model hands these down to its decoder, which does not use them.
 _FOR_THE_LOSS = ("labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep")
+# Each with the one value that is understood.
+_SWITCHES = {"output_attentions": False, "output_router_logits": False, "is_causal": True}
 _UNDERSTOOD = frozenset(
     {
         "input_ids",
@@ -35,6 +38,7 @@ class Call:
     Attributes:
         batch: The token ids, [rows, length], or their embeddings, [rows, length, width].
         boundaries: Those of a collator's arguments that the call has.
+        switches: Those that turn off what the config may have turned on.
         hidden_states: Its `output_hidden_states`.
         fills_cache: Whether the stock decoder would return a KV cache, because its config asks for one.
     """
@@ -43,12 +47,26 @@ class Call:
     mask: Tensor | None
     positions: Tensor | None
     boundaries: Keywords
+    switches: Keywords
     hidden_states: Any
     return_dict: bool
     fills_cache: bool
 
+    @property
+    def returns_hidden_states(self) -> bool:
+        return self.hidden_states is not False and self.hidden_states is not None  # 0 selects a layer
+
     def embeddings(self, decoder: Any) -> Tensor:
         return self.batch if self.batch.dim() == 3 else decoder.get_input_embeddings()(self.batch)
+
+    def obstacle_to_replay(self, is_packed: bool) -> Decline | None:
+        """A graph has one output, and fills no cache."""
+        if self.returns_hidden_states:
+            return Decline("the call has output_hidden_states")
+        is_flattened = self.boundaries or (self.positions is not None and self.mask is None)
+        if self.fills_cache and is_flattened and not is_packed:
+            return Decline("transformers reads a flattened row otherwise with a cache; pass use_cache=False")
+        return None
 
     def layout(self) -> Keywords:
         """The arguments that say how the tokens lie in the batch."""
@@ -60,10 +78,12 @@ def understand(decoder: Any, arguments: Keywords) -> Call:
     """The call with those arguments, by name. Raises `Decline` if any is not understood."""
     config = decoder.config
     given = {name: x for name, x in arguments.items() if x is not None}
-    defaults = {name: getattr(config, name, None) for name in ("output_attentions", "output_router_logits")}
-    for name, value in (defaults | given).items():
-        changes_nothing = value is None or value is (name == "is_causal")
-        if name not in _UNDERSTOOD and not changes_nothing:
+    switches = {name: x for name, x in given.items() if name in _SWITCHES and x is _SWITCHES[name]}
+    for name in "output_attentions", "output_router_logits":
+        if name not in given and getattr(config, name, False):
+            raise Decline(f"the call has {name}")
+    for name, value in given.items():
+        if name not in _UNDERSTOOD and name not in switches and not (name == "use_cache" and value is False):
             raise Decline(f"the call has {name}")
     if ("input_ids" in given) == ("inputs_embeds" in given):
         raise Decline("the call needs one of input_ids and inputs_embeds")
@@ -75,6 +95,7 @@ def understand(decoder: Any, arguments: Keywords) -> Call:
         given.get("attention_mask"),
         given.get("position_ids"),
         {name: given[name] for name in _BOUNDARIES if name in given},
+        switches,
         given.get("output_hidden_states", config.output_hidden_states),
         given.get("return_dict", config.return_dict),
         given.get("use_cache", getattr(config, "use_cache", False)) and not checkpoints,

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from gradbook.hf.core.override import Decline
+from gradbook.hf.core.decline import Decline
 from gradbook.ops.core.autocast import is_autocasting
 from gradbook.runtime.graphs import Pool
 
@@ -90,6 +89,8 @@ class Captured:
     def _capture_backward(
         self, leaves: list[Tensor], output: Tensor, upstream: Tensor
     ) -> list[Tensor | None]:
+        if not output.requires_grad:
+            raise Decline("nothing in it is trained")
         if not _leaves_of(output) <= set(leaves):
             raise Decline("it trains a tensor that is not among its parameters")
         grads: list[Tensor | None] = []
@@ -136,8 +137,12 @@ class _Replayed(torch.autograd.Function):
         return captured.output.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "gradbook.hf.patch: a replayed step has no second derivative (create_graph=True); patch the "
+                "model with replay=False"
+            )
         random_state, *inputs = ctx.saved_tensors
         captured, shared = random_state.captured, random_state.captured.shared
         if shared.stamp() != ctx.stamp:

@@ -16,124 +16,130 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf.core.override import REPLACED, Arguments, Decline, Keywords, Override, Stock
-from gradbook.hf.core.record import report_compiled
+from gradbook.hf.core.context import context
+from gradbook.hf.core.decline import REPLACED, Decline
+from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, is_training
+from gradbook.hf.core.reader import Reader
+from gradbook.hf.core.record import History, note_compiled, tell_compiled
 from gradbook.hf.core.subclass import stock_class
-from gradbook.hf.step import attention, batch, obstacles, readers
+from gradbook.hf.step import attention, batch, obstacles
 from gradbook.hf.step.cache import with_no_cache
 from gradbook.hf.step.call import Call, understand
-from gradbook.hf.step.log import Log
 from gradbook.hf.step.packing import Packing, Rows
 from gradbook.hf.step.proof import Proof
-from gradbook.hf.step.readers import Reader
 from gradbook.hf.step.replay import Replay
-from gradbook.hf.step.snapshot import Snapshot
+from gradbook.hf.step.state import State
 from gradbook.runtime import graphs
 
-_PATIENCE = 16  # batches in a row that run padded for one reason, before the user is told
+_ALONE = Reader(
+    None, unknown=Decline("the decoder's output goes to something else than the model's own loss")
+)
+_COMPILED = "it is compiled, and left to the compiler"
+_PATIENCE = 16  # batches in a row that run padded, before the user is told
 
 
-class FusedDecoder(Override):
-    """It serves two lines of the report, "pack" and "replay". It probes when it is first used."""
+class DecoderOverride(Override):
+    """It serves two lines of the report, "pack" and "replay". It probes when it is first used.
 
-    kind = "pack"
-    is_decoder = True
-    trust_code = False
-    _proof: Any = None
-    _snapshot: Any = None
+    Attributes:
+        steps: The history of each of the two options that is on.
+        tokens: How many the packed batches had, and `real` how many of those were not padding.
+    """
 
-    def __init__(self, module: nn.Module, pack: bool, replay: bool, trust_code: bool) -> None:
+    kind = "decoder"
+
+    def __init__(
+        self, module: nn.Module, steps: dict[str, History], trust_code: bool, tokens: int = 0, real: int = 0
+    ) -> None:
         super().__init__(module)
-        self.pack = pack
-        self.replay = Replay() if replay else None
+        self.steps = steps
         self.trust_code = trust_code
-        self.log = Log()
-        self.names = list(inspect.signature(stock_class(module).forward).parameters)[1:]
+        self.tokens = tokens
+        self.real = real
+        self._names = list(inspect.signature(stock_class(module).forward).parameters)[1:]
 
-    @property
-    def options(self) -> list[str]:
-        """Those of the two that are on."""
-        return [name for name, on in {"pack": self.pack, "replay": self.replay}.items() if on]
+    def _reset(self) -> None:
+        super()._reset()
+        self.replay = Replay()
+        self._padded_in_a_row = 0
+        self._proof: Proof | None = None
+        self._state: State | None = None
+
+    def options(self) -> Keywords:
+        return {"steps": self.steps, "trust_code": self.trust_code, "tokens": self.tokens, "real": self.real}
 
     def remove(self, module: nn.Module) -> None:
-        self._proof = self._snapshot = None
-        if self.replay is not None:
-            self.replay.forget()
+        self._proof = None
+        self._state = None
+        self.replay.forget()
         super().remove(module)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has other modules, at other addresses."""
-        return {name: x for name, x in vars(self).items() if name not in ("_proof", "_snapshot")}
 
     # The model
 
-    def _check_model(self, module: nn.Module, trains: bool) -> None:
-        """Raise `Decline` if the model, as it is now, stands in the way of both options."""
-        if trains:
-            self._refresh(module)
-            obstacle = self._snapshot.obstacle
+    def _current_state(self, module: nn.Module) -> State:
+        """If anything in the model has changed, this drops its graphs."""
+        change = None if self._state is None else self._state.guard.change(module)
+        if self._state is None or change is not None:
+            self._state = State(module, self.trust_code)
+            self.replay.forget(change)
+        return self._state
+
+    def _proved(self, module: nn.Module, trains: bool) -> Proof:
+        """The proof for the model as it is now. Raises `Decline` if neither option can run."""
+        state = self._current_state(module) if trains else None
+        if state is not None:
+            obstacle = state.obstacle
         else:  # a reference pass switches adapters off, which must not drop the graphs
             obstacle = obstacles.of_layers(module, obstacles.layers_of(module), self.trust_code)
-        if (obstacle := obstacle or obstacles.of_process(module)) is not None:
-            raise Decline(obstacle)  # before the probe, which must not run a user's code unasked
-        is_proved = trains and self._snapshot.proof is self._proof
-        if self._proof is None or not (is_proved or self._proof.holds(module)):
-            self._proof = Proof(module, self.tally)
-            if trains:
-                self._snapshot = Snapshot(module, self.trust_code)  # with the attention layers' overrides
-        if trains:
-            self._snapshot.proof = self._proof
-        if not self._proof.takes_embeddings:
-            raise Decline(self._proof.failure)
+        _check(obstacle or obstacles.of_process(module))  # before the probe, which would run a user's code
+        proof = self._proof
+        is_known = state is not None and state.proof is proof
+        if proof is None or not (is_known or proof.holds(module)):
+            proof = self._proof = Proof(module, self.record)
+            if trains:  # the proof may have given the attention layers overrides
+                state = self._state = State(module, self.trust_code)
+        if state is not None:
+            state.proof = proof
+        if not proof.takes_embeddings:
+            _check(proof.failure)
+        return proof
 
-    def _refresh(self, module: nn.Module) -> None:
-        """If anything in the model has changed, drop its graphs."""
-        changed = self._snapshot and self._snapshot.changed(module)
-        if changed or self._snapshot is None:
-            self._snapshot = Snapshot(module, self.trust_code)
-            if self.replay is not None:
-                self.replay.forget(changed)
-
-    def _check_packable(self) -> None:
-        if (obstacle := self._proof.failure or obstacles.to_packing(self._proof.attentions)) is not None:
-            raise Decline(obstacle)
-
-    def _check_replayable(self, x: Tensor) -> None:
-        if not graphs.has_graphs(x.device):
-            raise Decline(f"graphs need a CUDA GPU, and the model is on {x.device.type}", lasting=False)
-        if (obstacle := self._snapshot.uncapturable or obstacles.of_surroundings(x)) is not None:
-            raise Decline(obstacle)
-        if obstacles.is_watched():
-            reason = "a dispatch mode, anomaly detection or a torch.func transform is watching the step"
-            raise Decline(reason, lasting=False)
+    def _obstacle_to_replay(self, x: Tensor) -> Decline | None:
+        assert self._state is not None
+        return obstacles.of_device(x) or self._state.uncapturable or obstacles.of_surroundings(x)
 
     # One call
 
     def enter(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
-        if torch.compiler.is_compiling() and _trains(module):
-            report_compiled(self.tally.key, self.kind, obstacles.COMPILED, " and ".join(self.options))
-        return super().enter(module, stock, args, kwargs)
+        if not torch.compiler.is_compiling():
+            self.visits += 1
+            return self.call(module, stock, args, kwargs)
+        note_compiled(self.record.key, self.kind)
+        if is_training(module):
+            tell_compiled(self.record.key, " and ".join(self.steps), _COMPILED)
+        return stock(module, *args, **kwargs)
 
-    def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
-        reader = readers.current() or readers.UNKNOWN
-        if not (_trains(module) or reader.is_scoring):  # a reference pass must round as its policy does
+    def call(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        reader = context.reader or _ALONE
+        if not (is_training(module) or reader.is_scoring):  # a reference pass must round as its policy does
             return stock(module, *args, **kwargs)
-        with readers.reading(None):  # it reads this call, and no decoder that a hook may call
-            output = self._step(module, stock, reader, dict(zip(self.names, args, strict=False)) | kwargs)
+        with context.having("reader", None):  # it reads this call, and no decoder that a hook may call
+            output = self._step(module, stock, reader, dict(zip(self._names, args, strict=False)) | kwargs)
             return stock(module, *args, **kwargs) if output is None else output
 
-    def _step(self, module: Any, stock: Stock, reader: Reader, arguments: Keywords) -> Any:
+    def _step(self, module: nn.Module, stock: Stock, reader: Reader, arguments: Keywords) -> Any:
         """The decoder's output; or None, if its own forward must run."""
         try:
             call = understand(module, arguments)
             reader = self._vouched(reader, call)
-            self._check_model(module, _trains(module))  # before the batch is read, which waits for the GPU
+            proof = self._proved(module, is_training(module))  # before reading the batch waits for the GPU
         except Decline as reason:
-            self._decline(module, self.options, reason)
+            self._note(module, [*self.steps], reason)
             return None
-        packing = self._read(module, call, reader)
+        has_graphs = "replay" in self.steps and graphs.has_graphs(call.batch.device)
+        packing = self._read(module, call, reader, proof, has_graphs)
         replays = self._may_replay(module, call, packing)
-        if packing is not None and (packing.source is not None or self._has_graphs(call.batch)):
+        if packing is not None and (packing.source is not None or has_graphs):
             output = self._packed(module, stock, call, packing, replays)
         elif replays:
             output = self._as_it_is(module, stock, call)
@@ -149,84 +155,89 @@ class FusedDecoder(Override):
             return dataclasses.replace(reader, returns_logits=False)
         if reader.unknown is not None:
             raise Decline(f"{reader.unknown}; see trust_code")
-        if call.hidden_states is not False and call.hidden_states is not None:
+        if call.returns_hidden_states:
             raise Decline("the call has output_hidden_states; see trust_code")
         return reader
 
-    def _decline(self, module: nn.Module, options: list[str], reason: Decline) -> None:
-        """Note why a training step runs without those options, and tell the user if that will last."""
-        if not _trains(module):
+    def _note(self, module: nn.Module, options: list[str], reason: Decline | None) -> None:
+        """Note that a training step uses those options, or why it does not."""
+        if not is_training(module):
             return
         for option in options:
-            self.log.note(option, str(reason))
-        if reason.lasting:
-            self.tally.report_loss(" and ".join(options), str(reason))
-        elif options == ["pack"] and self.log.padded_in_a_row >= _PATIENCE:
-            self.tally.warn("pack", str(reason))
+            self.steps[option].note(reason)
+        if "pack" in options:
+            self._padded_in_a_row = 0 if reason is None else self._padded_in_a_row + 1
+        if reason is not None:
+            self.record.tell(" and ".join(options), reason)
+            if options == ["pack"] and self._padded_in_a_row >= _PATIENCE:
+                self.record.warn("pack", reason)
 
-    def _has_graphs(self, x: Tensor) -> bool:
-        return self.replay is not None and graphs.has_graphs(x.device)
-
-    def _read(self, module: nn.Module, call: Call, reader: Reader) -> Packing | None:
+    def _read(
+        self, module: nn.Module, call: Call, reader: Reader, proof: Proof, bucketed: bool
+    ) -> Packing | None:
+        packs = "pack" in self.steps
         try:
-            self._check_packable()
-            packing = batch.read(call, reader, self._proof.splitting, self.pack, self._has_graphs(call.batch))
+            _check(proof.obstacle_to_packing())
+            packing = batch.read(call, reader, proof.splitting, packs, bucketed)
         except Decline as reason:
-            if self.pack:
-                self._decline(module, ["pack"], reason)
+            if packs:
+                self._note(module, ["pack"], reason)
             return None
-        if self.pack and _trains(module):
-            self.log.note_packed(packing)
+        if packs and is_training(module):
+            self._note(module, ["pack"], None)
+            self.tokens += packing.shape.numel()
+            self.real += packing.real
         return packing
 
     def _may_replay(self, module: nn.Module, call: Call, packing: Packing | None) -> bool:
-        if self.replay is None or not _trains(module):
+        if "replay" not in self.steps or not is_training(module):
             return False
-        try:
-            self._check_replayable(call.batch)
-            if call.hidden_states is not False and call.hidden_states is not None:
-                raise Decline("the call has output_hidden_states")
-            is_flattened = call.boundaries or (call.positions is not None and call.mask is None)
-            if packing is None and call.fills_cache and is_flattened:
-                raise Decline(
-                    "transformers reads a flattened row otherwise with a cache; pass use_cache=False"
-                )
-        except Decline as reason:
-            self._decline(module, ["replay"], reason)
-            return False
-        return True
+        reason = self._obstacle_to_replay(call.batch) or call.obstacle_to_replay(
+            is_packed=packing is not None
+        )
+        if reason is not None:
+            self._note(module, ["replay"], reason)
+        return reason is None
 
-    def _packed(self, module: Any, stock: Stock, call: Call, packing: Packing, replays: bool) -> Any:
-        starts, longest = packing.rows.starts, packing.rows.longest
+    def _packed(self, module: nn.Module, stock: Stock, call: Call, packing: Packing, replays: bool) -> Any:
+        longest = packing.rows.longest
 
         def layers(x: Tensor, positions: Tensor, starts: Tensor | None = None) -> Any:
-            arguments = attention.arguments(x, positions, Rows(starts, longest))
+            arguments = attention.arguments(x, positions, Rows(starts, longest)) | call.switches
             return stock(module, **arguments, return_dict=True, output_hidden_states=call.hidden_states)
 
         inputs = [packing.pack(call.embeddings(module)), packing.positions]
-        if starts is not None:
-            inputs.append(starts)
-        output = self._replayed(module, layers, inputs, longest) if replays else layers(*inputs)
+        if packing.rows.starts is not None:
+            inputs.append(packing.rows.starts)
+        settings = longest, *call.switches
+        output = self._replayed(module, layers, inputs, settings) if replays else layers(*inputs)
         unpack = functools.partial(packing.unpack, check=self.trust_code)
         output.last_hidden_state = unpack(output.last_hidden_state)
         if output.get("hidden_states") is not None:
             output.hidden_states = tuple(x if x is None else unpack(x) for x in output.hidden_states)
         return output
 
-    def _as_it_is(self, module: Any, stock: Stock, call: Call) -> Any:
+    def _as_it_is(self, module: nn.Module, stock: Stock, call: Call) -> Any:
         """With its padding and its boundaries, so that a graph serves this one shape."""
         tensors = {name: x for name, x in call.layout().items() if isinstance(x, Tensor)}
-        numbers = {name: x for name, x in call.layout().items() if name not in tensors}
+        constants = {name: x for name, x in call.layout().items() if name not in tensors} | call.switches
 
         def layers(x: Tensor, *rest: Tensor) -> Any:
-            named = dict(zip(tensors, rest, strict=True)) | numbers
-            return stock(module, inputs_embeds=x, **named, use_cache=False, return_dict=True)
+            named = dict(zip(tensors, rest, strict=True)) | constants
+            return stock(
+                module,
+                inputs_embeds=x,
+                **named,
+                use_cache=False,
+                return_dict=True,
+                output_hidden_states=False,
+            )
 
         inputs = [call.embeddings(module), *tensors.values()]
-        return self._replayed(module, layers, inputs, (*tensors, *numbers.items()))
+        return self._replayed(module, layers, inputs, (*tensors, *constants.items()))
 
     def _replayed(
-        self, module: Any, layers: Callable[..., Any], inputs: list[Tensor], settings: Hashable
+        self, module: nn.Module, layers: Callable[..., Any], inputs: list[Tensor], settings: Hashable
     ) -> Any:
         """`layers(*inputs)`, from a graph if there is one."""
 
@@ -237,41 +248,57 @@ class FusedDecoder(Override):
             self._output_class = type(output)
             return output.last_hidden_state
 
-        assert self.replay is not None
+        state = self._state
+        assert state is not None
         settings = settings, obstacles.global_settings(inputs[0])
         try:
-            y = self.replay.run(hidden, inputs, settings, [module, *self._snapshot.modules], self.tally.calls)
+            y = self.replay.run(hidden, inputs, settings, [module, *state.modules], self.record.calls)
         except Decline as reason:
-            self._decline(module, ["replay"], reason)
+            self._note(module, ["replay"], reason)
         else:
-            self.log.note("replay", None)
+            self._note(module, ["replay"], None)
             return self._output_class(last_hidden_state=y)
         output = layers(*inputs)
         if self.replay.is_rehearsing:
-            self.replay.rehearsed(self._snapshot.changed(module))
+            self.replay.rehearsed(state.guard.change(module))
         return output
 
     # The report
 
-    def bypassed(self, module: Any) -> None:
-        if not self._is_compiled():
-            self._decline(module, self.options, Decline(REPLACED))
+    def bypassed(self, module: nn.Module) -> None:
+        if not self.is_compiled():
+            self._note(module, [*self.steps], REPLACED)
 
-    def finding(self, kind: str, module: Any) -> tuple[bool, str]:
-        if self._is_compiled():
-            return False, obstacles.COMPILED
-        if self.log.steps[kind]:
-            return self.log.finding(kind, self.replay.captures if self.replay else 0)
+    def finding(self, kind: str, module: nn.Module) -> tuple[bool, str]:
+        history = self.steps[kind]
+        if self.is_compiled():
+            return False, _COMPILED
+        if history.used or history.declined:
+            return history.latest is None, self._summary(kind)
         try:  # no step has run, so this is a forecast
-            self._check_model(module, trains=True)
-            if kind == "pack":
-                self._check_packable()
-            else:
-                self._check_replayable(next(module.parameters()))
+            proof = self._proved(module, trains=True)
+            weight = next(module.parameters())
+            _check(proof.obstacle_to_packing() if kind == "pack" else self._obstacle_to_replay(weight))
         except Decline as reason:
-            return False, str(reason)
+            return False, reason.text
         return True, "in training steps"
 
+    def _summary(self, option: str) -> str:
+        """How many steps used that option, and why the others did not."""
+        history = self.steps[option]
+        reasons = history.declined.most_common()
+        if not history.used:
+            return "; ".join(reason for reason, _ in reasons)
+        if option == "pack":
+            detail = f"which were {1 - self.real / self.tokens:.0%} padding"
+        else:
+            detail = (
+                "after 1 capture" if self.replay.captures == 1 else f"after {self.replay.captures} captures"
+            )
+        used = f"{history.used:,} of {history.used + history.declined.total():,} steps, {detail}"
+        return "; ".join([used, *(f"not {count:,}, as {reason}" for reason, count in reasons)])
 
-def _trains(module: nn.Module) -> bool:
-    return module.training and torch.is_grad_enabled()
+
+def _check(obstacle: Decline | None) -> None:
+    if obstacle is not None:
+        raise obstacle.copy()

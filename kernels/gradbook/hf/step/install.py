@@ -6,36 +6,37 @@ from typing import Any
 from torch import nn
 
 from gradbook.hf.core import hub
-from gradbook.hf.core.override import REPLACED
-from gradbook.hf.core.record import Tally
+from gradbook.hf.core.decline import REPLACED, Decline
+from gradbook.hf.core.record import History, Record
 from gradbook.hf.core.subclass import override_of
-from gradbook.hf.head.model import RootOverride
+from gradbook.hf.head.model import ModelOverride
 from gradbook.hf.head.probe import find_head
-from gradbook.hf.step.decoder import FusedDecoder
+from gradbook.hf.step.decoder import DecoderOverride
 
-_NO_DECODER = "it has no decoder that can be called alone"
+_NO_DECODER = Decline("it has no decoder that can be called alone")
 
 
-def fuse_decoders(
-    model: nn.Module, tally: Tally, pack: bool, replay: bool, trust_code: bool
-) -> Iterator[tuple[str, FusedDecoder | str]]:
-    """Each decoder's name, with its override or the reason why it has none."""
-    options = " and ".join(name for name, on in {"pack": pack, "replay": replay}.items() if on)
-    names = {module: name for name, module in model.named_modules()} if options else {}
+def override_decoders(
+    model: nn.Module, record: Record, options: list[str], trust_code: bool
+) -> Iterator[tuple[str, DecoderOverride | Decline]]:
+    """Each decoder's name, with its override or the reason why it has none.
+
+    Args:
+        options: Those of "pack" and "replay" that are on.
+    """
+    names = {module: name for name, module in model.named_modules()}
     for decoder, root in _decoders(names).items():
         if decoder not in names or not _can_run_alone(decoder):
-            tally.report_loss(options, _NO_DECODER)
+            record.tell(" and ".join(options), _NO_DECODER)
             yield names[root], _NO_DECODER
         elif override_of(decoder) is not None or hub.has_foreign_forward(decoder):
-            tally.report_loss(options, REPLACED)
+            record.tell(" and ".join(options), REPLACED)
             yield names[decoder], REPLACED
         else:
             if find_head(root) is not None and override_of(root) is None:
-                above = RootOverride(root)
-                above.shows_labels = True
-                above.install(root, tally, True)
-            override = FusedDecoder(decoder, pack, replay, trust_code)
-            override.install(decoder, tally, False)
+                ModelOverride(root, announces=True).install(root, record)
+            override = DecoderOverride(decoder, {option: History() for option in options}, trust_code)
+            override.install(decoder, record)
             yield names[decoder], override
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf.core.override import Decline, Keywords
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.core.override import Keywords
 from gradbook.hf.step import attention
 from gradbook.hf.step.miniature import Miniature
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf.core import probe
-from gradbook.hf.core.override import Decline
+from gradbook.hf.core import hollow
+from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.subclass import stock_class
-from gradbook.hf.layers import mlp
-from gradbook.hf.linear import adapter
+from gradbook.hf.layers.experts import FusedExperts
+from gradbook.hf.linear.adapter import FusedAdapter
 
 _SPAN = re.compile(r"(window|window_size|chunk_size|local_attention)$")  # a setting in tokens
 _SHORT_SPAN = 3
@@ -24,7 +24,7 @@ _randn = functools.partial(torch.randn, dtype=torch.float32)  # whatever the def
 
 
 class _Tokenwise(nn.Module):
-    """Stands in for a projection, or for a stack of experts: a random map of rank 8, on each token alone."""
+    """In place of a projection, or of a stack of experts: a random map of rank 8, on each token alone."""
 
     def __init__(self, original: Any, width: int | None) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class _Tokenwise(nn.Module):
 
 
 class _Table(nn.Embedding):
-    """Stands in for the embedding, and takes any id."""
+    """Takes the place of the embedding, and takes any id."""
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input % self.num_embeddings)
@@ -51,13 +51,13 @@ def _lora_variants(module: nn.Module) -> list[str]:
     return [type(variant).__name__ for variant in getattr(module, "lora_variant", {}).values()]
 
 
-def is_projection(module: Any) -> bool:
-    """Whether `module` is a linear layer, with or without LoRA."""
-    if adapter.is_candidate(module):
+def _is_tokenwise(module: Any) -> bool:
+    """Whether the forward of `module` is one that is known: a linear layer's, with or without LoRA."""
+    if FusedAdapter.is_candidate(module):
         is_lora = hasattr(module, "lora_A") and all(
             name.startswith("Dora") for name in _lora_variants(module)
         )
-        return is_lora and is_projection(module.get_base_layer())
+        return is_lora and _is_tokenwise(module.get_base_layer())
     owner = next(kind for kind in stock_class(module).__mro__ if "forward" in vars(kind))
     packaged = isinstance(module, nn.Linear) and owner.__module__.startswith("bitsandbytes.")
     return owner is nn.Linear or packaged or f"{owner.__module__}.{owner.__name__}".endswith("utils.Conv1D")
@@ -95,27 +95,25 @@ class Miniature:
     def _copy(self, module: Any, name: str) -> Any:
         if any(variant.startswith("ALora") for variant in _lora_variants(module)):
             raise Decline("aLoRA treats the positions of each row differently")
-        if is_projection(module) or mlp.is_experts(module):
+        if _is_tokenwise(module) or FusedExperts.is_candidate(module):
             return _Tokenwise(module, getattr(module, "nf", None) or getattr(module, "out_features", None))
         if module is self._embedding:  # it runs on the padded batch, so what it computes does not matter
             width = next(m.embedding_dim for m in module.modules() if hasattr(m, "embedding_dim"))
             return _Table(16, width, dtype=torch.float32)
-        result = probe.shallow_copy(module)
-        result.__class__ = stock_class(module)
+        result = hollow.of(module, lambda key, child: self._copy(child, f"{name}.{key}".lstrip(".")))
         if "config" in vars(result):
             result.config = self._config(module.config)
-        if "gradient_checkpointing" in vars(result):
-            result.gradient_checkpointing = False
         for key, x in module._parameters.items():
             result._parameters[key] = x if x is None else nn.Parameter(self._random(x), False)
         for key, x in module._buffers.items():
-            if x is not None:
-                result._buffers[key] = self._random(x) if x.is_meta else _widened(x)
-        for key, child in module._modules.items():
-            if child is not None:
-                result._modules[key] = self._copy(child, f"{name}.{key}".lstrip("."))
+            result._buffers[key] = x if x is None else self._buffer(x)
         self.names[result] = name
         return result
+
+    def _buffer(self, x: Tensor) -> Tensor:
+        if x.is_meta:
+            return self._random(x)
+        return x.to("cpu", torch.float32 if x.is_floating_point() else x.dtype, copy=True)
 
     def _random(self, like: Tensor) -> Tensor:
         if like.dim() == 2 and len(like) > 4096:  # a table: its rows differ, but overlap in memory
@@ -130,7 +128,3 @@ class Miniature:
             own = self._configs[id(config)] = copy.deepcopy(config)
             vars(own).update({key: False for key in vars(own) if key.lstrip("_").startswith("output_")})
         return self._configs[id(config)]
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to("cpu", torch.float32 if x.is_floating_point() else x.dtype, copy=True)

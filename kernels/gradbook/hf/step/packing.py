@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradbook.hf.core.override import Decline
+from gradbook.hf.core.decline import Decline
 from gradbook.runtime.reading import later
 
 Array = np.ndarray
@@ -86,7 +86,7 @@ def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, devi
     index = np.flatnonzero(real)
     count, kept, furthest = len(index), positions.take(index), int(positions.max())
     if count == 0:
-        raise Decline("the batch is all padding", lasting=False)
+        raise Decline("the batch is all padding", warns=False)
     size = count + (int(kept.max()) < furthest)  # some rotary tables depend on the furthest position
     size = bucket(size) if bucketed else size
     starts = np.append(np.flatnonzero(first.take(index)), count)

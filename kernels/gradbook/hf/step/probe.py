@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.hf.core import probe
-from gradbook.hf.core.override import Decline
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.layers import steering
 from gradbook.hf.step import attention, masks
 from gradbook.hf.step.miniature import Miniature
 from gradbook.hf.step.packing import Rows, packing_of
@@ -34,13 +35,8 @@ class _NoNumbering(torch.overrides.TorchFunctionMode):
 
 @contextmanager
 def _probing() -> Iterator[None]:
-    try:
-        with probe.isolated(), torch.no_grad():
-            yield
-    except Decline:
-        raise
-    except Exception as error:  # code that we have never seen may fail in any way
-        raise Decline(probe.crashed(error)) from error
+    with probe.declining(), probe.isolated(), torch.no_grad():
+        yield
 
 
 class Trial:
@@ -69,7 +65,7 @@ class Trial:
         """The names of the decoder's attention layers. Raises `Decline` if its rows cannot be packed."""
         from transformers import AttentionInterface
 
-        AttentionInterface.register(attention.NAME, attention.packed_attention)
+        AttentionInterface.register(steering.NAME, attention.packed_attention)
         self._check_mixers()
         names = self.miniature.names
         layers = [m for m, name in names.items() if name and "config" in vars(m) and hasattr(m, "is_causal")]
@@ -83,7 +79,7 @@ class Trial:
             expected = self._run_padded()
             self.mask_has_positions = self._splits_a_flattened_row()
             for layer in layers:
-                layer.config = attention.steered(layer, {attention.KEYWORD: None}).config
+                layer.config = steering.PackedConfig(layer.config)
             self._check_packed(expected)
             self._check_training()
         return [names[layer] for layer in layers]

@@ -5,16 +5,16 @@ from typing import Any
 from torch import nn
 
 from gradbook.hf.core import code
-from gradbook.hf.core.override import Decline
-from gradbook.hf.core.record import Tally
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.core.record import Record
 from gradbook.hf.core.subclass import override_of, stock_class
+from gradbook.hf.layers.steering import SteeredAttention
+from gradbook.hf.linear.describe import is_projection
 from gradbook.hf.step import obstacles
-from gradbook.hf.step.attention import SteeredAttention
 from gradbook.hf.step.batch import Splitting
-from gradbook.hf.step.miniature import is_projection
 from gradbook.hf.step.probe import Trial
 
-_SWITCHED_OFTEN = ("training", "gradient_checkpointing")
+_SWITCHED_OFTEN = ("training", "gradient_checkpointing", "_disable_adapters", "_active_adapter")
 
 
 class Proof:
@@ -26,8 +26,8 @@ class Proof:
         splitting: How the stock decoder finds the sequences of a flattened row.
     """
 
-    def __init__(self, decoder: Any, tally: Tally) -> None:
-        self.failure: str | None = None
+    def __init__(self, decoder: Any, record: Record) -> None:
+        self.failure: Decline | None = None
         self.takes_embeddings = False
         self.attentions: list[nn.Module] = []
         self.splitting = Splitting(obstacles.uses_flash(decoder), by_positions=False)
@@ -38,11 +38,14 @@ class Proof:
             by_positions = trial.attention_has_positions if self.splitting.flash else trial.mask_has_positions
             self.splitting = self.splitting._replace(by_positions=by_positions)
         except Decline as reason:
-            self.failure = str(reason)
+            self.failure = reason.copy()
         for layer in self.attentions:
             if override_of(layer) is None:
-                SteeredAttention(layer).install(layer, tally, False)
+                SteeredAttention(layer).install(layer, record)
         self._outline = _outline(decoder)
+
+    def obstacle_to_packing(self) -> Decline | None:
+        return self.failure or obstacles.to_packing(self.attentions)
 
     def holds(self, decoder: Any) -> bool:
         """Whether the decoder has the same layers, settings and code."""
@@ -56,7 +59,7 @@ def _outline(decoder: Any) -> Any:
         [(m, stock_class(m)) for m in modules[1:]],
         [_settings(m) for m in modules if not is_projection(m)],
         [(config.to_dict(), getattr(config, "_attn_implementation", None)) for config in configs.values()],
-        {kind: code.of_class(kind) for kind in set(map(stock_class, modules))},
+        {kind: code.of(kind) for kind in set(map(stock_class, modules))},
     )
 
 

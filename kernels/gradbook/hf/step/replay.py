@@ -7,8 +7,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf.core import probe
-from gradbook.hf.core.override import Decline
+from gradbook.hf.core.decline import Decline, crashed
 from gradbook.hf.step.captured import Captured, Function, Shared
 from gradbook.hf.step.packing import MOST_TOKENS
 from gradbook.runtime import graphs
@@ -21,7 +20,7 @@ _NO_ROOM = "graphs of this size would take too much of the free memory"
 
 
 def _for_now(reason: str) -> Decline:
-    return Decline(reason, lasting=False)
+    return Decline(reason, warns=False)
 
 
 class Replay:
@@ -40,7 +39,7 @@ class Replay:
         self._replays = self._largest = 0
         self.is_rehearsing = False
         self._restless = 0  # rehearsals in a row that changed the model
-        self._keeps_state: str | None = None
+        self._keeps_state: Decline | None = None
         self.forget()
 
     def forget(self, changed: str | None = None) -> None:
@@ -49,7 +48,7 @@ class Replay:
             self._patience = 1 if self._replays >= _PAID_OFF * len(self._graphs) else 2 * self._patience
         self._change = changed and f"{changed} had changed"
         self._seen: Counter[Hashable] = Counter()
-        self._failure: str | None = None
+        self._failure: Decline | None = None
         self._release()
 
     def rehearsed(self, changed: str | None) -> None:
@@ -60,7 +59,7 @@ class Replay:
         self._restless += 1
         self.forget(changed)
         if self._restless >= _RESTLESS:
-            self._keeps_state = f"{changed} changes its Python attributes as it runs"
+            self._keeps_state = Decline(f"{changed} changes its Python attributes as it runs")
 
     def _release(self) -> None:
         held, self._graphs = bool(self._graphs), {}
@@ -68,10 +67,6 @@ class Replay:
         self._replays = self._largest = 0
         if held:
             torch.cuda.empty_cache()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A copy of the model has other addresses."""
-        return Replay, ()
 
     def run(
         self, function: Function, inputs: Sequence[Tensor], settings: Hashable,
@@ -106,7 +101,7 @@ class Replay:
         calls: Counter[str],
     ) -> None:
         if (failure := self._keeps_state or self._failure) is not None:
-            raise Decline(failure)
+            raise failure.copy()
         if tokens > MOST_TOKENS:
             raise _for_now(f"a batch of more than {MOST_TOKENS:,} tokens keeps the GPU busy without graphs")
         if tokens > self._most_tokens:
@@ -145,11 +140,11 @@ class Replay:
         except torch.OutOfMemoryError:
             self._most_tokens = tokens - 1
         except graphs.WaitError:
-            self._failure = "its code waits for the GPU, as reading a value does"
+            self._failure = Decline("its code waits for the GPU, as reading a value does")
         except Decline as reason:
-            self._failure = str(reason)
+            self._failure = reason.copy()
         except Exception as error:  # code that we have never seen may fail in any way
-            self._failure = probe.crashed(error, "its code does not run in a capture")
+            self._failure = crashed(error, "its code does not run in a capture")
         self._release()  # outside the handlers, where the traceback no longer holds the capture's tensors
         torch.cuda.empty_cache()
-        raise _for_now(_NO_ROOM) if self._failure is None else Decline(self._failure)
+        raise _for_now(_NO_ROOM) if self._failure is None else self._failure.copy()

@@ -12,8 +12,10 @@ from gradbook.hf.core.record import FusionLostError, FusionLostWarning
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.head import smoothing
 from gradbook.hf.head.override import FusedHead
-from gradbook.hf.patching import Settings, fuse, new_record
+from gradbook.hf.head.wrappers import has_trl_forward
+from gradbook.hf.patching import fuse, new_patch
 from gradbook.hf.report import Patch
+from gradbook.hf.settings import Settings
 from gradbook.hf.trainers import trl_distil, trl_head
 from gradbook.hf.trainers.trl_probe import trl_obstacle
 
@@ -53,34 +55,34 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
     settings.check("patch_trainer")
     if (earlier := vars(trainer).get("_gradbook_patch")) is not None:
         earlier.undo()
-    record = new_record(trainer.model, settings)
-    _fuse_models(record, trainer, trainer.model, settings)
+    patch = new_patch(trainer.model, settings)
+    _fuse_models(patch, trainer, trainer.model, settings)
     if (settings.pack or settings.replay) and trl_distil.is_distiller(trainer):
-        _set(record, trainer, trl_distil.METHOD, trl_distil.announcing_reader(trainer))
+        _set(patch, trainer, trl_distil.METHOD, trl_distil.announcing_reader(trainer))
     if settings.head and _smooths_labels(trainer):
-        _set(record, trainer, "label_smoother", smoothing.Smoother(trainer.label_smoother))
-        _set(record, trainer, "compute_loss", _sending_labels(trainer))
+        _set(patch, trainer, "label_smoother", smoothing.Smoother(trainer.label_smoother))
+        _set(patch, trainer, "compute_loss", _sending_labels(trainer))
     if trainer.model_init is not None:
-        _set(record, trainer, "call_model_init", _patching_new_models(record, trainer, settings))
-    if record._undo_trainer:  # so that patching again finds these, though the caller has dropped the record
-        _set(record, trainer, "_gradbook_patch", record)
-    return record
+        _set(patch, trainer, "call_model_init", _patching_new_models(patch, trainer, settings))
+    if patch._undo_trainer:  # so that patching again finds these, though the caller has dropped the patch
+        _set(patch, trainer, "_gradbook_patch", patch)
+    return patch
 
 
-def _fuse_models(record: Patch, trainer: Any, policy: nn.Module, settings: Settings) -> None:
+def _fuse_models(patch: Patch, trainer: Any, policy: nn.Module, settings: Settings) -> None:
     models = {"": policy} | {f"{name}.": getattr(trainer, name, None) for name in _OTHER_MODELS}
     models |= trl_distil.teachers(trainer)
     seam = _seam(trainer, policy, settings.strict) if settings.head else None
     distils = isinstance(seam, trl_distil.DivergenceSeam)
     for prefix, model in models.items():
         if isinstance(model, nn.Module) and (not prefix or model is not policy):
-            fuse(record, model, settings, prefix, seam if distils or _is_under_trl(model) else None)
+            fuse(patch, model, settings, prefix, seam if distils or _is_under_trl(model) else None)
     if isinstance(seam, trl_distil.DivergenceSeam):
-        _set(record, trainer, trl_distil.METHOD, seam.serving(trainer, record, settings.head_options or {}))
+        _set(patch, trainer, trl_distil.METHOD, seam.serving(trainer, patch, settings.head_options or {}))
 
 
 def _is_under_trl(model: nn.Module) -> bool:
-    return any(map(trl_head.has_trl_forward, model.modules()))
+    return any(map(has_trl_forward, model.modules()))
 
 
 def _seam(trainer: Any, policy: nn.Module, strict: bool) -> trl_head.Seam | None:
@@ -98,11 +100,11 @@ def _seam(trainer: Any, policy: nn.Module, strict: bool) -> trl_head.Seam | None
     return trl_head.Seam(is_sft and trainer.args.loss_type != "dft", obstacle)
 
 
-def _set(record: Patch, trainer: Any, name: str, value: Any) -> None:
+def _set(patch: Patch, trainer: Any, name: str, value: Any) -> None:
     """Set an attribute of this trainer, until `undo`."""
     own = vars(trainer)
     before = {name: own[name]} if name in own else {}
-    record._undo_trainer += [functools.partial(own.update, before), functools.partial(own.pop, name, None)]
+    patch._undo_trainer += [functools.partial(own.update, before), functools.partial(own.pop, name, None)]
     own[name] = value
 
 
@@ -133,13 +135,14 @@ def _sending_labels(trainer: Any) -> Any:
     return functools.wraps(stock)(compute_loss)
 
 
-def _patching_new_models(record: Patch, trainer: Any, settings: Settings) -> Any:
+def _patching_new_models(patch: Patch, trainer: Any, settings: Settings) -> Any:
     """With `model_init`, each `train()` starts from a new model."""
     stock = trainer.call_model_init
 
     def call_model_init(*args: Any, **kwargs: Any) -> nn.Module:
-        record.model, record._models, record._layers, record._steps = stock(*args, **kwargs), {}, [], []
-        _fuse_models(record, trainer, record.model, settings)
-        return record.model
+        patch.model = stock(*args, **kwargs)
+        patch._clear()
+        _fuse_models(patch, trainer, patch.model, settings)
+        return patch.model
 
     return call_model_init

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from gradbook.hf.core.override import Arguments, Decline, Keywords
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.core.override import Arguments, Keywords
 
 
 class Parameters(NamedTuple):
@@ -26,7 +27,7 @@ class Parameters(NamedTuple):
             if parameter.default is parameter.empty and not collects:
                 raise Decline(f"its head needs the unknown argument {parameter.name}")
 
-    def refusal(self, signature: inspect.Signature, given: Mapping[str, Any]) -> str | None:
+    def refusal(self, signature: inspect.Signature, given: Mapping[str, Any]) -> Decline | None:
         """Why this call cannot be served: it sets an argument that we do not understand."""
         names: list[str] = []
         for parameter in self._unknown(signature):
@@ -35,7 +36,11 @@ class Parameters(NamedTuple):
                 names += value
             elif not _equals(value, () if parameter.kind is parameter.VAR_POSITIONAL else parameter.default):
                 names.append(parameter.name)
-        return f"the trainer sets {' and '.join(names)}, which gradbook does not know" if names else None
+        return (
+            Decline(f"the trainer sets {' and '.join(names)}, which gradbook does not know")
+            if names
+            else None
+        )
 
     def _unknown(self, signature: inspect.Signature) -> list[inspect.Parameter]:
         known = {*self.required, *self.optional}

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.hf.core import library
-from gradbook.hf.core.override import Decline, follow
+from gradbook.hf.core.context import context
+from gradbook.hf.core.decline import Decline
+from gradbook.hf.core.facts import follow
+from gradbook.hf.core.reader import Reader
 from gradbook.hf.head.override import FusedHead
 from gradbook.hf.report import Patch
-from gradbook.hf.step import readers
 from gradbook.hf.trainers import trl_head
 from gradbook.hf.trainers.trl_arguments import Parameters, by_name, scored_rows
 from gradbook.hf.trainers.trl_probe import obstacle_to
@@ -56,10 +58,10 @@ def announcing_reader(trainer: Any) -> Callable[..., Any]:
     @functools.wraps(stock)
     def compute_loss(student: nn.Module, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         counts = torch.cat([torch.zeros_like(inputs["prompt_mask"]), inputs["completion_mask"]], 1)
-        reader = readers.Reader(student, labels=counts, ignore_index=0)
+        reader = Reader(student, labels=counts, ignore_index=0)
         if custom is not None:
-            reader.unknown = f"the trainer runs {custom}, which is not library code"
-        with readers.reading(reader):
+            reader.unknown = Decline(f"the trainer runs {custom}, which is not library code")
+        with context.having("reader", reader):
             return stock(student, inputs, *args, **kwargs)
 
     return compute_loss
@@ -71,7 +73,7 @@ class DivergenceSeam(trl_head.Seam):
     def describe(self) -> str:
         return "linear_divergence, in place of TRL's head"
 
-    def serving(self, trainer: Any, record: Patch, options: Mapping[str, Any]) -> Callable[..., Any] | None:
+    def serving(self, trainer: Any, patch: Patch, options: Mapping[str, Any]) -> Callable[..., Any] | None:
         """What replaces the trainer's method that calls the seam."""
         stock = getattr(trainer, METHOD, None)
         if stock is None or self.obstacle is not None:
@@ -88,21 +90,18 @@ class DivergenceSeam(trl_head.Seam):
                 if any(follow(module, (*override.path, "weight")) is x for x in weights)
             ]
             if (reason := PARAMETERS.refusal(signature, given)) is not None:
-                reason = f"{reason}, so TRL's own head runs"
-                for override in called:
-                    override.lost = reason
-                record._tally.report_loss("head", reason)
-                return None
-            if any(hasattr(x, "ds_id") or not is_plain(_gathered(x, peek=True)) for x in weights):
-                self.obstacle = (
-                    "a head's weight is quantised, or sharded by DeepSpeed, so TRL's own head runs"
+                reason = trl_head.falling_back(reason)
+            elif any(hasattr(x, "ds_id") or not is_plain(_gathered(x, peek=True)) for x in weights):
+                reason = trl_head.falling_back(
+                    Decline("a head's weight is quantised, or sharded by DeepSpeed")
                 )
-                record._tally.report_loss("head", self.obstacle)
-                return None
-            record.calls["head"] += 1
+                self.obstacle = reason
             for override in called:
-                override.calls += 1
-                override.lost = None
+                override.history.note(reason)
+            if reason is not None:
+                patch._record.tell("head", reason)
+                return None
+            patch.calls["head"] += 1
             return divergence_loss(given, **memory)
 
         @functools.wraps(stock)
@@ -112,9 +111,7 @@ class DivergenceSeam(trl_head.Seam):
             with trl_head.served_by(serve, MODULE, NAME):
                 return stock(*args, **kwargs)
 
-        heads = [
-            (override, x) for override, x in record._modules().items() if isinstance(override, FusedHead)
-        ]
+        heads = [(override, x) for override, x in patch._modules().items() if isinstance(override, FusedHead)]
         return compute_loss
 
 
@@ -149,7 +146,7 @@ def _gathered(x: Any, peek: bool = False) -> Any:
     return x.to_local() if peek else x.full_tensor()
 
 
-def obstacle(device: torch.device) -> str | None:
+def obstacle(device: torch.device) -> Decline | None:
     """Why TRL's head must stay, if it must. Both heads run on a tiny batch, on the trainer's device."""
     return obstacle_to(lambda: _check(device))
 

@@ -15,14 +15,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradbook.hf.core.context import context
+from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Arguments, Keywords, Stock
 from gradbook.hf.head import smoothing
+from gradbook.hf.head.wrappers import TRL_MODULE
 from gradbook.hf.trainers.token_values import scored, token_values
 from gradbook.hf.trainers.trl_arguments import Parameters, by_name, scored_rows
 from gradbook.ops.core.autocast import is_autocasting
 from gradbook.plain import is_plain
 
-MODULE, NAME = "trl.trainer.utils", "_ChunkedLogProbFunction"
+MODULE = TRL_MODULE
+NAME = "_ChunkedLogProbFunction"
 PARAMETERS = Parameters(
     required=(
         "hidden", "weight", "bias", "targets", "temperature", "final_logit_softcapping", "logit_scale",
@@ -33,19 +37,6 @@ PARAMETERS = Parameters(
 # A release without `score_ids` lacks the last result.
 RESULTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1", "score_log_probs")
 SERVED = frozenset({"log_probs", "entropy", "mean_logits", "is_top1"})
-
-
-def is_trl_forward(function: Any) -> bool:
-    function = getattr(function, "__func__", function)
-    return (
-        getattr(function, "is_trl", False) or getattr(function, "__globals__", {}).get("__name__") == MODULE
-    )
-
-
-def has_trl_forward(model: Any) -> bool:
-    """Whether the instance's `forward` is TRL's, or a wrapper around it."""
-    forward = vars(model).get("forward")
-    return forward is not None and is_trl_forward(inspect.unwrap(forward, stop=is_trl_forward))
 
 
 def trl_function(module: str = MODULE, name: str = NAME) -> Any:
@@ -63,9 +54,10 @@ def seam_signature() -> inspect.Signature:
 class _Switch:
     """Holds the seam's name while any thread is inside a patched model."""
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, name: str, stock: Any) -> None:
+        self.name = name
         self.stock = stock
-        self.servers: dict[int, Callable[..., Any]] = {}
+        self.users = 0
 
     @torch.compiler.disable
     def apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +70,7 @@ class _Switch:
         return self._run(self.stock, args, kwargs)
 
     def _run(self, stock: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
-        serve = self.servers.get(threading.get_ident())
+        serve = context.servers.get(self.name)
         results = None if serve is None else serve(*args, **kwargs)
         return stock(*args, **kwargs) if results is None else results
 
@@ -89,17 +81,19 @@ _lock = threading.Lock()
 @contextlib.contextmanager
 def served_by(serve: Callable[..., Any], module: str = MODULE, name: str = NAME) -> Iterator[None]:
     """In the block, and on this thread, that name of TRL's means `serve`, unless it returns None."""
-    names, thread = vars(sys.modules[module]), threading.get_ident()
+    names = vars(sys.modules[module])
     with _lock:
-        switch = names[name] = names[name] if isinstance(names[name], _Switch) else _Switch(names[name])
-        is_outermost = switch.servers.setdefault(thread, serve) is serve
+        if not isinstance(names[name], _Switch):
+            names[name] = _Switch(name, names[name])
+        switch = names[name]
+        switch.users += 1
     try:
-        yield
+        with context.having("servers", {name: serve, **context.servers}):  # the outermost block serves
+            yield
     finally:
         with _lock:
-            if is_outermost:
-                del switch.servers[thread]
-            if not switch.servers:
+            switch.users -= 1
+            if switch.users == 0:
                 names[name] = switch.stock
 
 
@@ -111,7 +105,7 @@ class Seam:
         obstacle: Why TRL's head stays, if there is a reason.
     """
 
-    def __init__(self, summed: bool, obstacle: str | None = None) -> None:
+    def __init__(self, summed: bool, obstacle: Decline | None = None) -> None:
         self.summed, self.obstacle = summed, obstacle
 
     def describe(self) -> str:
@@ -132,14 +126,14 @@ class Seam:
             signature = seam_signature()
             given = by_name(signature, seam_args, seam_kwargs)
             if (reason := PARAMETERS.refusal(signature, given)) is not None:
-                override.lose(f"{reason}, so TRL's own head runs")
+                override.lose(falling_back(reason))
                 return None
             if (reason := _refusal(given)) is not None:
-                override.lose(reason := f"{reason}, so TRL's own head runs")
-                self.obstacle = reason  # a policy and its reference must round alike
+                self.obstacle = falling_back(reason)  # a policy and its reference must round alike
+                override.lose(self.obstacle)
                 return None
             override.count(model)
-            return self._results(shifted, override.options, given)
+            return self._results(shifted, override.head_options, given)
 
         with served_by(serve):
             return forward(model, *args, **kwargs)
@@ -171,11 +165,15 @@ class Seam:
         return [results.get(n) if n in (*wanted, "log_probs", "score_log_probs") else None for n in names]
 
 
-def _refusal(given: Keywords) -> str | None:
+def falling_back(reason: Decline) -> Decline:
+    return Decline(f"{reason}, so TRL's own head runs")
+
+
+def _refusal(given: Keywords) -> Decline | None:
     if unserved := sorted(set(given["outputs"]) - SERVED):
-        return f"the trainer asks for {' and '.join(unserved)}"
+        return Decline(f"the trainer asks for {' and '.join(unserved)}")
     if given.get("support_ids") is not None:
-        return "the trainer passes support_ids"
+        return Decline("the trainer passes support_ids")
     if not is_plain(given["weight"]) or hasattr(given["weight"], "ds_id"):
-        return "the head's weight is quantised, or sharded by DeepSpeed"
+        return Decline("the head's weight is quantised, or sharded by DeepSpeed")
     return None

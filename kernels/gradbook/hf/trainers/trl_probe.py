@@ -8,29 +8,27 @@ from typing import Any
 import torch
 
 from gradbook.hf.core import probe
-from gradbook.hf.core.override import Decline
+from gradbook.hf.core.decline import Decline
 from gradbook.hf.trainers import trl_head
 
 _ROWS, _UNPADDED = 32, 24  # the tiny head's rows, and how many of them count when it is padded
 
 
-def trl_obstacle(device: torch.device) -> str | None:
+def trl_obstacle(device: torch.device) -> Decline | None:
     """Why TRL's head must stay, if it must. TRL's code depends on the device, so the probe runs there."""
     return obstacle_to(lambda: _check_head(device))
 
 
-def obstacle_to(check: Callable[[], None]) -> str | None:
+def obstacle_to(check: Callable[[], None]) -> Decline | None:
     """Why `check`, a probe of one of TRL's seams, fails, if it does."""
     version = getattr(sys.modules.get("trl"), "__version__", "?")
     try:
         if not version.startswith("1."):
             raise Decline("this major version is unknown")
-        with probe.isolated():
+        with probe.isolated(), probe.declining():
             check()
     except Decline as reason:
-        return f"TRL {version} keeps its own head: {reason}"
-    except Exception as error:  # private code may fail in any way
-        return f"TRL {version} keeps its own head: {probe.crashed(error)}"
+        return Decline(f"TRL {version} keeps its own head: {reason}")
     return None
 
 
@@ -71,11 +69,11 @@ def _compare(device: torch.device, scores: bool, padded: bool) -> None:
         return [*(output[name].float() for name in names), *gradients]
 
     calls: list[torch.nn.Module] = []
-    refusals: list[str] = []
-    override = SimpleNamespace(options={}, count=calls.append, lose=refusals.append)
+    refusals: list[Decline] = []
+    override = SimpleNamespace(head_options={}, count=calls.append, lose=refusals.append)
     ours = results(trl_head.Seam(False).call(override, model, model.forward.__func__, (), keywords))
     if refusals:
-        raise Decline(refusals[0])
+        raise refusals[0].copy()
     if not calls:
         raise Decline(f"its head does not call {trl_head.NAME} as expected")
     for x, theirs in zip(ours, results(model(**keywords)), strict=True):
