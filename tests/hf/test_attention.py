@@ -49,7 +49,7 @@ def test_what_is_joined(model_type, settings, switches, joined):
     patch = gb.hf.patch(model, **switches)
     assert_same(step(model), expected)
     names = nodes(model(**batch()).loss)
-    assert (names.count("RMSNormRoPEBackward"), names.count("_ProjectionBackward")) == (joined, 4)
+    assert (names.count("RMSNormRoPEBackward"), names.count("_ProjectionBackward")) == (joined, 3)
     assert ("takes in q_norm and k_norm" in str(patch)) == (joined or model_type == "glm4_moe")
 
 
@@ -178,7 +178,7 @@ def test_the_probe_sees_an_input_that_changes_between_projections():
     gb.hf.patch(layer)
     y = layer(torch.ones(1, 3, 8, requires_grad=True), torch.ones(2, 1, 3, 4).unbind())
     y.sum().backward()
-    assert nodes(y).count("_ProjectionBackward") == 2  # one for each
+    assert nodes(y).count("_ProjectionBackward") == 0  # each is alone
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
@@ -254,7 +254,7 @@ def test_another_kind_of_norm_is_neither_rotated_nor_rebuilt_as_an_rms_norm():
     assert_same(step(model), step(stock))
 
 
-def test_a_lone_projection_goes_through_the_op_and_a_checkpoint_does_not_repeat_it():
+def test_a_checkpoint_does_not_repeat_a_lone_projection():
     model = tiny("llama", num_hidden_layers=1)
     gb.hf.patch(model)
     attention = model.model.layers[0].self_attn
@@ -263,5 +263,4 @@ def test_a_lone_projection_goes_through_the_op_and_a_checkpoint_does_not_repeat_
     with Watch() as watch:
         y = checkpoint(lambda x: attention(x, tables, None)[0], x, use_reentrant=False)
         y.sum().backward()
-    assert y.grad_fn.name() == "_ProjectionBackward"
     assert watch.matmuls.count(attention.o_proj.weight.data_ptr()) == 2  # y and dx

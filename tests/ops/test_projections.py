@@ -1,12 +1,17 @@
 """Projections that share their input's gradient are `F.linear` in every other way."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
+from torch.utils import checkpoint
 
+from gradbook.ops.core import rebuilt
 from gradbook.ops.linear.dense import DENSE
-from gradbook.ops.linear.description import Projection
+from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.projection import matmul_dtype, project
 from layer_checks import assert_only_needed_gradients, random, saved_by
 
@@ -47,7 +52,8 @@ def test_only_needed_gradients():
 
 def test_frozen_weights_keep_no_input():
     x, weight, *_ = operands("cpu")
-    assert [t.shape for t in saved_by(shared, x, weight.detach(), None)] == [weight.shape]
+    frozen = weight.detach()
+    assert [t.shape for t in saved_by(shared, x, frozen, None, frozen, None)] == [weight.shape] * 2
 
 
 def test_autocast_rounds_and_keeps_the_input_once(kernel_device):
@@ -71,3 +77,62 @@ def test_a_float32_weight_under_autocast_gets_an_unrounded_gradient(kernel_devic
     exact = dy.bfloat16().float().T @ x.bfloat16().float()
     assert_close(dw, exact)
     assert dw.requires_grad == create_graph
+
+
+def test_a_lone_plain_layer_has_no_node_of_ours():
+    x, weight, bias, *_ = operands("cpu")
+    (y,) = shared(x, weight, bias)
+    expected = F.linear(x, weight, bias)
+    assert y.grad_fn.name() == expected.grad_fn.name()
+    assert torch.equal(y, expected)
+
+
+def test_a_lone_layer_keeps_the_source_of_its_input():
+    source, weight, *_ = operands("cpu")
+    x = source.exp()
+    rebuilt.remember(x, rebuilt.Source((source,), torch.exp))
+    assert [t.data_ptr() for t in saved_by(shared, x, weight, None)] == [source.data_ptr(), weight.data_ptr()]
+
+
+def test_a_source_lives_as_long_as_its_output():
+    source = torch.ones(4)
+    x = torch.ones(4, requires_grad=True)
+    rebuilt.remember(x, rebuilt.Source((source,), torch.clone))
+    alive = weakref.ref(source)
+    del source
+    assert alive() is not None
+    del x
+    assert alive() is None
+
+
+@pytest.mark.parametrize("backwards", [1, 2])
+def test_a_checkpoint_is_given_no_parameter(device, monkeypatch, backwards):
+    shapes = (2, 3, 4), (5, 4), (2, 4), (5, 2)
+    inputs = [nn.Parameter(random(shape, torch.float64, device)) for shape in shapes]
+    x, weight, a, b = inputs
+    layers = [Projection(DENSE, weight, None, (Adapter(a, b),))]
+    given = []
+
+    def layer(x):
+        return project(layers, x.dtype, x.exp())[0]
+
+    monkeypatch.setitem(checkpoint._allowed_determinism_checks_to_fns, "default", given.append)
+    y = checkpoint.checkpoint(layer, x, use_reentrant=False)
+    assert [t.shape for t in given] == [x.shape, x.shape, (6, 2)]  # for exp, then the layer's input and s
+    expected = torch.autograd.grad(layer(x).sum(), inputs)
+    for _ in range(backwards):
+        assert_close(torch.autograd.grad(y.sum(), inputs, retain_graph=True), expected, rtol=0, atol=0)
+
+
+def test_a_selective_checkpoint_notices_a_changed_output():
+    inputs = operands("cpu")
+
+    def contexts():
+        return checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+    def layer(*inputs):
+        return shared(*inputs)[1].mul_(2).exp()
+
+    y = checkpoint.checkpoint(layer, *inputs, use_reentrant=False, context_fn=contexts)
+    with pytest.raises(RuntimeError, match="has been mutated"):
+        y.sum().backward()

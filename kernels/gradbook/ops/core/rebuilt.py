@@ -4,13 +4,14 @@ The norm has saved its input anyway. A patched norm calls `remember`. An op that
 backward asks `source_of(x)`, saves the source's tensors, and later calls `rebuild`.
 """
 
+import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gradbook.ops.core.binding import is_checkpointing
 
@@ -27,7 +28,8 @@ class Source(NamedTuple):
     recipe: Recipe | None = None
 
 
-_sources = WeakIdKeyDictionary()  # by a norm's output, for as long as that lives
+# By the id of a norm's output: its source, their versions, and a weak reference that removes the entry.
+_sources: dict[int, tuple[Source, list[int], weakref.ref[Tensor]]] = {}
 _version = operator.attrgetter("_version")
 
 
@@ -38,12 +40,18 @@ def _versions(y: Tensor, source: Source) -> list[int]:
 def remember(y: Tensor, source: Source) -> None:
     """Note where `y` came from. Inside a checkpoint nothing is kept anyway, so nothing is noted."""
     if y.requires_grad and not is_checkpointing():
-        _sources[y] = source, _versions(y, source)
+        forget = functools.partial(_sources.pop, id(y))
+        _sources[id(y)] = source, _versions(y, source), weakref.ref(y, forget)
+
+
+def has_source(y: Tensor) -> bool:
+    """Whether a source is noted for `y`. None counts inside a checkpoint, whose two passes must agree."""
+    return id(y) in _sources and not is_checkpointing()
 
 
 def source_of(y: Tensor, operand: Tensor | None = None) -> Source:
     """The source noted for `y`, if no tensor has changed since. Otherwise `operand`, or `y` itself."""
-    source, versions = _sources.get(y, (None, None))
+    source, versions, _ = _sources.get(id(y), (None, None, None))
     if source is not None and versions == _versions(y, source):
         return source
     return Source((y if operand is None else operand,))

@@ -66,8 +66,8 @@ class Call(Record):
         scales: The scale of each of those.
         masks: The adapters' dropout, if any has one.
         keeps_x: Whether backward reads x. Frozen layers without a unit do not.
-        is_watched: Whether a selective checkpoint is to see each matmul. It cannot cache one that writes
-            into a buffer.
+        is_direct: Whether the matmuls run at once, and make their own outputs. That costs the host least,
+            and a selective checkpoint can cache no other kind. It is not for layers with adapters.
     """
 
     fused: bool
@@ -80,7 +80,7 @@ class Call(Record):
     scales: Sequence[float]
     masks: Masks | None
     keeps_x: bool
-    is_watched: bool = False
+    is_direct: bool = False
 
     def named(self, flat: Sequence[T]) -> Inputs[T]:
         """Autograd's sequence as a record."""
@@ -106,7 +106,7 @@ class Call(Record):
 
     def empty_outputs(self, x: Tensor) -> tuple[Tensor, ...]:
         """Room for each layer's output."""
-        leading = x.shape[:-1]
+        *leading, _ = x.shape
         outputs = []
         for width in self.widths:
             outputs.append(x.new_empty((*leading, width), dtype=self.dtype))
@@ -118,10 +118,13 @@ class Call(Record):
         operands = self.operands(tensors)
         x, up, a, weights, biases, bs = operands
         kept = (x, up, a, *weights, *[None] * len(biases), *bs)
-        if self.is_watched:
-            ys = self.multiply(operands, None, None, None)
-            # Detached, since autograd would not let a caller change a view in place.
-            outputs = [y.view(*x.shape[:-1], y.shape[1]).detach() for y in ys]
+        if self.is_direct:
+            *leading, _ = x.shape
+            outputs = []
+            for y in self.multiply(operands, None, None, None):
+                shaped = y.view(*leading, y.shape[1])
+                # Autograd would not let a caller change a view in place.
+                outputs.append(shaped.detach() if shaped._is_view() else shaped)
             return Begun(tuple(outputs), kept, None, None)
         h, s = self.shrink(operands)
         empty = self.empty_outputs(x)
@@ -183,7 +186,7 @@ class Call(Record):
         for dy in dys:
             rows.append(None if dy is None else as_rows(dy))
             if dy is not None:
-                leading = dy.shape[:-1]
+                *leading, _ = dy.shape
         dx, dup, da, dws, dbiases, dbs = self.gradients(wanted, operands, s, rows)
         dx = None if dx is None else dx.view(*leading, dx.shape[-1])
         dup = None if dup is None else dup.view(*leading, dup.shape[-1])

@@ -3,18 +3,22 @@
 A checkpoint's recomputation stops once its last tensor is saved, and a `Function` saves only after its
 forward has returned. So under saved-tensor hooks the wide matmuls run after that, and a recomputation that
 ends with this node skips them.
+
+Each tensor that a checkpoint is given costs the host as much as a launch. Parameters outlive the step, and
+recomputation would only hand them back, so under a checkpoint the node holds those itself.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from gradbook.ops.core.autocast import AutocastOff
-from gradbook.ops.core.binding import Tensors, as_stored, first_derivatives, top_hooks
-from gradbook.ops.core.rebuilt import Source, rebuild, source_of
+from gradbook.ops.core.binding import Tensors, as_stored, first_derivatives, is_checkpointing, top_hooks
+from gradbook.ops.core.rebuilt import rebuild, source_of
 from gradbook.ops.core.transforms import hand_written, refusal, transforms_are_active
 from gradbook.ops.linear.work import Work
 
@@ -24,6 +28,16 @@ _AS_IT_IS = nullcontext()
 Unfinished = list[Callable[[], object]]
 
 
+def _untracked() -> AbstractContextManager[object]:
+    """A context in which PyTorch keeps no record of views and writes, which even `no_grad` does.
+
+    The work writes only to tensors that it has made. A dispatch mode is shown the ops as they usually are.
+    """
+    if torch._C._len_torch_dispatch_stack() > 0:
+        return _AS_IT_IS
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
 @hand_written(NAME)
 class _Projection(torch.autograd.Function):
     @staticmethod
@@ -31,20 +45,28 @@ class _Projection(torch.autograd.Function):
         ctx: Any, how: tuple[Work, Tensor | None, Unfinished], *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
         work, given, unfinished = how
-        with AutocastOff():
+        with AutocastOff(), _untracked():
             outputs, (x, *kept), s, finish = work.begin(tensors)
             if finish is not None and top_hooks() is None:
                 finish()
             elif finish is not None:
                 unfinished.append(finish)
-        source = Source(())
-        if work.keeps_x:
-            source = Source((x,)) if given is None else source_of(given, x)
+        sources: Tensors = (x,) if work.keeps_x else ()
+        recipe = None
+        parameters = {}
+        if is_checkpointing():
+            for i, tensor in enumerate(kept):
+                if type(tensor) is Parameter:
+                    parameters[i] = tensor
+                    kept[i] = None
+        elif sources and given is not None:
+            sources, recipe = source_of(given, x)
         ctx.work = work
-        ctx.recipe = source.recipe
-        ctx.n_sources = len(source.tensors)
+        ctx.recipe = recipe
+        ctx.n_sources = len(sources)
+        ctx.parameters = parameters
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*source.tensors, *kept, s)
+        ctx.save_for_backward(*sources, *kept, s)
         return outputs
 
     @staticmethod
@@ -58,14 +80,16 @@ class _Projection(torch.autograd.Function):
         dys = tuple(as_stored(dys))
         sources = saved[: ctx.n_sources]
         *kept, s = saved[ctx.n_sources :]
+        for i, parameter in ctx.parameters.items():
+            kept[i] = parameter
         creates_graph = torch.is_grad_enabled()
-        with torch.no_grad() if creates_graph else _AS_IT_IS, AutocastOff():
+        with torch.no_grad() if creates_graph else _AS_IT_IS, AutocastOff(), _untracked():
             x = sources[0] if sources else None
             if ctx.recipe is not None:
                 x = rebuild(sources, ctx.recipe, ctx.work.dtype)
             gradients = ctx.work.backward(ctx.needs_input_grad[1:], (x, *kept), s, dys)
         if creates_graph:
-            gradients = first_derivatives(NAME, gradients, (*saved, *dys))
+            gradients = first_derivatives(NAME, gradients, (*sources, *kept, s, *dys))
         return None, *gradients
 
 
@@ -87,6 +111,6 @@ def run_eagerly(work: Work, tensors: Tensors, given: Tensor | None = None) -> tu
     unfinished: Unfinished = []
     outputs = _apply((work, given, unfinished), *as_stored(tensors))
     for finish in unfinished:
-        with torch.no_grad(), AutocastOff():
+        with torch.set_grad_enabled(False), AutocastOff(), _untracked():
             finish()
     return outputs

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gradbook.backends import use_triton
 from gradbook.ops.core.autocast import autocast_dtype, product_dtype
-from gradbook.ops.core.binding import is_recorded, is_tracing
+from gradbook.ops.core.binding import is_recorded, is_tracing, top_hooks
 from gradbook.ops.core.checks import check_features
+from gradbook.ops.core.rebuilt import has_source
 from gradbook.ops.layers.glu import check_halves, check_unit
 from gradbook.ops.linear.call import gather
 from gradbook.ops.linear.checks import check_layer
@@ -44,6 +46,17 @@ def are_plain(layers: Sequence[Projection]) -> bool:
     return True
 
 
+def _without_a_node(layer: Projection, dtype: torch.dtype, x: Tensor) -> Tensor | None:
+    """`F.linear`, which costs the host less, if it does the node's matmuls and keeps no more. Else None."""
+    format, weight, bias, adapters = layer
+    if adapters or weight is None or not format.is_dense:
+        return None
+    is_cast = x.dtype != dtype or weight.dtype != dtype or (bias is not None and bias.dtype != dtype)
+    if is_cast or not x.is_contiguous() or has_source(x):
+        return None
+    return F.linear(x, weight, bias)
+
+
 def project(
     layers: Sequence[Projection], dtype: torch.dtype, x: Tensor, up: Tensor | None = None,
     unit: Unit | None = None,
@@ -53,6 +66,10 @@ def project(
     Nothing is checked. `dtype` is what `matmul_dtype` gave, and the outputs have it.
     """
     is_traced = is_recorded()
+    if not is_traced and unit is None and len(layers) == 1:
+        y = _without_a_node(layers[0], dtype, x)
+        if y is not None:
+            return (y,)
     # A selective checkpoint is shown the matmuls of plain layers, so that its policy can cache them.
     is_watched = is_traced and not is_tracing() and unit is None and are_plain(layers)
     is_traced = is_traced and not is_watched
@@ -60,7 +77,7 @@ def project(
     tensors = (x if unit is not None or x.dtype == dtype else x.to(dtype), up, *parameters)
     if is_traced:
         return run_traced(call, tensors)
-    call.is_watched = is_watched
+    call.is_direct = is_watched or (not call.adapted and top_hooks() is None)
     return run_eagerly(call, tensors, x if unit is None else None)
 
 
