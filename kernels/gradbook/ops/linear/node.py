@@ -25,17 +25,20 @@ from gradbook.ops.linear.work import Work
 NAME = "projection"
 _AS_IT_IS = nullcontext()
 
+with AutocastOff(), torch._C._AutoDispatchBelowADInplaceOrView():
+    _SKIPPED = torch._C._dispatch_tls_local_exclude_set()
+
 Unfinished = list[Callable[[], object]]
 
 
-def _untracked() -> AbstractContextManager[object]:
-    """A context in which PyTorch keeps no record of views and writes, which even `no_grad` does.
+def _bare() -> AbstractContextManager[object]:
+    """A context with no autocast, and none of the records of views and writes that even `no_grad` keeps.
 
     The work writes only to tensors that it has made. A dispatch mode is shown the ops as they usually are.
     """
     if torch._C._len_torch_dispatch_stack() > 0:
-        return _AS_IT_IS
-    return torch._C._AutoDispatchBelowADInplaceOrView()
+        return AutocastOff()
+    return torch._C._ExcludeDispatchKeyGuard(_SKIPPED)
 
 
 @hand_written(NAME)
@@ -45,7 +48,7 @@ class _Projection(torch.autograd.Function):
         ctx: Any, how: tuple[Work, Tensor | None, Unfinished], *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
         work, given, unfinished = how
-        with AutocastOff(), _untracked():
+        with _bare():
             outputs, (x, *kept), s, finish = work.begin(tensors)
             if finish is not None and top_hooks() is None:
                 finish()
@@ -83,7 +86,7 @@ class _Projection(torch.autograd.Function):
         for i, parameter in ctx.parameters.items():
             kept[i] = parameter
         creates_graph = torch.is_grad_enabled()
-        with torch.no_grad() if creates_graph else _AS_IT_IS, AutocastOff(), _untracked():
+        with torch.no_grad() if creates_graph else _AS_IT_IS, _bare():
             x = sources[0] if sources else None
             if ctx.recipe is not None:
                 x = rebuild(sources, ctx.recipe, ctx.work.dtype)
@@ -111,6 +114,6 @@ def run_eagerly(work: Work, tensors: Tensors, given: Tensor | None = None) -> tu
     unfinished: Unfinished = []
     outputs = _apply((work, given, unfinished), *as_stored(tensors))
     for finish in unfinished:
-        with torch.set_grad_enabled(False), AutocastOff(), _untracked():
+        with torch.set_grad_enabled(False), _bare():
             finish()
     return outputs
