@@ -47,9 +47,14 @@ def has_global_hooks() -> bool:
     return has_hooks()
 
 
+def is_linear_stock() -> bool:
+    """Whether `F.linear` is PyTorch's own. Fake quantisation replaces it."""
+    return nn.functional.linear is torch._C._nn.linear
+
+
 def has_linear_forward(module: nn.Module) -> bool:
     """Whether the forward of `module` is `nn.Linear`'s own."""
-    return type(module).forward is LINEAR_FORWARD and "forward" not in module.__dict__
+    return type(module).forward is LINEAR_FORWARD and "forward" not in module.__dict__ and is_linear_stock()
 
 
 def describe_linear(module: nn.Module) -> Projection | None:
@@ -65,7 +70,7 @@ def describe_linear(module: nn.Module) -> Projection | None:
 
 def describe_plain(module: nn.Module) -> Projection | None:
     """`describe_linear`, unless a call of `module` would run more than its class's forward."""
-    return None if has_hooks(module) or "forward" in module.__dict__ else describe_linear(module)
+    return None if has_hooks(module) or not has_linear_forward(module) else describe_linear(module)
 
 
 def modes(x: Tensor) -> tuple[bool, torch.dtype | None]:

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gradbook.hf.layers.table import LAYERS
+from gradbook.hf.layers import table
 from gradbook.ops.core.checks import check_choice, check_flag, check_integer
 
 _HEAD_OPTIONS = ("workspace_bytes", "accumulate_fp32", "skip_ignored")
@@ -53,7 +53,7 @@ class Settings(NamedTuple):
     @property
     def lines(self) -> dict[str, bool]:
         """The kinds that the report lists, in its order, and whether each is on."""
-        lines = {kind.kind: kind.switch is None or getattr(self, kind.switch) for kind in LAYERS}
+        lines = {kind.kind: kind.switch is None or getattr(self, kind.switch) for kind in table.LAYERS}
         lines |= {"adapter": self.adapter, "head": self.head}
         lines |= dict.fromkeys(self.step_options, True)
         if self.has_budget:

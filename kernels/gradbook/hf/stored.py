@@ -33,7 +33,14 @@ from gradbook.hf.trainers.trl_distil import DivergenceSeam
 from gradbook.hf.trainers.trl_head import Seam
 
 State = dict[str, Any]
-_OTHERS = (FusedAdapter, FusedHead, ModelOverride, BudgetedLayer, DecoderOverride, SteeredAttention)
+_OTHERS: tuple[type[Override], ...] = (
+    FusedAdapter,
+    FusedHead,
+    ModelOverride,
+    BudgetedLayer,
+    DecoderOverride,
+    SteeredAttention,
+)
 
 
 def _become(saved: object, real: object) -> None:

@@ -151,7 +151,8 @@ class Code:
                 self.add_method(type(part), "forward")
             if not isinstance(part, FunctionType):
                 if not isinstance(part, type):
-                    self.custom = self.custom or library.custom_class(type(part))
+                    kind: type = type(part)
+                    self.custom = self.custom or library.custom_class(kind)
             elif self._is_new(part):
                 if not library.is_library(part):
                     self.custom = self.custom or part.__code__.co_qualname

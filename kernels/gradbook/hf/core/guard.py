@@ -65,9 +65,11 @@ class Guard:
         self._modules = list(below.values())
         self._kinds = list(map(type, self._modules))
         for name, child in below.items():
-            is_container = type(child) in _CONTAINERS
-            for attributes in [child._modules, child._parameters] if is_container else [vars(child)]:
-                self._watch(name, attributes)
+            if type(child) in _CONTAINERS:
+                self._watch(name, child._modules)
+                self._watch(name, child._parameters)
+            else:
+                self._watch(name, vars(child))
         self._watch_what_is_held()
         self._tensors = list({id(x): x for x in self._held if isinstance(x, Tensor)}.values())
         self._scalars = [x for x in self._tensors if x.dim() == 0 and x.is_cpu and not x.requires_grad]
@@ -114,7 +116,7 @@ class Guard:
         return "a weight or a buffer" if self._forms != self._read_tensors() else "the model"
 
     def _read_tensors(self) -> list[Any]:
-        forms = list(map(_FORM, self._tensors))
+        forms: list[Any] = list(map(_FORM, self._tensors))
         if self._addresses:
             forms += map(Tensor.data_ptr, self._tensors)
             forms += map(Tensor.stride, self._tensors)

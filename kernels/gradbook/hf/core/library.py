@@ -7,7 +7,7 @@ user's own layer or loss, nothing is known.
 import functools
 import sys
 from collections.abc import Iterator
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 
 from torch import nn
 
@@ -79,9 +79,9 @@ def parts_of(function: object) -> Iterator[object]:
 def _inside(function: object) -> list[object]:
     if isinstance(function, functools.partial):
         return [function.func]
-    if isinstance(function, MethodType):  # as in `MyFunction.apply`, where the method itself is PyTorch's
-        owner = function.__self__
-        return [function.__func__, None if isinstance(owner, nn.Module) else owner]
+    if isinstance(function, MethodType | BuiltinMethodType):
+        owner = function.__self__  # in `MyFunction.apply`, only this is the user's
+        return [getattr(function, "__func__", None), None if isinstance(owner, nn.Module) else owner]
     inside = [getattr(function, "__dict__", {}).get("__wrapped__")]
     if isinstance(function, FunctionType):
         functions = FunctionType | MethodType | functools.partial

@@ -29,6 +29,11 @@ def sole_input(args: Arguments, kwargs: Keywords) -> Any:
     return args[0] if args else next(iter(kwargs.values()))
 
 
+def is_named(module: nn.Module, *words: str) -> bool:
+    """Whether the name of its class, or of a base of that, has one of those lower-case words."""
+    return any(word in kind.__name__.lower() for kind in type(module).__mro__ for word in words)
+
+
 def is_training(module: nn.Module) -> bool:
     """Whether a call of `module` is part of a training step."""
     return module.training and torch.is_grad_enabled()

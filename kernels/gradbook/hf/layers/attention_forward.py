@@ -47,10 +47,10 @@ class Forward:
             swapped[name] = functools.partial(self._rotate, name, function)
         if not self.rotations:
             raise Decline("; ".join(map(str, self.refused.values())))
-        function = code.with_globals(kind.forward, swapped)
-        if function is None:
+        copy = code.with_globals(kind.forward, swapped)
+        if copy is None:
             raise Decline("its forward has a decorator that cannot be looked through")
-        self.function = function
+        self.function = copy
 
     def _rotate(self, name: str, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = self.rotations[name].fused(*args, **kwargs) if name in self.rotations else None

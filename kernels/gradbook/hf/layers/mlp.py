@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from gradbook.hf.core import probe
 from gradbook.hf.core.context import context
 from gradbook.hf.core.decline import MORE_INPUTS, Decline
-from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, sole_input
+from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, is_named, sole_input
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.layers.mlp_probe import probe_mlp
 from gradbook.hf.linear import adapter, run
@@ -44,7 +44,7 @@ class FusedMLP(Override):
 
     @staticmethod
     def is_expected(module: nn.Module) -> bool:
-        return any(word in type(module).__name__.lower() for word in ("mlp", "ffn", "feedforward"))
+        return is_named(module, "mlp", "ffn", "feedforward")
 
     def make_plan(self, module: nn.Module) -> Plan:
         obstacle = self.obstacle(module)

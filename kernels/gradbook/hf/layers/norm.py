@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import gradbook as gb
 from gradbook.backends import use_triton
 from gradbook.hf.core.decline import MORE_INPUTS, Decline
-from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, sole_input
+from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, is_named, sole_input
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.layers.norm_probe import probe_norm
 from gradbook.ops.core.autocast import is_autocasting, product_dtype
@@ -48,7 +48,7 @@ class FusedNorm(Override):
 
     @staticmethod
     def is_expected(module: nn.Module) -> bool:
-        return "norm" in type(module).__name__.lower()
+        return is_named(module, "norm")
 
     def options(self) -> Keywords:
         return {"feeds_matmuls": self.feeds_matmuls}
@@ -97,6 +97,6 @@ class FusedNorm(Override):
         return f"{name} where it is given one input, not more" if takes_more else name
 
 
-def weight_of(module: nn.Module) -> Tensor | None:
+def weight_of(module: nn.Module) -> Any:
     stored = module._parameters.get("weight")  # much quicker than a module's attribute
     return getattr(module, "weight", None) if stored is None else stored

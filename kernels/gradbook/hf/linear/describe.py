@@ -7,8 +7,6 @@ which the layer's call would run.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gradbook.hf.core.decline import REPLACED, Decline
@@ -17,7 +15,7 @@ from gradbook.hf.core.subclass import override_of
 from gradbook.hf.linear.four_bit import describe_four_bit
 from gradbook.ops.core.checks import FLOATS
 from gradbook.ops.linear.description import Adapter, Projection
-from gradbook.plain import LINEAR_FORWARD, ORDINARY, describe_linear, has_hooks
+from gradbook.plain import LINEAR_FORWARD, ORDINARY, describe_linear, has_hooks, is_linear_stock
 
 # A row for each format of weights. For a layer of its own kind it gives the description, or the reason why
 # there is none. For any other layer it gives None.
@@ -66,7 +64,7 @@ def describe_forward(layer: Any, of_class: bool = False) -> Projection | Decline
     """`describe` for `layer.forward(x)`, or for the forward of its class. Hooks are the caller's concern."""
     if not of_class and "forward" in layer.__dict__ and has_foreign_forward(layer):
         return REPLACED
-    if F.linear is not torch._C._nn.linear:
+    if not is_linear_stock():
         return Decline("torch.nn.functional.linear has been replaced")
     kind = type(layer)
     if kind.forward is getattr(kind, "_gradbook_method", None):

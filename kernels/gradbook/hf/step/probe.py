@@ -79,7 +79,7 @@ class Trial:
             expected = self._run_padded()
             self.mask_has_positions = self._splits_a_flattened_row()
             for layer in layers:
-                layer.config = steering.PackedConfig(layer.config)
+                vars(layer)["config"] = steering.PackedConfig(layer.config)
             self._check_packed(expected)
             self._check_training()
         return [names[layer] for layer in layers]
