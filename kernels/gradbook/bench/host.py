@@ -20,7 +20,7 @@ METHOD = (
     "The 12 batches run once before they are timed, ms is their mean, and tokens/s counts real tokens. small "
     "trains all of Qwen3 0.6B, and short all of Llama 3.2 1B. The first loss and gradient are checked "
     "against the stock model's. `compile` is torch.compile on each layer and on the loss, with dynamic "
-    "shapes for chat; in chat-flex it compiles the layer's checkpoint too. compile_graphs has the model and "
+    "shapes for chat. compile_graphs has the model and "
     'its loss as one graph, with mode="reduce-overhead"; `graphs` counts the CUDA graphs that a step '
     "replays. gradbook_replay has pack and replay. A peak includes the graphs' pool, and no time includes "
     "compiling. gpu_ms is the sum of a step's kernels. chat-300 runs "

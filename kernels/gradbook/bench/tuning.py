@@ -108,7 +108,7 @@ class Tuning:
     @property
     def compiles_checkpoint(self) -> bool:
         """Whether the compiler sees a layer's checkpoint, and so recomputes inside its backward graph."""
-        return self.candidate == GRAPHS or self.recipe.flex
+        return self.candidate == GRAPHS
 
     @property
     def layers_are_dynamic(self) -> bool | None:
