@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     trust_code: bool = False
 
     def check(self, op: str) -> None:
+        """Raise `TypeError` or `ValueError` for a bad argument. The message starts with `op`."""
         for name, default in self._field_defaults.items():
             if isinstance(default, bool):
                 check_flag(op, name, getattr(self, name))
@@ -62,7 +63,7 @@ class Settings(NamedTuple):
 
 
 def _check_head_options(op: str, options: object) -> None:
-    """Whatever the head's ops would refuse at any shape is refused now, before the first step."""
+    """Refuse bad options now, so that the head's ops do not refuse them in the first step."""
     if not isinstance(options, Mapping):
         raise TypeError(f"{op}: head_options is of type {type(options).__name__}, but must be a dict or None")
     for key, value in options.items():

@@ -1,6 +1,6 @@
-"""A tensor that has not been computed yet, in the hope that an op can do without it."""
+"""A deferred tensor: one that is not computed until it is used, since an op may not need it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,17 +15,17 @@ OPERATORS = [f"__{name}__" for name in _NAMES.split()]
 
 
 class Deferred:
-    """Any use computes the tensor first, apart from the uses that a subclass takes note of."""
+    """Any use computes the tensor first, except the uses that a subclass overrides."""
 
     switch: ClassVar[str]  # the argument of `patch` that turns it off
-    had_grad: bool  # whether gradients were on when it was put off
+    had_grad: bool  # whether gradients were on when it was deferred
     value: Tensor | None
 
     def compute(self) -> Tensor:
         raise NotImplementedError
 
     def tensor(self) -> Tensor:
-        """The real thing."""
+        """The real tensor. It is computed on first use."""
         if self.had_grad and not torch.is_grad_enabled() and _is_inside_a_function():
             raise RuntimeError(
                 f"gradbook.hf.patch: the model handed a {type(self).__name__} to a torch.autograd.Function, "
@@ -42,12 +42,14 @@ class Deferred:
         return getattr(self.tensor(), name)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         return function(*tree_map(real, args), **tree_map(real, kwargs or {}))
 
 
 def _is_inside_a_function() -> bool:
-    """Its forward turns off both modes of differentiation, where `no_grad` turns off one."""
+    """Whether an `autograd.Function`'s forward is running. Unlike `no_grad`, it turns off forward-mode AD."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -57,7 +59,12 @@ def real(x: Any) -> Any:
 
 
 def _on_tensor(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(self.tensor(), name)(*map(real, args), **kwargs)
+    """A method that computes the tensor, and calls the tensor's method of that name."""
+
+    def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.tensor(), name)(*map(real, args), **kwargs)
+
+    return method
 
 
 for _name in (*OPERATORS, "__eq__", "__ne__"):

@@ -33,7 +33,7 @@ SMOOTH = frozenset(f"{_ARITHMETIC} {_NORMS} {_MOVEMENT}".split())
 
 
 class _OnlySmooth(TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__.rstrip("_")
         if name not in SMOOTH:  # before it runs, so no random number is drawn
             random = torch.Tag.nondeterministic_seeded in op.tags
@@ -84,7 +84,7 @@ def sample(*shape: int, dtype: torch.dtype = torch.float32, decades: tuple[int, 
 
 
 def check_dtype(dtype: torch.dtype, *results: Tensor) -> None:
-    """A 16-bit run is not compared by value. It shows that nothing else runs and no result is widened."""
+    """Raise `Decline` unless every result has that dtype. A 16-bit run is not compared by value."""
     if any(result.dtype != dtype for result in results):
         raise Decline("it changes the dtype")
 
@@ -96,14 +96,16 @@ def agree(theirs: Sequence[Any], ours: Sequence[Tensor], inputs: Sequence[Tensor
     if not all(y.requires_grad for y in theirs):
         return False
     upstream = [torch.randn_like(y) for y in ours]
-    grads = [torch.autograd.grad(ys, inputs, upstream, True, allow_unused=True) for ys in (theirs, ours)]
-    return all(map(_close, *grads))
+    their_grads = torch.autograd.grad(theirs, inputs, upstream, retain_graph=True, allow_unused=True)
+    our_grads = torch.autograd.grad(ours, inputs, upstream, retain_graph=True, allow_unused=True)
+    return all(map(_close, their_grads, our_grads))
 
 
-def _close(theirs: Any, ours: Tensor) -> bool:
+def _close(theirs: object, ours: Tensor) -> bool:
     if not isinstance(theirs, Tensor) or theirs.shape != ours.shape or theirs.dtype != ours.dtype:
         return False
-    return bool(((theirs - ours).abs() <= 1e-5 * ours.abs().amax(-1, keepdim=True)).all())
+    tolerance = 1e-5 * ours.abs().amax(-1, keepdim=True)
+    return bool(((theirs - ours).abs() <= tolerance).all())
 
 
 def required_arguments(module: nn.Module) -> int:

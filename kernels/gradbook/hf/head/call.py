@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.hf.core.record import count_head
@@ -17,16 +17,28 @@ from gradbook.plain import is_plain, modes
 
 
 class HeadCall:
-    """What the model's own code finds in place of its head, for one step.
+    """Takes the place of the model's head for one step. Its first call returns deferred logits.
 
     Args:
-        most_counted: Gives a bound on the number of tokens that are not ignored, if one is known.
+        most_counted: Returns an upper bound on the number of tokens that are not ignored. None if unknown.
+
+    Attributes:
+        hidden: The input of the postponed call. None until the head is called.
+        real: The logits, if they had to be computed.
+        fused: The loss, if it was computed without them.
     """
 
     def __init__(
-        self, head: Any, options: dict[str, Any], record_key: str, most_counted: Callable[[], int] | None
+        self,
+        head: nn.Module,
+        options: dict[str, Any],
+        record_key: str,
+        most_counted: Callable[[], int] | None,
     ) -> None:
-        self.head, self.options, self.record_key, self.most_counted = head, options, record_key, most_counted
+        self.head: Any = head  # a linear layer, or PEFT's wrapper of one
+        self.options = options
+        self.record_key = record_key
+        self.most_counted = most_counted
         self.thread = None if torch.compiler.is_compiling() else threading.get_ident()
         self.hidden: Any = None
         self.real: Tensor | None = None
@@ -42,18 +54,19 @@ class HeadCall:
         is_first = self.hidden is None and (self.thread is None or self.thread == threading.get_ident())
         if not is_first or self.finished or kwargs or len(args) != 1 or not is_plain(args[0]):
             return self.head(*args, **kwargs)
-        self.hidden = hidden = args[0]
+        hidden = args[0]
+        self.hidden = hidden
         self.had_grad, self.autocast = modes(hidden)
         shape = (*hidden.shape[:-1], self.head.weight.shape[0])
         return DeferredLogits(self, shape, self.autocast or hidden.dtype, Transform())
 
     def is_pending(self) -> bool:
-        """Whether the head has yet to run, and would run now as it would have when it was called."""
-        return (
-            self.real is None and self.fused is None and (self.had_grad, self.autocast) == modes(self.hidden)
-        )
+        """Whether the head has not run yet, and gradients and autocast are set as at the postponed call."""
+        has_run = self.real is not None or self.fused is not None
+        return not has_run and (self.had_grad, self.autocast) == modes(self.hidden)
 
     def logits(self) -> Tensor:
+        """The real logits. The head runs at most once for them."""
         if self.real is None:
             if self.finished:
                 unavailable()
@@ -66,7 +79,7 @@ class HeadCall:
                 self.real = self.head(self.hidden)
         return self.real
 
-    def same_autocast(self) -> Any:
+    def same_autocast(self) -> torch.autocast:
         """A `with` block that has the autocast setting of the postponed call."""
         return torch.autocast(self.hidden.device.type, self.autocast, self.autocast is not None)
 
@@ -75,10 +88,13 @@ class HeadCall:
         head = self.head
 
         def forward(hidden: Tensor) -> Tensor:
-            if (found := operands(head, hidden)) is None:
+            found = operands(head, hidden)
+            if found is None:
                 return type(head).forward(head, hidden)
             hidden, weight, bias = found
-            rows, y, settings = hidden.reshape(-1, hidden.shape[-1]), target, options | self.options
+            rows = hidden.reshape(-1, hidden.shape[-1])
+            y = target
+            settings = options | self.options
             if self.most_counted is not None and options["reduction"] != "none":
                 rows, y = counted_first(rows, y, options["ignore_index"], self.most_counted())
                 settings["skip_ignored"] = False
@@ -97,7 +113,7 @@ class HeadCall:
     def settle(self, output: Any) -> Any:
         """The model's output, with nothing deferred left in it."""
 
-        def settled(x: Any) -> Any:
+        def settled(x: object) -> object:
             if not isinstance(x, DeferredLogits):
                 return x
             return no_logits() if self.fused is not None and self.real is None else x.tensor()

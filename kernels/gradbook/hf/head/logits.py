@@ -7,7 +7,7 @@ own code that shifts the labels and divides the loss, and no use of the logits c
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -41,20 +41,20 @@ class NoLogits:
 
 
 class _NoEvaluationLogits(Tensor):
-    """The same, for evaluation. Trainer gathers those logits, and refuses anything but a tensor unseen."""
+    """`NoLogits` for evaluation. Trainer gathers the logits there, and accepts only tensors."""
 
     __repr__ = NoLogits.__repr__  # type: ignore[assignment]
     dtype = torch.float32  # accelerate asks, to convert 16-bit outputs
     __torch_function__ = classmethod(unavailable)  # type: ignore[assignment]
 
 
-def no_logits() -> Any:
+def no_logits() -> Tensor | NoLogits:
     """What a fused step returns as its logits."""
     is_evaluation = not (torch.compiler.is_compiling() or torch.is_grad_enabled())
     return torch.empty(0).as_subclass(_NoEvaluationLogits) if is_evaluation else NoLogits()
 
 
-def is_no_logits(x: Any) -> bool:
+def is_no_logits(x: object) -> bool:
     return isinstance(x, NoLogits | _NoEvaluationLogits)
 
 
@@ -65,11 +65,14 @@ class Transform(NamedTuple):
     inner: float | None = None
 
     def options(self) -> dict[str, float]:
-        """The same, as `softcap * tanh(logit_scale * z / softcap)`."""
+        """This transform as keywords. The op computes `softcap * tanh(logit_scale * z / softcap)`."""
         if self.inner is None:
             return {"logit_scale": self.outer}
         scale = self.inner * self.outer
         return {"logit_scale": 1.0 if abs(scale - 1) < 1e-15 else scale, "softcap": self.outer}
+
+
+Step = Callable[[Tensor], Tensor]  # one operation that the model applied to its logits
 
 
 class DeferredLogits(Deferred):
@@ -77,18 +80,28 @@ class DeferredLogits(Deferred):
 
     Args:
         call: The postponed call of the head: a `HeadCall`, or the probe's imitation of one.
-        source: What this was made from, and how: None for the head's own output.
+        source: The logits that these come from, and the step between them. None for the head's own output.
     """
 
     switch = "head"
 
     def __init__(
-        self, call: Any, shape: Any, dtype: torch.dtype, transform: Transform, source: Any = None
+        self,
+        call: Any,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        transform: Transform,
+        source: "tuple[DeferredLogits, Step] | None" = None,
     ) -> None:
-        self.call, self.shape, self.dtype = call, torch.Size(shape), dtype
-        self.transform, self.source = transform, source
-        self.device, self.ndim = call.hidden.device, len(shape)
-        self.had_grad, self.value = call.had_grad, None
+        self.call = call
+        self.shape = torch.Size(shape)
+        self.dtype = dtype
+        self.transform = transform
+        self.source = source
+        self.device = call.hidden.device
+        self.ndim = len(shape)
+        self.had_grad = call.had_grad
+        self.value = None
 
     def compute(self) -> Tensor:
         if self.source is None:
@@ -97,27 +110,32 @@ class DeferredLogits(Deferred):
         return step(source.tensor())
 
     def _then(
-        self, step: Callable[[Tensor], Tensor], shape: Any = None, dtype: Any = None, to: Any = None
-    ) -> Any:
+        self,
+        step: Step,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        transform: Transform | None = None,
+    ) -> "Logits":
+        """The result of `step`, still deferred if possible. The other arguments say what `step` changes."""
         if self.call.real is not None or torch.is_grad_enabled() != self.had_grad:
             return step(self.tensor())
         return DeferredLogits(
-            self.call, shape or self.shape, dtype or self.dtype, to or self.transform, (self, step)
+            self.call, shape or self.shape, dtype or self.dtype, transform or self.transform, (self, step)
         )
 
-    def size(self, dim: int | None = None) -> Any:
+    def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
         return self.ndim
 
-    def contiguous(self) -> Any:
+    def contiguous(self) -> "Logits":
         return self._then(lambda z: z.contiguous())
 
-    def float(self) -> Any:
+    def float(self) -> "Logits":
         return self.to(torch.float32)
 
-    def to(self, *args: Any, **kwargs: Any) -> Any:
+    def to(self, *args: Any, **kwargs: Any) -> "Logits":
         wanted = [*args, *kwargs.values()]
         if len(wanted) == 1 and isinstance(wanted[0], torch.dtype) and wanted[0] in FLOATS:
             return self._then(lambda z: z.to(wanted[0]), dtype=wanted[0])
@@ -125,36 +143,36 @@ class DeferredLogits(Deferred):
             return self
         return self.tensor().to(*args, **kwargs)
 
-    def reshape(self, *shape: Any) -> Any:
+    def reshape(self, *shape: Any) -> "Logits":
         if len(shape) == 2 and shape[0] == -1 and shape[1] == self.shape[-1]:
             return self._then(lambda z: z.reshape(shape), shape=(math.prod(self.shape[:-1]), shape[1]))
         return self.tensor().reshape(*shape)
 
     view = reshape
 
-    def tanh(self) -> Any:
+    def tanh(self) -> "Logits":
         if self.transform.inner is not None:
             return self.tensor().tanh()
-        return self._then(torch.tanh, to=Transform(1.0, self.transform.outer))
+        return self._then(torch.tanh, transform=Transform(1.0, self.transform.outer))
 
-    def __mul__(self, factor: Any) -> Any:
+    def __mul__(self, factor: Any) -> "Logits":
         if not _is_positive(factor):
             return self.tensor() * real(factor)
-        return self._then(
-            lambda z: z * factor, to=Transform(self.transform.outer * factor, self.transform.inner)
-        )
+        scaled = Transform(self.transform.outer * factor, self.transform.inner)
+        return self._then(lambda z: z * factor, transform=scaled)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: Any) -> Any:
+    def __truediv__(self, divisor: Any) -> "Logits":
         if not _is_positive(divisor):
             return self.tensor() / real(divisor)
-        return self._then(
-            lambda z: z / divisor, to=Transform(self.transform.outer / divisor, self.transform.inner)
-        )
+        scaled = Transform(self.transform.outer / divisor, self.transform.inner)
+        return self._then(lambda z: z / divisor, transform=scaled)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if function is torch.tanh and len(args) == 1 and not kwargs:
             return args[0].tanh()
@@ -169,15 +187,18 @@ class DeferredLogits(Deferred):
         if args or unknown or not (is_labels and target.shape == self.shape[:1] and self.ndim == 2):
             return F.cross_entropy(self.tensor(), real(target), *args, **kwargs)
         options = {name: kwargs.get(name, default) for name, default in options.items()}
-        loss = (
-            self.call.loss(target, **options, **self.transform.options()) if self.call.is_pending() else None
-        )
+        loss = None
+        if self.call.is_pending():
+            loss = self.call.loss(target, **options, **self.transform.options())
         if loss is None:
             return F.cross_entropy(self.tensor(), target, **kwargs)
         return loss.to(torch.float64 if self.dtype == torch.float64 else torch.float32)
 
 
-def _is_positive(number: Any) -> bool:
+Logits = Tensor | DeferredLogits
+
+
+def _is_positive(number: object) -> bool:
     return isinstance(number, int | float) and 0 < number < math.inf
 
 

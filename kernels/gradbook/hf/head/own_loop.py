@@ -28,8 +28,10 @@ class ModelHead:
     def __init__(
         self, model: nn.Module, path: Path, logit_scale: float, softcap: float | None = None
     ) -> None:
-        self._model, self._path = model, path
-        self.logit_scale, self.softcap = logit_scale, softcap
+        self._model = model
+        self._path = path
+        self.logit_scale = logit_scale
+        self.softcap = softcap
 
     def loss(self, hidden: Tensor, target: Tensor, **keywords: Any) -> Any:
         """[`linear_cross_entropy`][gradbook.linear_cross_entropy] on this head."""
@@ -45,18 +47,22 @@ class ModelHead:
 
     def _run(self, op: Callable[..., Any], hidden: Tensor, target: Tensor, keywords: dict[str, Any]) -> Any:
         head = follow(self._model, self._path)
-        if (reason := head_obstacle(head, self._path[-1])) is not None:
+        reason = head_obstacle(head, self._path[-1])
+        if reason is not None:
             raise ValueError(f"model_head: {reason}")
-        if (override := override_of(self._model)) is not None:
+        override = override_of(self._model)
+        if override is not None:
             override.count(self._model)
         logits = {"logit_scale": self.logit_scale, "softcap": self.softcap}
 
         def forward(x: Tensor) -> Any:
-            if (found := operands(head, x)) is None:
+            found = operands(head, x)
+            if found is None:
                 raise TypeError(
                     f"model_head: {self._path[-1]} is sharded, or its adapters are merged and disabled"
                 )
-            return op(*found[:2], target, bias=found[2], **logits, **keywords)
+            rows, weight, bias = found
+            return op(rows, weight, target, bias=bias, **logits, **keywords)
 
         return call_with_forward(head, forward, hidden)
 
@@ -82,8 +88,9 @@ def model_head(model: nn.Module) -> ModelHead:
         raise ValueError(f"model_head: {type(model).__name__} has no output embeddings")
     path = path_of(find_head(owner), owner)
     try:
-        if (reason := head_obstacle(follow(owner, path), path[-1])) is not None:
-            raise reason
+        obstacle = head_obstacle(follow(owner, path), path[-1])
+        if obstacle is not None:
+            raise obstacle
         with probe.isolated():
             probed = probe_head(owner, path)
         if not probed.takes_last_hidden_state:

@@ -24,24 +24,25 @@ class _Output:
     def __getattr__(self, name: str) -> None:
         return None
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> object:
         return (self.last_hidden_state, *[None] * 7)[index]
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> object:
         return vars(self).get(name, default)
 
 
 class _Body:
-    """Stands in for a child with weights. It makes hidden states from token ids, or changes those given."""
+    """A hollow child with weights. Given token ids it returns hidden states; given those, it changes them."""
 
-    def __init__(self, module: Any, hidden: Tensor) -> None:
-        self._module, self._hidden = module, hidden
+    def __init__(self, module: object, hidden: Tensor) -> None:
+        self._module = module
+        self._hidden = hidden
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         value = getattr(self._module, name)
         return _Body(value, self._hidden) if callable(value) else value
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Tensor | _Output:
         if args and isinstance(args[0], DeferredLogits):
             args[0].tensor()
         if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
@@ -50,19 +51,22 @@ class _Body:
 
 
 class _DryCall:
-    """Plays the part of `HeadCall` with known logits: deferred, or as the tensor that the model expects."""
+    """The probe's `HeadCall`. It returns the `known` logits: deferred if `defer`, and else as a tensor."""
 
-    real, had_grad = None, True
+    real = None
+    had_grad = True
 
-    def __init__(self, head: Any, known: Tensor, defer: bool) -> None:
-        self.head, self.known, self.defer = head, known, defer
+    def __init__(self, head: nn.Module, known: Tensor, defer: bool) -> None:
+        self.head = head
+        self.known = known
+        self.defer = defer
         self.calls = 0
         self.transform: Transform | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.head, name)
 
-    def __call__(self, hidden: Tensor) -> Any:
+    def __call__(self, hidden: Tensor) -> Tensor | DeferredLogits:
         self.hidden = hidden
         self.calls += 1
         if self.defer:
@@ -77,10 +81,13 @@ class _DryCall:
             raise Decline("the logits are not just scaled or capped on their way to cross-entropy")
         raise Decline("the model uses the logits again after the loss")
 
-    def loss(self, target: Tensor, logit_scale: float, softcap: float | None = None, **options: Any) -> Any:
-        self.transform = (
-            Transform(logit_scale) if softcap is None else Transform(softcap, logit_scale / softcap)
-        )
+    def loss(
+        self, target: Tensor, logit_scale: float, softcap: float | None = None, **options: Any
+    ) -> Tensor:
+        if softcap is None:
+            self.transform = Transform(logit_scale)
+        else:
+            self.transform = Transform(softcap, logit_scale / softcap)
         return gb.cross_entropy(
             self.known.flatten(0, 1), target, logit_scale=logit_scale, softcap=softcap, **options
         )
@@ -102,7 +109,7 @@ def path_of(head: nn.Module | None, model: nn.Module) -> Path:
 
 
 def probe_head(model: nn.Module, path: Path) -> Probed:
-    """What `model` does to the output of the head at `path`, if it then only takes its cross-entropy."""
+    """How `model` scales and caps the output of its head. Raises `Decline` if it does anything else."""
     head = follow(model, path)
     if not is_projection(head):
         raise Decline(f"{path[-1]} is not a linear layer")
@@ -112,27 +119,30 @@ def probe_head(model: nn.Module, path: Path) -> Probed:
     parameters = inspect.signature(stock_class(model).forward).parameters
     extras = {name: False for name in parameters if name.startswith("output_")}
 
-    def loss(call: _DryCall) -> Any:
+    def loss(call: _DryCall) -> Tensor:
         copy = _hollow(model, path, call, hidden)
         try:
             output = stock_class(model).forward(
                 copy, input_ids=labels.clone(), labels=labels.clone(), **extras
             )
-            return output if isinstance(output, Tensor) else output["loss" if isinstance(output, dict) else 0]
+            if isinstance(output, Tensor):
+                return output
+            return output["loss"] if isinstance(output, dict) else output[0]
         except Decline:
             raise
         except Exception as error:
             raise crashed(error, "the model's forward does not run in the probe") from error
 
-    ours = loss(call := _DryCall(head, known, defer=True))
+    call = _DryCall(head, known, defer=True)
+    ours = loss(call)
     theirs = loss(_DryCall(head, known, defer=False))
     if call.calls != 1 or call.transform is None or not torch.allclose(ours, theirs, rtol=1e-4):
         raise Decline("the loss is not the cross-entropy of one call of the head")
     return Probed(call.transform, torch.equal(call.hidden, hidden))
 
 
-def _hollow(module: nn.Module, path: Path, call: _DryCall, hidden: Tensor) -> Any:
-    """A copy of `module` with `call` at `path`, and nothing else that has weights."""
+def _hollow(module: nn.Module, path: Path, call: _DryCall, hidden: Tensor) -> nn.Module:
+    """A hollow copy of `module`, with `call` at `path` and a `_Body` for each other child with weights."""
 
     def child(name: str, original: nn.Module) -> object:
         if path and name == path[0]:

@@ -4,12 +4,15 @@ Trainer keeps the labels, and smooths the loss itself from the logits. So the la
 model under a keyword of ours, since DDP and FSDP need the loss to be made inside the model's forward.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from gradbook.hf.head.logits import DeferredLogits, is_no_logits
+
+if TYPE_CHECKING:
+    from transformers.trainer_pt_utils import LabelSmoother
 
 KEYWORD = "gradbook_smoothing"
 
@@ -27,7 +30,7 @@ def with_loss(output: Any, request: Request) -> Any:
         return output
     target = F.pad(request.labels[..., 1:], (0, 1), value=request.ignore_index).to(logits.device)
     total = F.cross_entropy(
-        logits.float().view(-1, logits.shape[-1]),
+        logits.float().view(-1, logits.shape[-1]),  # type: ignore[arg-type]
         target.view(-1),
         ignore_index=request.ignore_index,
         reduction="sum",
@@ -37,15 +40,18 @@ def with_loss(output: Any, request: Request) -> Any:
 
 
 class Smoother:
-    """Takes the place of a trainer's `label_smoother`, and divides the sum that the head has made."""
+    """Takes the place of a trainer's `label_smoother`, and divides the head's summed loss by the tokens."""
 
-    def __init__(self, stock: Any) -> None:
-        self.stock, self.epsilon, self.ignore_index = stock, stock.epsilon, stock.ignore_index
+    def __init__(self, stock: "LabelSmoother") -> None:
+        self.stock = stock
+        self.epsilon = stock.epsilon
+        self.ignore_index = stock.ignore_index
 
     def __call__(self, output: Any, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not (isinstance(output, dict) and is_no_logits(output["logits"])):
             return self.stock(output, labels, *args, **kwargs)
-        total, count = output["loss"], kwargs.get("num_items_in_batch")
+        total = output["loss"]
+        count = kwargs.get("num_items_in_batch")
         if count is None:
             count = (labels[..., 1:] != self.ignore_index).sum()
         return total / (count.to(total.device) if isinstance(count, Tensor) else count)

@@ -14,8 +14,8 @@ from gradbook.hf.linear.run import head_operands
 from gradbook.plain import has_global_hooks, has_linear_forward, is_plain
 
 
-def head_obstacle(head: Any, name: str) -> Decline | None:
-    """Why an op may not be given the weight of `head` in place of a call, if it may not."""
+def head_obstacle(head: object, name: str) -> Decline | None:
+    """Why `head` has to be called. None if an op may use its weight instead."""
     if "forward" in getattr(head, "__dict__", ()):
         return Decline(f"another library has replaced the forward of {name}")
     if not isinstance(head, nn.Module):
@@ -33,11 +33,9 @@ def head_obstacle(head: Any, name: str) -> Decline | None:
         return None
     weight = head._parameters.get("weight")
     if weight is None:
-        return (
-            None
-            if is_plain(head.__dict__.get("weight"))
-            else Decline(f"the weight of {name} is parametrised")
-        )
+        if is_plain(head.__dict__.get("weight")):
+            return None
+        return Decline(f"the weight of {name} is parametrised")
     if not is_plain(weight) and not hasattr(weight, "placements"):
         return Decline(f"the weight of {name} is quantised ({type(weight).__name__}, {weight.dtype})")
     return None
@@ -47,16 +45,18 @@ def operands(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None] 
     """The input, weight and bias of a matmul that gives `head(hidden)`; None if the weight is not whole."""
     if type(head).forward is nn.Linear.forward:
         return (hidden, head.weight, head.bias) if is_plain(head.weight) else None
-    if not torch.compiler.is_compiling() and (override := override_of(head)) is not None:
+    override = None if torch.compiler.is_compiling() else override_of(head)
+    if override is not None:
         override.visits += 1  # under FSDP the head is being called, and its adapter is not bypassed
     layer = describe_forward(head, of_class=True)
     if isinstance(layer, Decline) or not layer.format.is_dense:
         return None
-    return *head_operands(head, layer, hidden), layer.total_bias()
+    rows, weight = head_operands(head, layer, hidden)
+    return rows, weight, layer.total_bias()
 
 
 def call_with_forward(head: nn.Module, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:
-    """`forward(hidden)`, between FSDP's hooks if there are any: only there is the weight whole."""
+    """Runs `forward(hidden)` between the head's FSDP hooks, if it has any. They gather the weight."""
     if not head._forward_hooks:
         return forward(hidden)
     head.__dict__["forward"] = forward  # FSDP knows its modules by identity, so a view would not do

@@ -1,11 +1,12 @@
 """Causal attention within each sequence of a packed batch, by PyTorch's kernels."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Keywords
@@ -13,7 +14,7 @@ from gradbook.hf.layers.steering import KEYWORD
 from gradbook.hf.step.packing import Rows
 from gradbook.ops.core.autocast import product_dtype
 
-# What a model may also pass to that function, which transformers' own ignore
+# Keywords that a model may pass to its attention function, and that transformers' functions ignore
 _UNUSED = ("position_ids", "use_cache", "cache_position", "position_embeddings", "output_hidden_states")
 NO_KEYWORDS = "its layers do not pass keywords on to attention"
 OWN_MASK = "its attention makes a mask of its own"
@@ -21,9 +22,9 @@ NOT_CAUSAL = "its attention is not causal"
 
 
 def arguments(x: Tensor, positions: Tensor, rows: Rows) -> Keywords:
-    """A decoder's, for packed embeddings.
+    """The arguments for a decoder's call on packed embeddings.
 
-    Given the empty mask, transformers builds none, and any attention but ours raises.
+    The mask is empty. So transformers builds no mask of its own, and any attention function but ours raises.
     """
     mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=x.device)
     return {
@@ -36,34 +37,49 @@ def arguments(x: Tensor, positions: Tensor, rows: Rows) -> Keywords:
 
 
 def packed_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, dropout: float = 0.0,
-    scaling: float | None = None, sliding_window: int | None = None, is_causal: bool | None = None,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    is_causal: bool | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
+) -> tuple[Tensor, None]:
     """From [rows, heads, length, width] to [rows, length, heads, width], as transformers' functions do."""
-    if (rows := kwargs.pop(KEYWORD, None)) is None:
+    rows = kwargs.pop(KEYWORD, None)
+    if rows is None:
         raise Decline(NO_KEYWORDS)
-    if unknown := [k for k, x in kwargs.items() if x is not None and x is not False and k not in _UNUSED]:
+    unknown = [name for name, x in kwargs.items() if x is not None and x is not False and name not in _UNUSED]
+    if unknown:
         raise Decline(f"its attention takes {unknown[0]}, which PyTorch's kernels for packed rows do not")
     if attention_mask is not None and attention_mask.numel():
         raise Decline(OWN_MASK)
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if not is_causal:
         raise Decline(NOT_CAUSAL)
     q, k, v = (x.transpose(1, 2).flatten(0, 1).to(product_dtype(x)) for x in (query, key, value))
-    return attend(q, k, v, rows, dropout, scaling, sliding_window).unflatten(0, (len(query), -1)), None
+    out = attend(q, k, v, rows, dropout, scaling, sliding_window)
+    return out.unflatten(0, (len(query), -1)), None
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, rows: Rows, dropout: float, scale: float | None, window: int | None
 ) -> Tensor:
     """All tensors are [tokens, heads, width]. A token sees the last `window` tokens, itself included."""
-    starts, longest = rows.starts, rows.longest
-    window = None if window is None or window >= longest else window
+    starts = rows.starts
+    longest = rows.longest
+    if window is not None and window >= longest:
+        window = None
     if starts is None and (window is None or not q.is_cuda):
         return _equal_lengths(q, k, v, longest, dropout, scale, window)
     if starts is None:
         starts = torch.arange(0, len(q) + 1, longest, dtype=torch.int32, device=q.device)
-    cuda, sizes = torch.backends.cuda, (starts, starts, longest, longest)
+    cuda = torch.backends.cuda
+    sizes = starts, starts, longest, longest  # of the queries and of the keys
     if _runs(cuda.can_use_flash_attention, q, k, v, dropout):
         sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
         flash = torch.ops.aten._flash_attention_forward
@@ -75,7 +91,7 @@ def attend(
     return one_by_one(q, k, v, starts, dropout, scale, window)
 
 
-def _runs(can_use: Any, q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
+def _runs(can_use: Callable[..., bool], q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
     """Whether this card has that kernel for those tensors. SDPA would pad a narrow head, and we do not."""
     if not q.is_cuda or q.shape[2] % 8 or v.shape[2] % 8:
         return False
@@ -93,7 +109,7 @@ def _for_each_head(q: Tensor, *shared: Tensor) -> list[Tensor]:
 def one_by_one(
     q: Tensor, k: Tensor, v: Tensor, starts: Tensor, dropout: float, scale: float | None, window: int | None
 ) -> Tensor:
-    """A call for each sequence. It reads `starts` on the host, so no graph can hold it."""
+    """One attention call for each sequence. It reads `starts` on the host, so it cannot be captured."""
     lengths = [b - a for a, b in itertools.pairwise(starts.tolist()) if b > a]
     sequences = zip(q.split(lengths), k.split(lengths), v.split(lengths), lengths, strict=True)
     return torch.cat([_equal_lengths(*sequence, dropout, scale, window) for sequence in sequences])

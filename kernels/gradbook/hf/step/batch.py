@@ -29,9 +29,10 @@ class Splitting(NamedTuple):
 def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed: bool) -> Packing:
     """The packing of the call's batch. Given a mask or positions, it waits once for the GPU.
 
-    Without `pack`, only a batch in which each row is one whole sequence has a packing, which moves nothing.
+    Without `pack`, it raises `Decline` unless each row is one whole sequence. No token then moves.
     """
-    shape, device = call.batch.shape[:2], call.batch.device
+    shape = call.batch.shape[:2]
+    device = call.batch.device
     positions = torch.arange(shape[1], device=device) if call.positions is None else call.positions
     positions = positions.expand(shape)
     if not call.layout():
@@ -61,6 +62,7 @@ def _to_host(mask: Tensor | None, reader: Reader, positions: Tensor) -> tuple[Ar
 
 
 def _starts_in_padded_rows(call: Call, real: Array, scored: Array, reader: Reader) -> Array:
+    """True at each row's first real token. Raises `Decline` if dropping the padding could change the loss."""
     if call.boundaries:
         raise Decline(f"the call has {next(iter(call.boundaries))} beside padding")
     if reader.returns_logits:
@@ -80,7 +82,7 @@ def _starts_in_padded_rows(call: Call, real: Array, scored: Array, reader: Reade
 
 
 def _starts_in_full_rows(call: Call, positions: Array, splitting: Splitting) -> Array:
-    """A collator may have joined sequences. The positions then start again with each."""
+    """True where a sequence starts. A collator may have joined several: the positions restart with each."""
     first = np.ones(positions.shape, bool)
     reads_positions = splitting.flash or call.mask is None  # otherwise the mask alone counts
     first[:, 1:] = reads_positions & (np.diff(positions) != 1)
@@ -105,7 +107,7 @@ def _check_split(call: Call, splitting: Splitting) -> None:
 
 
 def _check_boundaries(call: Call, first: Array) -> None:
-    """Which of a collator's arguments the stock model reads depends on its layers. So all must agree."""
+    """Raise unless all of a collator's arguments agree with `first`. The stock model may read any of them."""
     starts = np.append(np.flatnonzero(first), first.size)
     for name, value in call.boundaries.items():
         if name in CUMULATIVE:

@@ -1,13 +1,16 @@
 """A packed or replayed step fills no KV cache. If the config asks for one, it returns one that raises."""
 
 import dataclasses
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from transformers.utils import ModelOutput
 
 _FIELDS = ("cache", "past_key_values", "cache_params")  # by family, and by version of transformers
 
 
 class CacheUnavailableError(RuntimeError, AttributeError):
-    """It is an `AttributeError` too, so that `hasattr` works."""
+    """The cache of such a step was used. It is an `AttributeError` too, so that `hasattr` works."""
 
 
 def _unavailable(*args: object) -> NoReturn:
@@ -18,7 +21,7 @@ def _unavailable(*args: object) -> NoReturn:
 
 
 class NoCache:
-    """Any use raises. In its place, None would make the next call silently start from nothing."""
+    """Any use raises. None would not do: the next call would silently start from an empty cache."""
 
     __getattr__ = __getitem__ = __iter__ = __len__ = __bool__ = _unavailable
 
@@ -26,7 +29,7 @@ class NoCache:
         return "<no cache: the step was packed or replayed; see use_cache>"
 
 
-def with_no_cache(output: Any) -> Any:
+def with_no_cache(output: "ModelOutput") -> "ModelOutput":
     """A decoder's `output`, with a `NoCache` where the stock decoder's has its cache."""
     names = [field.name for field in dataclasses.fields(output) if field.name in _FIELDS]
     return type(output)(**output, **{name: NoCache() for name in names[:1]})

@@ -1,13 +1,16 @@
 """A decoder's arguments, if every one of them is understood."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Keywords
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _LAYOUT = ("attention_mask", "position_ids")
 # With these a collator says where its sequences start.
@@ -37,8 +40,8 @@ class Call:
 
     Attributes:
         batch: The token ids, [rows, length], or their embeddings, [rows, length, width].
-        boundaries: Those of a collator's arguments that the call has.
-        switches: Those that turn off what the config may have turned on.
+        boundaries: The arguments with which a collator says where its sequences start.
+        switches: The arguments that override a setting of the config, such as `output_attentions=False`.
         hidden_states: Its `output_hidden_states`.
         fills_cache: Whether the stock decoder would return a KV cache, because its config asks for one.
     """
@@ -48,7 +51,7 @@ class Call:
     positions: Tensor | None
     boundaries: Keywords
     switches: Keywords
-    hidden_states: Any
+    hidden_states: object
     return_dict: bool
     fills_cache: bool
 
@@ -56,11 +59,11 @@ class Call:
     def returns_hidden_states(self) -> bool:
         return self.hidden_states is not False and self.hidden_states is not None  # 0 selects a layer
 
-    def embeddings(self, decoder: Any) -> Tensor:
+    def embeddings(self, decoder: "PreTrainedModel") -> Tensor:
         return self.batch if self.batch.dim() == 3 else decoder.get_input_embeddings()(self.batch)
 
     def obstacle_to_replay(self, is_packed: bool) -> Decline | None:
-        """A graph has one output, and fills no cache."""
+        """Why this call cannot be replayed, or None. A graph has one output, and fills no cache."""
         if self.returns_hidden_states:
             return Decline("the call has output_hidden_states")
         is_flattened = self.boundaries or (self.positions is not None and self.mask is None)
@@ -74,7 +77,7 @@ class Call:
         return {name: x for name, x in given.items() if x is not None} | self.boundaries
 
 
-def understand(decoder: Any, arguments: Keywords) -> Call:
+def understand(decoder: "PreTrainedModel", arguments: Keywords) -> Call:
     """The call with those arguments, by name. Raises `Decline` if any is not understood."""
     config = decoder.config
     given = {name: x for name, x in arguments.items() if x is not None}
@@ -91,14 +94,14 @@ def understand(decoder: Any, arguments: Keywords) -> Call:
     _check_tensors(batch, given)
     checkpoints = getattr(decoder, "gradient_checkpointing", False) and decoder.training
     return Call(
-        batch,
-        given.get("attention_mask"),
-        given.get("position_ids"),
-        {name: given[name] for name in _BOUNDARIES if name in given},
-        switches,
-        given.get("output_hidden_states", config.output_hidden_states),
-        given.get("return_dict", config.return_dict),
-        given.get("use_cache", getattr(config, "use_cache", False)) and not checkpoints,
+        batch=batch,
+        mask=given.get("attention_mask"),
+        positions=given.get("position_ids"),
+        boundaries={name: given[name] for name in _BOUNDARIES if name in given},
+        switches=switches,
+        hidden_states=given.get("output_hidden_states", config.output_hidden_states),
+        return_dict=given.get("return_dict", config.return_dict),
+        fills_cache=given.get("use_cache", getattr(config, "use_cache", False)) and not checkpoints,
     )
 
 

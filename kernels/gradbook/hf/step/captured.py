@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from gradbook.hf.core.decline import Decline
 from gradbook.ops.core.autocast import is_autocasting
 from gradbook.runtime.graphs import Pool
 
 Function = Callable[..., Tensor]
+Slot = tuple[dict[str, Any], str, nn.Parameter]  # a module's `_parameters`, a name in it, and that weight
 
 
 class Shared:
@@ -25,7 +27,8 @@ class Shared:
     """
 
     def __init__(self, pool: Pool, modules: Sequence[nn.Module], calls: Counter[str]) -> None:
-        self.pool, self.calls = pool, calls
+        self.pool = pool
+        self.calls = calls
         self.holder: object = None
         self.slots = [
             (module._parameters, name, x)
@@ -37,7 +40,7 @@ class Shared:
         self._tensors = self._weights + [x for m in modules for x in m._buffers.values() if x is not None]
 
     def stamp(self) -> tuple[list[int], list[int]]:
-        """It changes when a weight is written to, or a tensor that the graphs read is moved."""
+        """A value that changes when a weight is written to, or when a weight or a buffer moves."""
         return [x._version for x in self._weights], list(map(Tensor.data_ptr, self._tensors))
 
 
@@ -49,7 +52,9 @@ class Captured:
     """
 
     def __init__(self, shared: Shared, function: Function, inputs: Sequence[Tensor]) -> None:
-        self.shared, before, generators = shared, shared.calls.copy(), _host_generators()
+        self.shared = shared
+        before = shared.calls.copy()
+        generators = _host_generators()
         try:
             with _fresh_leaves(shared.slots) as weights:
                 leaves, output, upstream = self._capture_forward(function, inputs)
@@ -61,11 +66,16 @@ class Captured:
             shared.calls.update(before)
         if _host_generators() != generators:
             raise Decline("it draws random numbers on the host")
-        borrow, own = shared.pool.borrow, len(leaves)
-        self.inputs, self.output, self.upstream = list(map(borrow, leaves)), borrow(output), borrow(upstream)
-        self.weights = [x for x, grad in zip(weights, grads[own:], strict=True) if grad is not None]
+        borrow = shared.pool.borrow
+        self.inputs = list(map(borrow, leaves))
+        self.output = borrow(output)
+        self.upstream = borrow(upstream)
+        input_grads = grads[: len(leaves)]
+        weight_grads = grads[len(leaves) :]
+        self.weights = [x for x, grad in zip(weights, weight_grads, strict=True) if grad is not None]
+        node_grads = input_grads + [grad for grad in weight_grads if grad is not None]
         self.grads: dict[torch.dtype, dict[int, Tensor]] = {}  # by their places among the node's inputs
-        for i, grad in enumerate([*grads[:own], *(grad for grad in grads[own:] if grad is not None)]):
+        for i, grad in enumerate(node_grads):
             if grad is not None:
                 self.grads.setdefault(grad.dtype, {})[i] = borrow(grad)
 
@@ -129,11 +139,14 @@ class Captured:
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, captured: Captured, *inputs: Tensor) -> Tensor:
-        inputs, random_state = inputs[: len(captured.inputs)], captured.shared.pool.generator.get_state()
-        captured.forward(step := object(), inputs)
+        inputs = inputs[: len(captured.inputs)]  # the weights follow
+        random_state = captured.shared.pool.generator.get_state()
+        step = object()
+        captured.forward(step, inputs)
         random_state.captured = captured  # type: ignore[attr-defined]  # so backward frees both together
         ctx.save_for_backward(random_state, *inputs)
-        ctx.step, ctx.stamp = step, captured.shared.stamp()
+        ctx.step = step
+        ctx.stamp = captured.shared.stamp()
         return captured.output.clone()
 
     @staticmethod
@@ -144,7 +157,8 @@ class _Replayed(torch.autograd.Function):
                 "model with replay=False"
             )
         random_state, *inputs = ctx.saved_tensors
-        captured, shared = random_state.captured, random_state.captured.shared
+        captured = random_state.captured
+        shared = captured.shared
         if shared.stamp() != ctx.stamp:
             raise RuntimeError(
                 "gradbook.hf.patch: a weight changed between a replayed forward and its backward"
@@ -160,12 +174,12 @@ class _Replayed(torch.autograd.Function):
         return None, *grads
 
 
-# `Function.apply`, less its pass over every weight for torch.func, under which nothing is replayed.
+# `Function.apply` without its loop over every weight. That serves torch.func, where nothing is replayed.
 _apply_replayed = super(torch.autograd.Function, _Replayed).apply  # type: ignore[misc]
 
 
 @contextmanager
-def _fresh_leaves(slots: list[tuple[Any, str, nn.Parameter]]) -> Iterator[dict[Tensor, Tensor]]:
+def _fresh_leaves(slots: Sequence[Slot]) -> Iterator[dict[Tensor, Tensor]]:
     """New leaves on the weights' memory. The weights' own hooks and gradients stay out of the capture."""
     leaves: dict[Tensor, Tensor] = {x: nn.Parameter(x.detach()) for *_, x in slots}
     try:
@@ -178,14 +192,17 @@ def _fresh_leaves(slots: list[tuple[Any, str, nn.Parameter]]) -> Iterator[dict[T
 
 
 def _leaves_of(output: Tensor) -> set[Tensor]:
-    seen: set[Any] = set()
-    waiting: list[Any] = [output.grad_fn]
+    """The leaves that a backward from `output` would reach."""
+    seen: set[Node] = set()
+    waiting: list[Node | None] = [output.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return {node.variable for node in seen if hasattr(node, "variable")}
 
 
-def _host_generators() -> tuple[Any, ...]:
+def _host_generators() -> tuple[object, list[int]]:
+    """The states of Python's random generator, and of PyTorch's for the CPU."""
     return random.getstate(), torch.get_rng_state().tolist()

@@ -1,7 +1,7 @@
 """Finds a model's decoders, and overrides them."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -12,6 +12,9 @@ from gradbook.hf.core.subclass import override_of
 from gradbook.hf.head.model import ModelOverride
 from gradbook.hf.head.probe import find_head
 from gradbook.hf.step.decoder import DecoderOverride
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _NO_DECODER = Decline("it has no decoder that can be called alone")
 
@@ -40,10 +43,10 @@ def override_decoders(
             yield names[decoder], override
 
 
-def _decoders(modules: Iterable[Any]) -> dict[Any, Any]:
+def _decoders(modules: Iterable["PreTrainedModel"]) -> dict["PreTrainedModel", "PreTrainedModel"]:
     """Each decoder, with the model around it: a language model if there is one, or else the outermost."""
     candidates = [module for module in modules if _is_decoder_only(module)]
-    decoders: dict[Any, Any] = {}
+    decoders: dict[PreTrainedModel, PreTrainedModel] = {}
     for module in candidates:
         if find_head(module) is not None:
             decoders.setdefault(module.get_decoder(), module)
@@ -52,8 +55,8 @@ def _decoders(modules: Iterable[Any]) -> dict[Any, Any]:
     return decoders
 
 
-def _can_run_alone(decoder: Any) -> bool:
-    """Whether it has an embedding to run before it, and no head."""
+def _can_run_alone(decoder: "PreTrainedModel") -> bool:
+    """Whether `decoder` has an input embedding and no head."""
     try:
         return (
             _is_decoder_only(decoder)
@@ -64,5 +67,5 @@ def _can_run_alone(decoder: Any) -> bool:
         return False
 
 
-def _is_decoder_only(module: Any) -> bool:
+def _is_decoder_only(module: nn.Module) -> bool:
     return hasattr(type(module), "get_decoder") and not getattr(module.config, "is_encoder_decoder", False)

@@ -44,7 +44,8 @@ def _mask(mask_function: Callable[..., Tensor], use_vmap: bool = False, **kwargs
     """An empty mask, which notes how many keys a far query sees."""
     if use_vmap:
         raise Decline(attention.OWN_MASK)
-    zero, keys = torch.zeros((), dtype=torch.int64), torch.arange(_FAR + 2)
+    zero = torch.zeros((), dtype=torch.int64)
+    keys = torch.arange(_FAR + 2)
     sees = mask_function(zero, zero, torch.tensor(_FAR), keys).expand(keys.shape)
     if sees[-1]:
         raise Decline(attention.NOT_CAUSAL)
@@ -57,8 +58,9 @@ def _mask(mask_function: Callable[..., Tensor], use_vmap: bool = False, **kwargs
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **kwargs: Any
 ) -> tuple[Tensor, None]:
+    """An attention function that checks its mask's window, and returns zeros."""
     has_positions = kwargs.pop(_KEYWORD, None)
     if has_positions is None:
         raise Decline(attention.NO_KEYWORDS)
@@ -67,7 +69,7 @@ def _attention(
     return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
 
 
-def _check_window(mask: Any, kwargs: Keywords) -> None:
+def _check_window(mask: object, kwargs: Keywords) -> None:
     if not hasattr(mask, "window"):
         raise Decline(attention.OWN_MASK)
     if mask.window != min(kwargs.get("sliding_window") or _FAR + 1, _FAR + 1):

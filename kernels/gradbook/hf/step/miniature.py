@@ -6,7 +6,7 @@ It has every layer at its real width and with its real settings, but a cheap map
 import copy
 import functools
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.layers.experts import FusedExperts
 from gradbook.hf.linear.adapter import FusedAdapter
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 _SPAN = re.compile(r"(window|window_size|chunk_size|local_attention)$")  # a setting in tokens
 _SHORT_SPAN = 3
 _MOST_ELEMENTS = 2**26  # in the weights that the miniature cannot leave out
@@ -26,14 +29,19 @@ _randn = functools.partial(torch.randn, dtype=torch.float32)  # whatever the def
 class _Tokenwise(nn.Module):
     """In place of a projection, or of a stack of experts: a random map of rank 8, on each token alone."""
 
-    def __init__(self, original: Any, width: int | None) -> None:
+    def __init__(self, original: nn.Module, width: int | None) -> None:
         super().__init__()
-        self.out_features, self.in_features = width, getattr(original, "in_features", None)
-        self.weight, self.bias, self.seed = torch.empty(0), None, int(torch.randint(2**31, ()))
+        self.out_features = width
+        self.in_features = getattr(original, "in_features", None)
+        self.weight = torch.empty(0)
+        self.bias = None
+        self.seed = int(torch.randint(2**31, ()))
 
-    def forward(self, x: Tensor, *routing: Any, **named: Any) -> Tensor:
-        generator, width = torch.Generator().manual_seed(self.seed), x.shape[-1]
-        down, up = (_randn(8, n, generator=generator) for n in (width, self.out_features or width))
+    def forward(self, x: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+        generator = torch.Generator().manual_seed(self.seed)
+        width = x.shape[-1]
+        down = _randn(8, width, generator=generator)
+        up = _randn(8, self.out_features or width, generator=generator)
         y = (x.float() @ down.T / width**0.5).tanh() @ up / 3
         for weights in (t for t in (*routing, *named.values()) if t.is_floating_point()):
             y = y * (1 + weights.square().sum(-1).reshape(*y.shape[:-1], 1))  # the router's part counts too
@@ -52,7 +60,7 @@ def _lora_variants(module: nn.Module) -> list[str]:
 
 
 def _is_tokenwise(module: Any) -> bool:
-    """Whether the forward of `module` is one that is known: a linear layer's, with or without LoRA."""
+    """Whether `module` is known to treat each token alone: a linear layer, with or without LoRA."""
     if FusedAdapter.is_candidate(module):
         is_lora = hasattr(module, "lora_A") and all(
             name.startswith("Dora") for name in _lora_variants(module)
@@ -71,17 +79,17 @@ class Miniature:
         names: The name that each of its modules has in the decoder.
     """
 
-    def __init__(self, decoder: Any) -> None:
+    def __init__(self, decoder: "PreTrainedModel") -> None:
         self._embedding = decoder.get_input_embeddings()
         self._elements = 0
-        self._configs: dict[int, Any] = {}
+        self._configs: dict[int, PreTrainedConfig] = {}
         self.names: dict[nn.Module, str] = {}
         self.model = self._copy(decoder, "").eval()
         self._attention = "sdpa" if decoder.config._attn_implementation == "sdpa" else "eager"
         self.set_attention(None)
 
     def set_attention(self, name: str | None) -> None:
-        """Use that attention function and its masks. None is the model's own, or eager for a GPU's."""
+        """Use that attention function and its masks. None means SDPA if the model uses it, and else eager."""
         for config in self._configs.values():
             config._attn_implementation = name or self._attention
 
@@ -123,8 +131,10 @@ class Miniature:
             raise Decline("it has large weights outside its linear layers, so it cannot be probed")
         return _randn(like.shape) / (like.shape[-1] ** 0.5 if like.dim() > 1 else 1)
 
-    def _config(self, config: Any) -> Any:
+    def _config(self, config: "PreTrainedConfig") -> "PreTrainedConfig":
+        """The miniature's copy of `config`, with every extra output turned off."""
         if id(config) not in self._configs:
-            own = self._configs[id(config)] = copy.deepcopy(config)
+            own = copy.deepcopy(config)
+            self._configs[id(config)] = own
             vars(own).update({key: False for key in vars(own) if key.lstrip("_").startswith("output_")})
         return self._configs[id(config)]

@@ -26,7 +26,7 @@ def bucket(tokens: int) -> int:
         return tokens
     if tokens <= 512:
         return -(-tokens // 32) * 32
-    unit = 1 << (tokens - 1).bit_length() - 6
+    unit = _power_of_two(tokens) // 64
     return next(rung * unit for rung in _RUNGS if rung * unit >= tokens)
 
 
@@ -76,7 +76,7 @@ def whole_rows(shape: torch.Size, positions: Tensor, bucketed: bool) -> Packing:
 
 
 def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, device: torch.device) -> Packing:
-    """The packing of a batch, from three arrays of its shape. The GPU waits meanwhile, and NumPy is quick.
+    """The packing of a batch, from three arrays of its shape. It uses NumPy for speed, as the GPU is idle.
 
     Args:
         real: True where a token is not padding.
@@ -84,21 +84,29 @@ def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, devi
         positions: Each token's position, which it keeps.
     """
     index = np.flatnonzero(real)
-    count, kept, furthest = len(index), positions.take(index), int(positions.max())
+    count = len(index)
+    kept = positions.take(index)
+    furthest = int(positions.max())
     if count == 0:
         raise Decline("the batch is all padding", warns=False)
-    size = count + (int(kept.max()) < furthest)  # some rotary tables depend on the furthest position
-    size = bucket(size) if bucketed else size
+    size = count
+    if int(kept.max()) < furthest:  # some rotary tables depend on the furthest position, so filler keeps it
+        size += 1
+    if bucketed:
+        size = bucket(size)
     starts = np.append(np.flatnonzero(first.take(index)), count)
     longest = max(int(np.diff(starts).max()), size - count)
     slots = len(starts) if size > count else len(starts) - 1  # the filler is one more sequence
     if bucketed:  # empty sequences and a loose bound let more batches share a graph
         slots = 1 + _power_of_two(max(len(starts) - 1, len(real)))
         longest = min(size, max(_LONGEST, _power_of_two(longest)))
-    filled = (
-        *(index, np.full(size - count, index[0])),
-        *(kept, np.full(size - count, furthest)),
-        *(starts, np.full(slots + 1 - len(starts), size)),
+    filled = (  # three arrays, each followed by its filler, so that one copy sends them all
+        index,
+        np.full(size - count, index[0]),
+        kept,
+        np.full(size - count, furthest),
+        starts,
+        np.full(slots + 1 - len(starts), size),
     )
     sent = torch.from_numpy(np.concatenate(filled, dtype=np.int64)).to(device, non_blocking=True)
     source, places, ends = sent.split_with_sizes([size, size, slots + 1])
@@ -106,6 +114,7 @@ def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, devi
 
 
 def _power_of_two(n: int) -> int:
+    """The least power of two that is at least `n`."""
     return 1 << (n - 1).bit_length()
 
 

@@ -3,9 +3,9 @@
 The decoder's own code runs, on a `Miniature`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,20 +17,30 @@ from gradbook.hf.step import attention, masks
 from gradbook.hf.step.miniature import Miniature
 from gradbook.hf.step.packing import Rows, packing_of
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _MASK = ((1, 1, 1, 1, 1, 1, 1, 1, 1), (0, 0, 1, 1, 1, 1, 1, 1, 1), (1, 1, 1, 1, 1, 1, 1, 0, 0))
 _NOT_ATTENTION = ("conv", "linear", "mamba", "recurrent", "hybrid")  # in a config's `layer_types`
 _DIFFERS = "packed rows give other results than padded ones"
 
 
 class _NoNumbering(torch.overrides.TorchFunctionMode):
-    """A token's number in the packed row is not its position. Far from 0 that may matter, unseen here."""
+    """Distorts `arange(tokens)`, to expose a model that takes a token's index in the row for its position.
+
+    In a row as short as the probe's, that mistake might not show otherwise.
+    """
 
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
-        return result * 1009 + 100_003 if func is torch.arange and len(result) == self.tokens else result
+        if func is torch.arange and len(result) == self.tokens:
+            return result * 1009 + 100_003
+        return result
 
 
 @contextmanager
@@ -47,9 +57,10 @@ class Trial:
         mask_has_positions: After `packed`, whether its masks keep a flattened row's sequences apart.
     """
 
-    attention_has_positions = mask_has_positions = False
+    attention_has_positions = False
+    mask_has_positions = False
 
-    def __init__(self, decoder: Any) -> None:
+    def __init__(self, decoder: "PreTrainedModel") -> None:
         with _probing():
             self.miniature = Miniature(decoder)
             self.model = self.miniature.model
@@ -85,7 +96,7 @@ class Trial:
         return [names[layer] for layer in layers]
 
     def _check_mixers(self) -> None:
-        """Such layers would fail on the packed call's empty mask, which says nothing of the cause."""
+        """Decline layers that mix tokens without attention. They would fail later, with an unclear error."""
         for kind in getattr(self.model.config, "layer_types", None) or ():
             if any(word in kind for word in _NOT_ATTENTION):
                 raise Decline(f"its {kind} layers would carry each row into the next")
@@ -113,7 +124,8 @@ class Trial:
 
     def _splits_a_flattened_row(self) -> bool:
         """Whether a sequence gives the same results after another one as alone."""
-        row, positions = self.embeddings[:1], torch.arange(self.real.shape[1])[None]
+        row = self.embeddings[:1]
+        positions = torch.arange(self.real.shape[1])[None]
         alone = self.model(inputs_embeds=row.clone(), position_ids=positions, use_cache=False)[0]
         both = torch.cat([row.flip(1), row], 1)
         after = self.model(inputs_embeds=both, position_ids=positions.repeat(1, 2), use_cache=False)[0]
@@ -123,7 +135,7 @@ class Trial:
         return _close(hidden[self.real], expected[self.real])
 
     def _leaks(self) -> bool:
-        """The middle row is NaN. However faint a leak is, it carries that to a neighbour."""
+        """Whether NaN in the middle row reaches a neighbour. Even the faintest leak carries it."""
         poisoned = self.embeddings.index_fill(0, torch.tensor([1]), torch.nan)
         return not self._run_packed(poisoned)[::2].isfinite().all()
 

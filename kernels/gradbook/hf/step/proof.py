@@ -1,7 +1,5 @@
 """The probe's verdict on a decoder, for as long as it holds."""
 
-from typing import Any
-
 from torch import nn
 
 from gradbook.hf.core import code
@@ -26,7 +24,7 @@ class Proof:
         splitting: How the stock decoder finds the sequences of a flattened row.
     """
 
-    def __init__(self, decoder: Any, record: Record) -> None:
+    def __init__(self, decoder: nn.Module, record: Record) -> None:
         self.failure: Decline | None = None
         self.takes_embeddings = False
         self.attentions: list[nn.Module] = []
@@ -47,14 +45,16 @@ class Proof:
     def obstacle_to_packing(self) -> Decline | None:
         return self.failure or obstacles.to_packing(self.attentions)
 
-    def holds(self, decoder: Any) -> bool:
+    def holds(self, decoder: nn.Module) -> bool:
         """Whether the decoder has the same layers, settings and code."""
         return self._outline == _outline(decoder)
 
 
-def _outline(decoder: Any) -> Any:
+def _outline(decoder: nn.Module) -> object:
+    """All that the probe's verdict depends on, in a form that `==` compares."""
     modules = list(decoder.modules())
-    configs = {id(config): config for m in modules if hasattr(config := vars(m).get("config"), "to_dict")}
+    held = [vars(m)["config"] for m in modules if "config" in vars(m)]
+    configs = {id(config): config for config in held if hasattr(config, "to_dict")}
     return (
         [(m, stock_class(m)) for m in modules[1:]],
         [_settings(m) for m in modules if not is_projection(m)],
@@ -64,7 +64,7 @@ def _outline(decoder: Any) -> Any:
 
 
 def _settings(module: nn.Module) -> dict[str, object]:
-    """Such as a window. Floats are left out, since a schedule may change one at each step."""
+    """Its plain attributes, such as a window. Floats are left out: a schedule may change one at each step."""
     return {
         name: x
         for name, x in vars(module).items()

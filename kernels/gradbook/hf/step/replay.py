@@ -29,14 +29,19 @@ class Replay:
     A size runs eagerly when it is first seen, which builds its kernels, and is captured if it comes again.
 
     Attributes:
-        captures: How many there have been, and `seconds` how long they took.
+        captures: How many captures there have been.
+        seconds: How long they took.
         is_rehearsing: Whether the latest step runs eagerly because its size is new.
     """
 
     def __init__(self) -> None:
-        self.captures, self.seconds, self._patience, self._most_tokens = 0, 0.0, 1, MOST_TOKENS
+        self.captures = 0
+        self.seconds = 0.0
+        self._patience = 1  # eager steps of a size before it is captured
+        self._most_tokens = MOST_TOKENS
         self._graphs: dict[Hashable, Captured] = {}
-        self._replays = self._largest = 0
+        self._replays = 0
+        self._largest = 0  # tokens in the largest graph
         self.is_rehearsing = False
         self._restless = 0  # rehearsals in a row that changed the model
         self._keeps_state: Decline | None = None
@@ -52,7 +57,7 @@ class Replay:
         self._release()
 
     def rehearsed(self, changed: str | None) -> None:
-        """An eager step has run, and has changed that part of the model. A replay would not repeat that."""
+        """Note what an eager step changed in the model, if anything. A replay would not repeat the change."""
         if changed is None:
             self._restless = 0
             return
@@ -62,21 +67,27 @@ class Replay:
             self._keeps_state = Decline(f"{changed} changes its Python attributes as it runs")
 
     def _release(self) -> None:
-        held, self._graphs = bool(self._graphs), {}
+        held = bool(self._graphs)
+        self._graphs = {}
         self._shared: Shared | None = None
-        self._replays = self._largest = 0
+        self._replays = 0
+        self._largest = 0
         if held:
             torch.cuda.empty_cache()
 
     def run(
-        self, function: Function, inputs: Sequence[Tensor], settings: Hashable,
-        modules: Sequence[nn.Module], calls: Counter[str],
-    ) -> Tensor:  # fmt: skip
+        self,
+        function: Function,
+        inputs: Sequence[Tensor],
+        settings: Hashable,
+        modules: Sequence[nn.Module],
+        calls: Counter[str],
+    ) -> Tensor:
         """`function(*inputs)` by a replay, or else `Decline`.
 
         Args:
             settings: All that the function depends on, apart from its inputs and the state of `modules`.
-            calls: The patch's counts, to which a replay adds the calls that it stands for.
+            calls: The patch's counts, to which a replay adds the calls that were captured.
         """
         key = settings, *((x.shape, x.dtype, x.device, x.requires_grad) for x in inputs)
         self._seen[key] += 1
@@ -100,7 +111,9 @@ class Replay:
         modules: Sequence[nn.Module],
         calls: Counter[str],
     ) -> None:
-        if (failure := self._keeps_state or self._failure) is not None:
+        """Raise `Decline` unless this step should be captured now."""
+        failure = self._keeps_state or self._failure
+        if failure is not None:
             raise failure.copy()
         if tokens > MOST_TOKENS:
             raise _for_now(f"a batch of more than {MOST_TOKENS:,} tokens keeps the GPU busy without graphs")
@@ -112,13 +125,14 @@ class Replay:
             self._shared = Shared(graphs.pool_for(device), modules, calls)
         if self._seen[key] <= self._patience:
             self.is_rehearsing = True
-            change, self._change = self._change, None
+            change = self._change
+            self._change = None
             raise _for_now(change or "its shape was new")
         if tokens > self._largest > 0 and _RARE * self._seen[key] < self._seen.total():
             raise _for_now("its size was too rare to grow the pool for")
 
     def _make_room(self, tokens: int) -> None:
-        """An eager step cannot use the pool's memory."""
+        """Free memory for an eager step, which cannot use the pool's."""
         if self._graphs and self._shared is not None:
             pool = self._shared.pool
             if 2 * pool.nbytes * tokens / self._largest > pool.free_bytes():
@@ -128,7 +142,8 @@ class Replay:
 
     def _capture(self, key: Hashable, tokens: int, function: Function, inputs: Sequence[Tensor]) -> None:
         assert self._shared is not None
-        self.captures, start = self.captures + 1, time.perf_counter()
+        self.captures += 1
+        start = time.perf_counter()
         try:
             self._graphs[key] = Captured(self._shared, function, inputs)
             self.seconds += time.perf_counter() - start
