@@ -18,7 +18,8 @@ import gradbook.hf
 from gradbook.hf import FusionLostWarning
 from gradbook.hf.layers.mlp import tiled
 from gradbook.hf.linear import run as projections
-from gradbook.hf.memory.budget import Budget, Pass
+from gradbook.hf.memory.budget import Budget
+from gradbook.hf.memory.forward_pass import ForwardPass
 from gradbook.measure.memory import MemoryMeter, measure
 from gradbook_reference import budget, tiled_mlp
 from tiny_adapters import Watch, adapt, quantise
@@ -392,7 +393,7 @@ def test_auto_and_offload_on_a_cpu(checkpointing):
 def test_auto_counts_a_shape_again_only_when_room_is_short(monkeypatch):
     def counted_step(room, inputs=INPUTS):
         monkeypatch.setattr(Budget, "room", lambda *_: (room, 0))
-        with mock.patch.object(Pass, "count", autospec=True, side_effect=Pass.count) as count:
+        with mock.patch.object(ForwardPass, "count", autospec=True, side_effect=ForwardPass.count) as count:
             return step(model, inputs), count.called
 
     model = deep()

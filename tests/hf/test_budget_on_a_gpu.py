@@ -44,7 +44,8 @@ def test_auto_fills_a_capped_card_and_fits():
     step(model, inputs)
     assert set(patch.memory.recomputed) == {"nothing"}
     model.zero_grad()
-    assert free_memory.unborn_bytes(list(model.parameters())) == 3 * sum(p.nbytes for p in model.parameters())
+    weights = list(model.parameters())
+    assert free_memory.unallocated_bytes(weights) == 3 * sum(p.nbytes for p in weights)
     gc.collect()
     torch.cuda.empty_cache()
     cap = torch.cuda.memory_reserved() + patch.memory.kept
@@ -57,7 +58,7 @@ def test_auto_fills_a_capped_card_and_fits():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert 0.8 * patch.memory.budget <= patch.memory.kept <= patch.memory.budget
     assert set(patch.memory.recomputed) != {"nothing"}
-    assert free_memory.unborn_bytes(list(model.parameters())) == 0
+    assert free_memory.unallocated_bytes(list(model.parameters())) == 0
 
 
 @pytest.mark.parametrize("limit", ["auto", 2**24])

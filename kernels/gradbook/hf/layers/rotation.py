@@ -1,9 +1,9 @@
-"""Probes a function that turns q and k, and calls the op in its place."""
+"""Probes a model's rotary function, and calls `rope` or `rms_norm_rope` in its place."""
 
 import contextlib
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,44 +20,76 @@ from gradbook.ops.core.autocast import is_autocasting
 from gradbook.ops.layers.rms_norm_rope import WIDEST
 from gradbook.plain import is_plain
 
+_UNROTATED = 8  # the features past the tables' end, in a probe of partial rotation
+
 
 class Convention(NamedTuple):
-    """How a function reads its tables, and which features it pairs."""
+    """How a rotary function reads its tables, and which features it pairs.
 
-    columns: str  # "features": one for each; "pairs": one for each pair; "half": pairs, and an unused half
+    Attributes:
+        columns: The tables have one column for each of the "features", or for each of the "pairs". With
+            "half", they have one for each pair, and as many again that are unused.
+        interleaved: Whether a pair is two neighbouring features, or one from each half.
+    """
+
+    columns: Literal["features", "pairs", "half"]
     interleaved: bool
 
     def apply(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int) -> tuple[Tensor, Tensor]:
-        tables, n = self._tables(cos, sin), self.rotary_dim(cos)
-        return gb.rope(q, k, *tables, interleaved=self.interleaved, heads_dim=heads_dim, rotary_dim=n)
+        rotary_dim = self.rotary_dim(cos)
+        cos, sin = self._tables(cos, sin)
+        return gb.rope(
+            q, k, cos, sin, interleaved=self.interleaved, heads_dim=heads_dim, rotary_dim=rotary_dim
+        )
 
     def apply_with_norms(
         self, q: DeferredNorm, k: DeferredNorm, cos: Tensor, sin: Tensor, heads_dim: int
     ) -> tuple[Tensor, Tensor]:
         for norm in q.norm, k.norm:
             override_of(norm).count(norm)
-        eps, offset, rounds, _ = override_of(q.norm).variant
+        variant = override_of(q.norm).variant
+        cos, sin = self._tables(cos, sin)
         return gb.rms_norm_rope(
-            q.x, k.x, weight_of(q.norm), weight_of(k.norm), *self._tables(cos, sin), eps,
-            weight_offset=offset, round_before_weight=rounds, interleaved=self.interleaved,
+            q.x,
+            k.x,
+            weight_of(q.norm),
+            weight_of(k.norm),
+            cos,
+            sin,
+            variant.eps,
+            weight_offset=variant.weight_offset,
+            round_before_weight=variant.round_before_weight,
+            interleaved=self.interleaved,
             heads_dim=heads_dim,
-        )  # fmt: skip
+        )
 
     def _tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        if self.columns != "half":
+            return cos, sin
         used = cos.shape[-1] // 2
-        return (cos[..., :used], sin[..., :used]) if self.columns == "half" else (cos, sin)
+        return cos[..., :used], sin[..., :used]
 
     def rotary_dim(self, cos: Tensor) -> int:
         return cos.shape[-1] * (2 if self.columns == "pairs" else 1)
 
 
 _CONVENTIONS = [
-    Convention(columns, flag) for columns in ("features", "pairs", "half") for flag in (False, True)
+    Convention(columns, interleaved)
+    for columns in ("features", "pairs", "half")
+    for interleaved in (False, True)
 ]
 
 
 class Rotation:
-    """Takes the place of one rotary function, for the kinds of call on which the two were seen to agree."""
+    """Replaces one rotary function, for the kinds of call on which the probe saw the op agree with it.
+
+    Attributes:
+        single: The function rotates one tensor, so q and k take a call each.
+        partial: It takes tables narrower than a head, and the op agrees with it then.
+        partial_differs: It takes such tables, but rotates other features than the op does.
+        takes_heads_dim: It takes `unsqueeze_dim`, with the meaning of the op's `heads_dim`.
+        keeps_dtype: Its results have the dtype of q and k, even if the tables are wider.
+    """
 
     def __init__(self, stock: Callable[..., Any]) -> None:
         self.stock = stock
@@ -66,59 +98,65 @@ class Rotation:
         if used.state is not None:
             raise Decline(f"it also uses {used.state}, which may hold state outside the layer")
         for single, convention in itertools.product((False, True), _CONVENTIONS):
-            self.single, self.convention = single, convention  # single: it turns q and k in separate calls
-            if self._agrees(heads_dim=1, passed=0):
+            self.single = single
+            self.convention = convention
+            if self._agrees(heads_dim=1, unrotated=0):
                 break
         else:
             raise Decline("it is not a rotation that gradbook.rope offers")
-        self.partial = self._agrees(heads_dim=1, passed=8)
-        self.partial_differs = False  # it takes narrow tables, but turns other features than the op does
+        self.partial = self._agrees(heads_dim=1, unrotated=_UNROTATED)
+        self.partial_differs = False
         with contextlib.suppress(Decline):
-            self._theirs(*self._inputs(heads_dim=1, passed=8))
+            self._run_stock(*self._inputs(heads_dim=1, unrotated=_UNROTATED))
             self.partial_differs = not self.partial
-        self.takes_heads_dim = all(self._agrees(dim, 8 * self.partial, unsqueeze_dim=dim) for dim in (1, 2))
-        q, k, cos, sin = self._inputs(heads_dim=1, passed=0)
-        probe.check_dtype(torch.float16, *self._theirs(q.half(), k.half(), cos.half(), sin.half()))
-        self.keeps_dtype = self._theirs(q.bfloat16(), k.bfloat16(), cos, sin)[0].dtype == torch.bfloat16
+        unrotated = _UNROTATED if self.partial else 0
+        self.takes_heads_dim = all(self._agrees(dim, unrotated, unsqueeze_dim=dim) for dim in (1, 2))
+        q, k, cos, sin = self._inputs(heads_dim=1, unrotated=0)
+        probe.check_dtype(torch.float16, *self._run_stock(q.half(), k.half(), cos.half(), sin.half()))
+        self.keeps_dtype = self._run_stock(q.bfloat16(), k.bfloat16(), cos, sin)[0].dtype == torch.bfloat16
 
-    def _theirs(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **keywords: int) -> Any:
+    def _run_stock(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **keywords: int) -> Any:
         if self.single:
             return tuple(probe.run(self.stock, x, cos, sin, **keywords) for x in (q, k))
         return probe.run(self.stock, q, k, cos, sin, **keywords)
 
-    def _inputs(self, heads_dim: int, passed: int) -> tuple[Tensor, ...]:
-        q, k = (probe.sample(2, heads, 5, 16 + passed, decades=(-3, 6)) for heads in (4, 2))
-        # Unrelated columns, which show which of them are read.
-        cos, sin = probe.sample(2, 2, 5, 8 if self.convention.columns == "pairs" else 16).detach()
+    def _inputs(self, heads_dim: int, unrotated: int) -> tuple[Tensor, ...]:
+        q, k = (probe.sample(2, heads, 5, 16 + unrotated, decades=(-3, 6)) for heads in (4, 2))
+        columns = 8 if self.convention.columns == "pairs" else 16
+        # No column repeats another, so the result shows which are read.
+        cos, sin = probe.sample(2, 2, 5, columns).detach()
         return q.transpose(1, heads_dim), k.transpose(1, heads_dim), cos, sin
 
-    def _agrees(self, heads_dim: int, passed: int, **keywords: int) -> bool:
-        q, k, cos, sin = self._inputs(heads_dim, passed)
+    def _agrees(self, heads_dim: int, unrotated: int, **keywords: int) -> bool:
+        q, k, cos, sin = self._inputs(heads_dim, unrotated)
         with contextlib.suppress(Decline):
-            theirs = self._theirs(q, k, cos, sin, **keywords)
+            theirs = self._run_stock(q, k, cos, sin, **keywords)
             ours = self.convention.apply(q, k, cos, sin, heads_dim)
             return isinstance(theirs, tuple) and probe.agree(theirs, ours, [q, k])
         return False
 
     def fused(self, *args: Any, **kwargs: Any) -> Any:
         """The op's result, or None for a kind of call that was not probed."""
-        known = self._takes_keywords(kwargs)
+        takes_keywords = self._takes_keywords(kwargs)
+        takes_both = takes_keywords and not self.single and len(args) == 4
         heads_dim = kwargs.get("unsqueeze_dim", 1)
-        if known and not self.single and len(args) == 4 and self._fits_with_norms(args, heads_dim):
+        if takes_both and self._fits_with_norms(args, heads_dim):
             q, k, cos, sin = args
             return self.convention.apply_with_norms(q, k, cos, sin, heads_dim)
         args = tuple(map(real, args))
-        if known and self.single and len(args) == 3 and self._fits((args[0], *args), heads_dim):
-            x, cos, sin = args
-            return self.convention.apply(x, x.detach().narrow(heads_dim, 0, 0), cos, sin, heads_dim)[0]
-        if known and not self.single and len(args) == 4 and self._fits(args, heads_dim):
+        if takes_both and self._fits(args, heads_dim):
             q, k, cos, sin = args
             return self.convention.apply(q, k, cos, sin, heads_dim)
+        if takes_keywords and self.single and len(args) == 3 and self._fits((args[0], *args), heads_dim):
+            x, cos, sin = args
+            empty_k = x.detach().narrow(heads_dim, 0, 0)
+            return self.convention.apply(x, empty_k, cos, sin, heads_dim)[0]
         return None
 
     def takes_form(self, args: Arguments, kwargs: Keywords) -> bool:
         """Whether the op takes these keywords, and q, k and the tables match each other."""
-        args = (*args[:1], *args) if self.single else args
+        if self.single:
+            args = (*args[:1], *args)  # the one tensor as both q and k
         if not self._takes_keywords(kwargs) or len(args) != 4:
             return False
         tensors = tuple(map(real, args))
@@ -126,11 +164,11 @@ class Rotation:
         return are_tensors and self._match_each_other(tensors, kwargs.get("unsqueeze_dim", 1))
 
     def _takes_keywords(self, kwargs: Keywords) -> bool:
-        return not kwargs or (
-            self.takes_heads_dim and len(kwargs) == 1 and kwargs.get("unsqueeze_dim") in (1, 2)
-        )
+        if not kwargs:
+            return True
+        return self.takes_heads_dim and len(kwargs) == 1 and kwargs.get("unsqueeze_dim") in (1, 2)
 
-    def _fits_with_norms(self, args: tuple[Any, ...], heads_dim: int) -> bool:
+    def _fits_with_norms(self, args: Arguments, heads_dim: int) -> bool:
         q, k, cos, sin = args
         return (
             all(isinstance(x, DeferredNorm) and x.is_pending() for x in (q, k))
@@ -139,7 +177,7 @@ class Rotation:
             and self.convention.rotary_dim(cos) == q.x.shape[3] <= WIDEST
         )
 
-    def _fits(self, args: tuple[Any, ...], heads_dim: int) -> bool:
+    def _fits(self, args: Arguments, heads_dim: int) -> bool:
         q, k, cos, sin = args
         if not (is_plain(q) and is_plain(k) and is_plain(cos) and is_plain(sin)):
             return False
@@ -151,14 +189,24 @@ class Rotation:
 
     def _match_each_other(self, args: tuple[Tensor, ...], heads_dim: int) -> bool:
         q, k, cos, sin = args
-        qs, ks, table, seq_dim = q.shape, k.shape, cos.shape, 3 - heads_dim
-        if len(qs) != 4 or len(ks) != 4 or len(table) != 3 or sin.shape != table:
+        q_shape = q.shape
+        k_shape = k.shape
+        table_shape = cos.shape
+        if len(q_shape) != 4 or len(k_shape) != 4 or len(table_shape) != 3 or sin.shape != table_shape:
             return False
+        seq_dim = 3 - heads_dim
+        batch = q_shape[0]
+        head_dim = q_shape[3]
         rotary_dim = self.convention.rotary_dim(cos)
         return (
-            (qs[0], qs[seq_dim], qs[3]) == (ks[0], table[1], ks[3])
-            and ks[seq_dim] == table[1]
-            and (table[0] == 1 or table[0] == qs[0])
-            and (rotary_dim == qs[3] or (self.partial and 0 < rotary_dim < qs[3] and rotary_dim % 2 == 0))
-            and (q.dtype, cos.dtype) == (k.dtype, sin.dtype)
+            k_shape[0] == batch
+            and q_shape[seq_dim] == table_shape[1]
+            and k_shape[3] == head_dim
+            and k_shape[seq_dim] == table_shape[1]
+            and (table_shape[0] == 1 or table_shape[0] == batch)
+            and (
+                rotary_dim == head_dim or (self.partial and 0 < rotary_dim < head_dim and rotary_dim % 2 == 0)
+            )
+            and q.dtype == k.dtype
+            and cos.dtype == sin.dtype
         )

@@ -14,20 +14,20 @@ def has_other_ranks() -> bool:
 
 
 class Watch:
-    """Make one just before a layer runs, and ask it just after. It sends nothing, and waits for nothing."""
+    """Compares the count of collectives before and after a layer runs. It never communicates itself."""
 
     def __init__(self) -> None:
         self._before = _collectives_so_far()
 
     def communicates(self, layer: nn.Module) -> bool:
-        """Whether running the layer again may start a collective. If that cannot be told, it may."""
+        """Whether running the layer again may start a collective. True when in doubt."""
         if not has_other_ranks():
             return False
         return self._before is None or self._before != _collectives_so_far() or _has_shards(layer)
 
 
 def _collectives_so_far() -> int | None:
-    """How many this rank has started in groups with other ranks. None if a backend does not count them."""
+    """The collectives that this rank has started with other ranks. None if a backend keeps no count."""
     if not has_other_ranks():
         return 0
     groups = [group for group in dist.distributed_c10d._world.pg_map if group.size() > 1]

@@ -6,26 +6,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 
 class Held:
     """A saved tensor that stays on its device."""
 
     def __init__(self, x: Tensor, is_weight: bool = False) -> None:
-        self.value: Any = x.detach()
-        self.version, self.is_weight = x._version, is_weight
+        self.value: Any = x.detach()  # after `hand_to`, whatever the hook returned
+        self.version = x._version
+        self.is_weight = is_weight
         self._unpack: Callable[[Any], Tensor] | None = None
 
-    def storage(self) -> Any:
+    def storage(self) -> UntypedStorage | None:
         """The device memory that it keeps alive, if it is an activation."""
-        return None if self.is_weight or self.value.layout != torch.strided else self.value.untyped_storage()
+        if self.is_weight or self.value.layout != torch.strided:
+            return None
+        return self.value.untyped_storage()
 
     def hand_to(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
         """Let a pair of saved-tensor hooks keep it."""
         if self.value._version == self.version:  # or else `get` raises
             with torch.no_grad():
-                self.value, self._unpack = pack(self.value), unpack
+                self.value = pack(self.value)
+            self._unpack = unpack
 
     def get(self) -> Tensor:
         if self._unpack is not None:
@@ -50,22 +54,24 @@ class Offloaded(Held):
     for the copy. `record_stream` would hold each block until the host saw the copy end, many layers later.
     """
 
-    _copied: Any = None  # the event of a copy that the compute stream has not waited for
+    _copied: torch.cuda.Event | None = None  # a copy that the compute stream has not waited for
 
     def __init__(self, x: Tensor, earlier: "Offloaded | None") -> None:
         super().__init__(x)
-        self._device, self._earlier = x.device, earlier and weakref.ref(earlier)
+        self._device = x.device
+        self._earlier = None if earlier is None else weakref.ref(earlier)
         self._later: weakref.ref[Offloaded] | None = None
         if earlier is not None:
             earlier._later = weakref.ref(self)
         self._host = torch.empty_like(self.value, device="cpu", pin_memory=True)
         self._copy(self._host, self.value)
 
-    def _copy(self, to: Tensor, source: Tensor) -> None:
-        side, self._stream = _side_stream(self._device), torch.cuda.current_stream(self._device)
+    def _copy(self, destination: Tensor, source: Tensor) -> None:
+        side = _side_stream(self._device)
+        self._stream = torch.cuda.current_stream(self._device)
         side.wait_stream(self._stream)
         with torch.cuda.stream(side):
-            to.copy_(source, non_blocking=True)
+            destination.copy_(source, non_blocking=True)
         self._copied = side.record_event()
 
     def _wait(self) -> None:
@@ -91,13 +97,15 @@ class Offloaded(Held):
         return None
 
     def hand_to(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
-        """It has left the device already."""
+        """Does nothing: the tensor has left the device already."""
 
     def get(self) -> Tensor:
-        if later := self._later and self._later():  # it is still there if the graph is retained
+        later = None if self._later is None else self._later()
+        if later is not None:  # it is still alive if the graph is retained
             later.leave_device()
         self._fetch()
         self._wait()
-        if earlier := self._earlier and self._earlier():
+        earlier = None if self._earlier is None else self._earlier()
+        if earlier is not None:
             earlier._fetch()
         return super().get()

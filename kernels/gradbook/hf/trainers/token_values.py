@@ -1,7 +1,7 @@
-"""Numbers for each token, from which a trainer builds its own loss."""
+"""Each token's log-probability and other statistics, from which a trainer builds its own loss."""
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,32 +17,51 @@ def token_values(
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
-    logits: dict[str, Any],
-    options: dict[str, Any],
+    logit_options: dict[str, Any],
+    head_options: dict[str, Any],
     summed: bool,
 ) -> gb.TokenStats:
-    """`logits` has the scale and the cap, and `options` are the patch's `head_options`.
+    """The statistics of each token's logits.
 
     A reference model needs log-probabilities alone, but gets the same op as its policy. The two then round
     alike, so their difference is exactly 0 while their weights are equal.
+
+    Args:
+        logit_options: `logit_scale` and `softcap`.
+        head_options: The patch's `head_options`.
+        summed: Whether the loss is expected to be the plain sum of the log-probabilities.
     """
-    recomputing = {name: x for name, x in options.items() if name != "accumulate_fp32"}  # it rounds dW once
-    recompute: Any = functools.partial(gb.linear_token_stats, **logits, **recomputing)
+    options = _for_recomputing(head_options)
+
+    def recompute(hidden: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None) -> gb.TokenStats:
+        return gb.linear_token_stats(hidden, weight, target, bias=bias, **logit_options, **options)
+
     if not (summed and torch.is_grad_enabled() and len(target)):
         return recompute(hidden, weight, target, bias=bias)
-    total, stats = linear_loss_with_stats(hidden, weight, target, bias=bias, **logits, **options)
+    total, stats = linear_loss_with_stats(hidden, weight, target, bias=bias, **logit_options, **head_options)
     logprob, entropy = _ExpectSum.apply(recompute, stats, target, total, hidden, weight, bias)
     return stats._replace(logprob=logprob, entropy=entropy)
 
 
-def scored(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ids: Tensor, logits: dict[str, Any],
-    options: dict[str, Any],
-) -> Tensor:  # fmt: skip
-    """The log-probability of each token's target, then of its `ids`, which are padded with -1."""
-    ids = torch.cat([target[:, None], ids.masked_fill((ids < 0) | (target[:, None] == -100), -100)], 1)
-    options = {name: x for name, x in options.items() if name != "accumulate_fp32"}
-    return gb.linear_logprobs(hidden, weight, ids, bias=bias, path="general", **logits, **options)
+def scored_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    ids: Tensor,
+    logit_options: dict[str, Any],
+    head_options: dict[str, Any],
+) -> Tensor:
+    """Each token's log-probabilities: of its target in column 0, then of its `ids`, where -1 is padding."""
+    ignored = (ids < 0) | (target[:, None] == -100)
+    ids = torch.cat([target[:, None], ids.masked_fill(ignored, -100)], 1)
+    options = _for_recomputing(head_options)
+    return gb.linear_logprobs(hidden, weight, ids, bias=bias, path="general", **logit_options, **options)
+
+
+def _for_recomputing(head_options: dict[str, Any]) -> dict[str, Any]:
+    """An op that recomputes its logits rounds dW only once, so it has no `accumulate_fp32`."""
+    return {name: x for name, x in head_options.items() if name != "accumulate_fp32"}
 
 
 class _ExpectSum(torch.autograd.Function):
@@ -53,25 +72,44 @@ class _ExpectSum(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, recompute: Any, stats: Any, target: Tensor, total: Tensor, *head: Any) -> Any:
+    def forward(
+        ctx: Any,
+        recompute: Callable[..., gb.TokenStats],
+        stats: gb.TokenStats,
+        target: Tensor,
+        total: Tensor,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.recompute, ctx.autocast = recompute, modes(target)[1]
-        ctx.save_for_backward(target, *head)
+        ctx.recompute = recompute
+        _, ctx.autocast_dtype = modes(target)
+        ctx.save_for_backward(target, hidden, weight, bias)
         return stats.logprob.clone(), stats.entropy.clone()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        (target, *head), (d_logprob, d_entropy) = ctx.saved_tensors, grads
+    def backward(ctx: Any, d_logprob: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        target, *inputs = ctx.saved_tensors
         if d_entropy is None and d_logprob is not None:
             counted = target != -100
             low = d_logprob.where(counted, math.inf).min()
             if low >= d_logprob.where(counted, -math.inf).max():
-                return None, None, None, -low, None, None, None
-        needs = ctx.needs_input_grad[4:]
-        head = [x if x is None else x.detach().requires_grad_(n) for x, n in zip(head, needs, strict=True)]
-        with torch.enable_grad(), torch.autocast(target.device.type, ctx.autocast, ctx.autocast is not None):
-            stats = ctx.recompute(head[0], head[1], target, bias=head[2])
-        for y, dy in zip((stats.logprob, stats.entropy), grads, strict=True):
-            if dy is not None:
-                y.backward(dy, retain_graph=True)
-        return None, None, None, None, *(x if x is None else x.grad for x in head)
+                d_total = -low  # `total` is the sum of the negated log-probabilities
+                return None, None, None, d_total, None, None, None
+
+        hidden, weight, bias = (
+            None if x is None else x.detach().requires_grad_(needs_grad)
+            for x, needs_grad in zip(inputs, ctx.needs_input_grad[4:], strict=True)
+        )
+        autocast = torch.autocast(
+            target.device.type, ctx.autocast_dtype, enabled=ctx.autocast_dtype is not None
+        )
+        with torch.enable_grad(), autocast:
+            stats = ctx.recompute(hidden, weight, target, bias=bias)
+        if d_logprob is not None:
+            stats.logprob.backward(d_logprob, retain_graph=True)
+        if d_entropy is not None:
+            stats.entropy.backward(d_entropy, retain_graph=True)
+        d_hidden, d_weight, d_bias = (None if x is None else x.grad for x in (hidden, weight, bias))
+        return None, None, None, None, d_hidden, d_weight, d_bias

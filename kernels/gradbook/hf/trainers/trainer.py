@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -17,7 +18,7 @@ from gradbook.hf.patching import fuse, new_patch
 from gradbook.hf.report import Patch
 from gradbook.hf.settings import Settings
 from gradbook.hf.trainers import trl_distil, trl_head
-from gradbook.hf.trainers.trl_probe import trl_obstacle
+from gradbook.hf.trainers.trl_probe import distillation_obstacle, head_obstacle
 
 _OTHER_MODELS = ("ref_model", "teacher_model")
 
@@ -49,23 +50,25 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
     transformers = sys.modules.get("transformers")
     if transformers is None or not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"patch_trainer: trainer is of type {type(trainer).__name__}, but must be a Trainer")
-    if unknown := keywords.keys() - set(Settings._fields):
+    unknown = keywords.keys() - set(Settings._fields)
+    if unknown:
         raise TypeError(f"patch_trainer: {min(unknown)} is no keyword of patch; those are {Settings._fields}")
     settings = Settings(**{"pack": True, "replay": True, **keywords})
     settings.check("patch_trainer")
-    if (earlier := vars(trainer).get("_gradbook_patch")) is not None:
+    earlier = vars(trainer).get("_gradbook_patch")
+    if earlier is not None:
         earlier.undo()
     patch = new_patch(trainer.model, settings)
     _fuse_models(patch, trainer, trainer.model, settings)
     if (settings.pack or settings.replay) and trl_distil.is_distiller(trainer):
-        _set(patch, trainer, trl_distil.METHOD, trl_distil.announcing_reader(trainer))
+        _set_until_undo(patch, trainer, trl_distil.METHOD, trl_distil.announcing_reader(trainer))
     if settings.head and _smooths_labels(trainer):
-        _set(patch, trainer, "label_smoother", smoothing.Smoother(trainer.label_smoother))
-        _set(patch, trainer, "compute_loss", _sending_labels(trainer))
+        _set_until_undo(patch, trainer, "label_smoother", smoothing.Smoother(trainer.label_smoother))
+        _set_until_undo(patch, trainer, "compute_loss", _sending_labels(trainer))
     if trainer.model_init is not None:
-        _set(patch, trainer, "call_model_init", _patching_new_models(patch, trainer, settings))
-    if patch._undo_trainer:  # so that patching again finds these, though the caller has dropped the patch
-        _set(patch, trainer, "_gradbook_patch", patch)
+        _set_until_undo(patch, trainer, "call_model_init", _patching_new_models(patch, trainer, settings))
+    if patch._undo_trainer:  # so that patching again can undo it, even if the caller has dropped it
+        _set_until_undo(patch, trainer, "_gradbook_patch", patch)
     return patch
 
 
@@ -75,33 +78,42 @@ def _fuse_models(patch: Patch, trainer: Any, policy: nn.Module, settings: Settin
     seam = _seam(trainer, policy, settings.strict) if settings.head else None
     distils = isinstance(seam, trl_distil.DivergenceSeam)
     for prefix, model in models.items():
-        if isinstance(model, nn.Module) and (not prefix or model is not policy):
-            fuse(patch, model, settings, prefix, seam if distils or _is_under_trl(model) else None)
+        if not isinstance(model, nn.Module):
+            continue
+        if prefix and model is policy:  # the policy is also its own reference
+            continue
+        uses_seam = distils or _has_trl_head(model)
+        fuse(patch, model, settings, prefix, seam if uses_seam else None)
     if isinstance(seam, trl_distil.DivergenceSeam):
-        _set(patch, trainer, trl_distil.METHOD, seam.serving(trainer, patch, settings.head_options or {}))
+        _set_until_undo(
+            patch, trainer, trl_distil.METHOD, seam.serving(trainer, patch, settings.head_options or {})
+        )
 
 
-def _is_under_trl(model: nn.Module) -> bool:
+def _has_trl_head(model: nn.Module) -> bool:
     return any(map(has_trl_forward, model.modules()))
 
 
 def _seam(trainer: Any, policy: nn.Module, strict: bool) -> trl_head.Seam | None:
-    """None for a trainer that calls the model's own forward."""
+    """What serves TRL's head. None for a trainer that calls the model's own forward."""
     distils = trl_distil.is_distiller(trainer)
-    if not (distils or _is_under_trl(policy)):
+    if not (distils or _has_trl_head(policy)):
         return None
-    if (obstacle := (trl_distil.obstacle if distils else trl_obstacle)(trainer.args.device)) is not None:
+    device = trainer.args.device
+    obstacle = distillation_obstacle(device) if distils else head_obstacle(device)
+    if obstacle is not None:
         if strict:
             raise FusionLostError(f"gradbook.hf.patch_trainer: {obstacle}")
         warnings.warn(f"gradbook.hf.patch_trainer: {obstacle}", FusionLostWarning, stacklevel=4)
     if distils:
-        return trl_distil.DivergenceSeam(False, obstacle)
+        return trl_distil.DivergenceSeam(summed=False, obstacle=obstacle)
     is_sft = any(kind.__name__ == "SFTTrainer" for kind in type(trainer).__mro__)
-    return trl_head.Seam(is_sft and trainer.args.loss_type != "dft", obstacle)
+    summed = is_sft and trainer.args.loss_type != "dft"
+    return trl_head.Seam(summed, obstacle)
 
 
-def _set(patch: Patch, trainer: Any, name: str, value: Any) -> None:
-    """Set an attribute of this trainer, until `undo`."""
+def _set_until_undo(patch: Patch, trainer: object, name: str, value: object) -> None:
+    """Set an attribute of this trainer, and have `patch.undo` restore it."""
     own = vars(trainer)
     before = {name: own[name]} if name in own else {}
     patch._undo_trainer += [functools.partial(own.update, before), functools.partial(own.pop, name, None)]
@@ -123,20 +135,23 @@ def _smooths_labels(trainer: Any) -> bool:
     )
 
 
-def _sending_labels(trainer: Any) -> Any:
-    stock, smoother = trainer.compute_loss, trainer.label_smoother
+def _sending_labels(trainer: Any) -> Callable[..., Any]:
+    """Wrap `compute_loss`, so that the fused head gets the labels, which Trainer keeps from the model."""
+    stock = trainer.compute_loss
+    smoother = trainer.label_smoother
 
-    def compute_loss(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(stock)
+    def compute_loss(model: nn.Module, inputs: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         if "labels" in inputs and any(isinstance(override_of(m), FusedHead) for m in model.modules()):
             request = smoothing.Request(inputs["labels"], smoother.epsilon, smoother.ignore_index)
             inputs = {**inputs, smoothing.KEYWORD: request}
         return stock(model, inputs, *args, **kwargs)
 
-    return functools.wraps(stock)(compute_loss)
+    return compute_loss
 
 
-def _patching_new_models(patch: Patch, trainer: Any, settings: Settings) -> Any:
-    """With `model_init`, each `train()` starts from a new model."""
+def _patching_new_models(patch: Patch, trainer: Any, settings: Settings) -> Callable[..., nn.Module]:
+    """Wrap `call_model_init`, so that the new model of each `train()` is patched too."""
     stock = trainer.call_model_init
 
     def call_model_init(*args: Any, **kwargs: Any) -> nn.Module:

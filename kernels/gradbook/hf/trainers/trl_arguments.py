@@ -19,12 +19,13 @@ class Parameters(NamedTuple):
 
     def check(self, signature: inspect.Signature) -> None:
         """Raise `Decline` if no call of a head with that signature could be served."""
-        if missing := [name for name in self.required if name not in signature.parameters]:
+        missing = [name for name in self.required if name not in signature.parameters]
+        if missing:
             names = ", ".join(signature.parameters)
             raise Decline(f"its head takes ({names}), without {', '.join(missing)}")
         for parameter in self._unknown(signature):
-            collects = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if parameter.default is parameter.empty and not collects:
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if parameter.default is parameter.empty and not is_variadic:
                 raise Decline(f"its head needs the unknown argument {parameter.name}")
 
     def refusal(self, signature: inspect.Signature, given: Mapping[str, Any]) -> Decline | None:
@@ -34,13 +35,13 @@ class Parameters(NamedTuple):
             value = given[parameter.name]
             if parameter.kind is parameter.VAR_KEYWORD:
                 names += value
-            elif not _equals(value, () if parameter.kind is parameter.VAR_POSITIONAL else parameter.default):
+                continue
+            default = () if parameter.kind is parameter.VAR_POSITIONAL else parameter.default
+            if not _equals(value, default):
                 names.append(parameter.name)
-        return (
-            Decline(f"the trainer sets {' and '.join(names)}, which gradbook does not know")
-            if names
-            else None
-        )
+        if not names:
+            return None
+        return Decline(f"the trainer sets {' and '.join(names)}, which gradbook does not know")
 
     def _unknown(self, signature: inspect.Signature) -> list[inspect.Parameter]:
         known = {*self.required, *self.optional}
@@ -54,7 +55,9 @@ def by_name(signature: inspect.Signature, args: Arguments, kwargs: Keywords) -> 
     return bound.arguments
 
 
-def scored_rows(weight: Tensor, bias: Tensor | None, vocab_size: int | None) -> tuple[Tensor, Tensor | None]:
+def unpadded_head(
+    weight: Tensor, bias: Tensor | None, vocab_size: int | None
+) -> tuple[Tensor, Tensor | None]:
     """The head without its padding. A whole head is not sliced: a slice's backward copies the gradient."""
     if vocab_size is None or vocab_size == len(weight):
         return weight, bias
