@@ -59,6 +59,7 @@ class Budget:
             return self
         other = Budget(memo[id(self.model())], self.layers, self.limit, self.offload, self.uncounted)
         other.latest = self.latest
+        other.on_gpu = self.on_gpu
         return other
 
     def model_trains(self) -> bool:

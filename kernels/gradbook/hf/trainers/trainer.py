@@ -60,7 +60,7 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
         earlier.undo()
     patch = new_patch(trainer.model, settings)
     _fuse_models(patch, trainer, trainer.model, settings)
-    if (settings.pack or settings.replay) and trl_distil.is_distiller(trainer):
+    if settings.step_options and trl_distil.is_distiller(trainer) and hasattr(trainer, trl_distil.METHOD):
         _set_until_undo(patch, trainer, trl_distil.METHOD, trl_distil.announcing_reader(trainer))
     if settings.head and _smooths_labels(trainer):
         _set_until_undo(patch, trainer, "label_smoother", smoothing.Smoother(trainer.label_smoother))
