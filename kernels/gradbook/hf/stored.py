@@ -21,6 +21,7 @@ from gradbook.hf.core.record import History, Record
 from gradbook.hf.core.subclass import attach, detach, empty_module, refuse_data_parallel
 from gradbook.hf.head.model import ModelOverride
 from gradbook.hf.head.override import FusedHead
+from gradbook.hf.head.own_loop import ModelHead
 from gradbook.hf.layers import table
 from gradbook.hf.layers.steering import SteeredAttention
 from gradbook.hf.linear.adapter import FusedAdapter
@@ -311,6 +312,7 @@ _OLD_NAMES: dict[str, dict[str, object]] = {
     "logits": {"Transform": _Dropped},
     "mlp": {"FusedMLP": _old_override("mlp"), "FusedExperts": _old_override("experts"), "Wiring": _Dropped},
     "norm": {"FusedNorm": _old_override("norm"), "Variant": _Dropped},
+    "own_loop": {"ModelHead": ModelHead},
     "override": {"Facts": _Dropped},
     "patching": {"Patch": Patch, "_refuse_data_parallel": refuse_data_parallel},
     "report": {"_refuse_data_parallel": refuse_data_parallel},

@@ -150,7 +150,7 @@ class Code:
             if isinstance(part, nn.Module):
                 self.add_method(type(part), "forward")
             if not isinstance(part, FunctionType):
-                if not isinstance(part, type):
+                if isinstance(type(part).__call__, FunctionType):  # an object, and not compiled code
                     kind: type = type(part)
                     self.custom = self.custom or library.custom_class(kind)
             elif self._is_new(part):

@@ -126,7 +126,8 @@ class Facts:
         if is_of_an_object and library.custom_callable(value) is not None:  # it would run on the real object
             raise Decline(f"it also calls {'.'.join(path)}")
         is_container = isinstance(value, hollow.CONTAINERS)
-        if hasattr(value, "__dict__") and not callable(value) and not is_container:
+        has_attributes = hasattr(value, "__dict__") or bool(getattr(value, "__slots__", ()))
+        if has_attributes and not callable(value) and not is_container:
             return _Watched(value, self, path)
         if type(value) in _PARTS:  # equal in each layer, though the objects differ
             for name in _PARTS[type(value)]:

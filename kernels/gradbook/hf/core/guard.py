@@ -20,12 +20,9 @@ from torch.nn.modules import module as every_module
 from gradbook.hf.core.code import MISSING, Code
 from gradbook.hf.core.subclass import KEY
 
-_OPAQUE = (ModuleType, logging.Logger)  # they reach the whole process
-_CONTAINERS = (
-    nn.ModuleDict,
-    nn.ModuleList,
-    nn.ParameterDict,
-)  # nothing calls these, so only their items count
+_OPAQUE = (ModuleType, logging.Logger, weakref.ProxyType)  # they reach the whole process, or the owner
+# Nothing calls these, so only their items count.
+_CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.ParameterDict)
 _GLOBAL_HOOKS = [
     every_module._global_forward_hooks,
     every_module._global_forward_pre_hooks,
@@ -57,6 +54,9 @@ class Guard:
         }
         self._own_entries = {name: x for name, x in vars(module).items() if _has_identity(x) and name != KEY}
         self._kind = type(module)
+        # A number equals a tensor of its value, so its type is compared too.
+        self._numbers: list[tuple[Any, str, object]] = []
+        self._own_numbers = {name: type(x) for name, x in vars(module).items() if type(x) in (int, float)}
         self._own = {name: self._copy(x) for name, x in vars(module).items() if name != KEY}
         self._own[KEY] = weakref.proxy(vars(module)[KEY])  # `del` cannot free a cycle
         self._names: list[str] = []
@@ -75,21 +75,27 @@ class Guard:
         self._scalars = [x for x in self._tensors if x.dim() == 0 and x.is_cpu and not x.requires_grad]
         self._forms = self._read_tensors()
         self._global_hooks = list(map(len, _GLOBAL_HOOKS))
-        attributes_of_classes = {(kind, name): x for c in self._code for kind, name, x in c.attributes}
-        self._classes = _columns([(*key, x) for key, x in attributes_of_classes.items()])
+        of_classes = {(id(kind), name): (kind, name, x) for c in self._code for kind, name, x in c.attributes}
+        self._classes = _columns(of_classes.values())
         self._pinned = _columns(self._entries.values())
+        self._typed = _columns(self._numbers)
 
     def holds(self, module: nn.Module) -> bool:
         """Whether all is as it was."""
         attributes = module.__dict__
         scopes, names, values = self._pinned
         kinds, members, methods = self._classes
+        owners, keys, types = self._typed
         try:
             return (
                 type(module) is self._kind
                 and all(map(is_, map(attributes.get, self._own_entries), self._own_entries.values()))
                 and all(map(is_, map(dict.get, scopes, names), values))
                 and all(map(is_, map(getattr, kinds, members, repeat(MISSING)), methods))
+                and types == list(map(type, map(dict.get, owners, keys)))
+                and all(
+                    map(is_, map(type, map(attributes.get, self._own_numbers)), self._own_numbers.values())
+                )
                 and self._own == attributes
                 and self._copies == self._dicts
                 and self._kinds == list(map(type, self._modules))
@@ -142,6 +148,8 @@ class Guard:
             for key, x in value.items():
                 if _has_identity(x) and key != KEY:
                     self._entries[id(value), key] = value, key, x
+                elif type(x) in (int, float):
+                    self._numbers.append((value, key, type(x)))
             return {key: x if key == KEY else self._copy(x) for key, x in value.items()}
         if type(value) in (list, tuple, deque):
             return type(value)(map(self._copy, value))

@@ -1,5 +1,6 @@
 """What runs in place of one module's method."""
 
+import contextlib
 from collections.abc import Callable
 from copy import deepcopy
 from types import MethodType
@@ -10,7 +11,7 @@ from torch import nn
 
 from gradbook.hf.core import code, hub
 from gradbook.hf.core.decline import REPLACED, Decline
-from gradbook.hf.core.facts import Facts
+from gradbook.hf.core.facts import Facts, follow
 from gradbook.hf.core.guard import Guard
 from gradbook.hf.core.record import History, Record, note_compiled
 from gradbook.hf.core.subclass import KEY, attach, detach, is_ours, override_of, stock_class
@@ -66,8 +67,7 @@ class Override:
         self.reported: str | None = None  # the obstacle at patching, which the report has always shown
         self.displaced: tuple[Any, Any] | None = None  # a Hub kernel's function, and its repository
         self._latest = 0  # the record's count after this layer's latest call
-        self._guard: Guard | None = None
-        self._plan: Any = None
+        self._kept: tuple[Guard, Any] | None = None  # a guard and its plan, which another thread may drop
         self._misses = 0
 
     # What a kind of layer defines
@@ -162,27 +162,28 @@ class Override:
         return self.call(module, stock, args, kwargs)
 
     def plan(self, module: nn.Module) -> Any:
-        """`make_plan`, which runs again only if the module has changed.
+        """`make_plan`. In training it runs again only if the module has changed.
 
         The guard is asked at each call, and not once for the whole model. FSDP and hooks change a layer's
-        weights and adapters in the middle of a step.
+        weights and adapters in the middle of a step. Nothing is kept in evaluation, where a plan would hold
+        weights that have been offloaded.
         """
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not module.training:
             return self.make_plan(module)
-        if self._guard is not None and self._guard.holds(module):
-            return self._plan
+        kept = self._kept
+        if kept is not None and kept[0].holds(module):
+            return kept[1]
         self.forget()
         plan = self.make_plan(module)
         if self._misses % _UNGUARDED == 0:
-            self._plan = plan
-            self._guard = _guard_of(module)
+            with contextlib.suppress(RuntimeError, ValueError):  # it cannot read a lazy or a nested tensor
+                self._kept = _guard_of(module), plan
         self._misses += 1
         return plan
 
     def forget(self) -> None:
         """Drop all that holds the module's weights."""
-        self._guard = None
-        self._plan = None
+        self._kept = None
 
     def count(self, module: nn.Module) -> None:
         """Note that the op runs."""
@@ -257,6 +258,11 @@ def _guard_of(module: nn.Module) -> Guard:
         override = override_of(each)
         if override is not None:
             watched.append(override.facts.code)
+            for path, _ in override.facts.values:
+                owner = follow(each, path[:-1])
+                is_computed = path[-1] not in getattr(owner, "__dict__", ())  # a property, say
+                if owner is not each and is_computed and hasattr(owner, path[-1]):
+                    forwards.attributes.append((owner, path[-1], follow(each, path)))
     below = {name: each for name, each in module.named_modules() if name}
     return Guard(module, below, watched)
 

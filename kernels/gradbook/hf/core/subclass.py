@@ -82,15 +82,24 @@ def _subclass(base: Any, name: str) -> Any:
         return output
 
     def train(self: Any, mode: bool = True) -> Any:
-        if mode and KEY in self.__dict__:
+        if not mode:
+            _forget(self)
+        elif KEY in self.__dict__:
             self.__dict__[KEY].before_training(self)
         return base.train(self, mode)
 
     def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """`to` may replace the weights, whose memory must then be freed."""
-        if KEY in self.__dict__:
-            self.__dict__[KEY].forget()
+        _forget(self)
         return base._apply(self, *args, **kwargs)
+
+    def load(self: Any, *args: Any, **kwargs: Any) -> None:
+        _forget(self)
+        base._load_from_state_dict(self, *args, **kwargs)
+
+    def set_attribute(self: Any, name: str, value: object) -> None:
+        if name in self.__dict__.get("_modules", ()):
+            _forget(self)
+        base.__setattr__(self, name, value)
 
     def reduce(self: Any, protocol: int) -> Any:
         """pickle would look the subclass up by name, and find its base."""
@@ -107,6 +116,8 @@ def _subclass(base: Any, name: str) -> Any:
         "__call__": call,
         "train": train,
         "_apply": apply,
+        "_load_from_state_dict": load,
+        "__setattr__": set_attribute,
         "__reduce_ex__": reduce,
         "__setstate__": setstate,
     }
@@ -115,6 +126,12 @@ def _subclass(base: Any, name: str) -> Any:
     subclass = subclass_named_like(base, {**members, "_gradbook_base": base, "_gradbook_method": method})
     setattr(subclass, name, _described_as(getattr(base, name), method))  # `__init_subclass__` would wrap it
     return subclass
+
+
+def _forget(module: nn.Module) -> None:
+    """Weights or children are about to be replaced, and the override must not keep the old ones alive."""
+    if KEY in module.__dict__:
+        module.__dict__[KEY].forget()
 
 
 def _checkpoints_itself(layer: Any) -> bool:
