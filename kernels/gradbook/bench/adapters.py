@@ -18,8 +18,7 @@ METHOD = (
     "against stock PEFT's, which is `eager`. `compile` is torch.compile on each layer and on the loss. "
     'compile_graphs has mode="reduce-overhead", and compiles the checkpoint with its layer; `graphs` counts '
     'the CUDA graphs that a step replays. lora-8b-auto has activation_bytes="auto" in place of '
-    "checkpointing, and lora-8b-pack has pack without replay, as under FSDP. "
-    "gradbook_replay has pack and replay. A peak includes the graphs' pool. "
+    "checkpointing. gradbook_replay has pack and replay. A peak includes the graphs' pool. "
     "gpu_ms is the sum of a step's kernels. lora-frozen has no adapters, lora-dropout has dropout 0.05, and "
     "lora-gradients is the mean relative error of the adapters' gradients against a float32 model's."
 )
@@ -30,9 +29,8 @@ COMPARED = {
 }
 OURS_ALONE = {"lora-frozen": Recipe(SMALL, 4, rank=0), "lora-dropout": Recipe(SMALL, 4, dropout=0.05)}
 BUDGETED = "lora-8b-auto"
-PACKED = "lora-8b-pack"
 GRADIENTS = "lora-gradients"
-_STOCK = {name: name for name in COMPARED} | {BUDGETED: "lora-8b", PACKED: "lora-8b"}
+_STOCK = {name: name for name in COMPARED} | {BUDGETED: "lora-8b"}
 CANDIDATES: tuple[str, ...] = ("eager", "liger", "compile", GRAPHS, "unsloth", *OURS)
 
 
@@ -56,7 +54,6 @@ def adapters(settings: Settings) -> list[Tuning]:
         ("lora", COMPARED["lora"], CANDIDATES),
         *((name, recipe, OURS) for name, recipe in OURS_ALONE.items()),  # beside `lora` in time
         ("lora-8b", COMPARED["lora-8b"], CANDIDATES),
-        (PACKED, COMPARED["lora-8b"]._replace(pack=True), OURS[:1]),
         (BUDGETED, COMPARED["lora-8b"]._replace(activation_bytes="auto"), OURS[1:]),
         ("qlora-8b", COMPARED["qlora-8b"], CANDIDATES),
         (GRADIENTS, Recipe(SMALL, 1, 1024), ("eager", "gradbook")),

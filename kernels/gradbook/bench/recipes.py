@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
     Attributes:
         full: Train every weight in bf16 instead, without autocast.
         lengths: "equal"; or conversations of many lengths, "padded", or "flat" in one row.
-        activation_bytes, pack: For gradbook's patch.
+        activation_bytes: For gradbook's patch.
         flex: Attend with `flex_attention`, which skips the blocks between the conversations of a flat row.
     """
 
@@ -41,7 +41,6 @@ class Recipe(NamedTuple):
     full: bool = False
     lengths: str = "equal"
     activation_bytes: int | str | None = None
-    pack: bool = False
     flex: bool = False
 
     def shrunk(self) -> "Recipe":

@@ -138,11 +138,7 @@ class Tuning:
 
     def patch_options(self) -> dict[str, Any]:
         replays = self.candidate == "gradbook_replay"
-        return {
-            "pack": replays or self.recipe.pack,
-            "replay": replays,
-            "activation_bytes": self.recipe.activation_bytes,
-        }
+        return {"pack": replays, "replay": replays, "activation_bytes": self.recipe.activation_bytes}
 
     def batches(self, count: int) -> list[Batch]:
         made = recipes.batches(self.recipe, count)

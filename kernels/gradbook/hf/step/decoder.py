@@ -139,8 +139,7 @@ class DecoderOverride(Override):
         has_graphs = "replay" in self.steps and graphs.has_graphs(call.batch.device)
         packing = self._read(module, call, reader, proof, has_graphs)
         replays = self._may_replay(module, call, packing)
-        # Even rows that stay whole gain by it: transformers would wait for the GPU to build their mask.
-        if packing is not None and ("pack" in self.steps or has_graphs):
+        if packing is not None and (packing.source is not None or has_graphs):
             output = self._packed(module, stock, call, packing, replays)
         elif replays:
             output = self._as_it_is(module, stock, call)
