@@ -57,6 +57,7 @@ def _run(folder, tests):
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
         outcome.broken.append(f"pytest ended with {status!r}")
     for name, module in list(sys.modules.items()):
-        if name.startswith("gradbook") and not Path(module.__file__).is_relative_to(folder):
-            outcome.broken.append(f"{name} was imported from {module.__file__}, not from the copy")
+        file = getattr(module, "__file__", None) if name.startswith("gradbook") else None
+        if file is not None and not Path(file).is_relative_to(folder):  # old pickles' modules have no file
+            outcome.broken.append(f"{name} was imported from {file}, not from the copy")
     return outcome
