@@ -179,6 +179,39 @@ def test_on_a_phone_live_equations_are_listed_their_pop_up_scrolls_and_pictures_
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
+def test_a_tap_shows_the_triton_lines_which_stay_lit_and_a_second_tap_closes_the_pop_up(browser, root):
+    with browser.new_context(base_url=root, viewport=PHONE, has_touch=True) as phone:
+        page = phone.new_page()
+        page.goto("./")
+        equation, peek = page.locator(".gb-equation[data-eq]").first, page.locator(".gb-peek")
+        equation.evaluate("(equation) => equation.scrollIntoView({ block: 'center' })")
+        equation.tap()
+        triton = '.gb-pane[data-source^="gradbook.fused."] .gb-lit'
+        expect(peek.locator(triton).first).to_be_in_viewport(timeout=5_000)
+        peek.tap(timeout=5_000)
+        expect(peek).to_be_hidden()
+        assert page.url == root
+        touch = phone.new_cdp_session(page)
+        for kind, y in ("touchStart", 200), ("touchMove", 180), ("touchMove", 100):
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 200, "y": y}]})
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        assert page.locator(f".gb-source {triton}").count()
+
+
+def test_on_a_phone_a_wide_table_keeps_its_row_names_in_view(page):
+    page.set_viewport_size(PHONE)
+    page.goto("models/")
+    name = page.locator('table[data-kind="figures"] td').first
+    name.scroll_into_view_if_needed()
+    scroll = """(cell) => {
+        const frame = cell.closest(".md-typeset__scrollwrap");
+        frame.scrollLeft = frame.scrollWidth;
+        return frame.scrollLeft;
+    }"""
+    assert name.evaluate(scroll) > 100, "choose a wider table"
+    expect(name).to_be_in_viewport(ratio=0.99, timeout=5_000)
+
+
 def test_the_fonts_load_and_pictures_follow_the_dark_scheme(page):
     ink = "(svg) => getComputedStyle(svg.querySelector('text')).fill"
     page.goto("./")
@@ -198,6 +231,21 @@ def test_search_finds_a_function_by_its_name_or_a_part(page, query):
     page.goto("install/")
     page.get_by_role("textbox", name="Search").press_sequentially(query)
     expect(page.locator('.md-search-result a[href$="#gradbook.linear_logprobs"]').first).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    ("query", "address"),
+    [
+        ("OOM", "#out-of-memory-what-to-set"),
+        ("VRAM", "#out-of-memory-what-to-set"),
+        ("activation_bytes", "/memory/"),
+    ],
+)
+def test_the_first_result_of_a_search_for_memory_is_the_manual_s(page, query, address):
+    page.goto("install/")
+    page.get_by_role("textbox", name="Search").press_sequentially(query)
+    first = page.locator(".md-search-result__item").first
+    expect(first.locator(f'a[href*="{address}"]').first).to_be_visible(timeout=10_000)
 
 
 def planned(problem, workspace):
@@ -258,13 +306,27 @@ def test_the_calculator_totals_a_step_as_the_library_does(page):
     assert len({frozenset(got["levels"]) for got in found}) >= 5, "a kind of plan was never met"
 
     page.get_by_role("combobox", name="Training").select_option("QLoRA")
-    for label, value in ("Tokens", "65536"), ("Sequences", "1"), ("Card, GiB", "15"):
+    for label, value in ("Tokens in each", "65536"), ("Sequences", "1"), ("Card, GiB", "16"):
         page.get_by_label(label).fill(value)
     expect(total := page.locator(".gb-total")).to_contain_text("It does not fit")
     page.get_by_label("Offload").check()
     expect(total).to_contain_text("It fits")
-    wanted = step_memory.step(budget.Decoder(), "qlora", 65536, 65536, 15 * 2**30, offload=True)
+    wanted = step_memory.step(budget.Decoder(), "qlora", 65536, 65536, 31 * 2**29, offload=True)
     expect(total).to_have_attribute("data-bytes", str(wanted.total))
+
+
+def test_the_calculator_names_the_least_card_and_promises_no_close_fit(page):
+    page.goto("explore/memory/")
+    page.get_by_role("combobox", name="Training").select_option("QLoRA")
+    page.get_by_label("Sequences").fill("8")
+    page.get_by_label("Tokens in each").fill("8192")
+    total, card = page.locator(".gb-total"), page.get_by_label("Card, GiB")
+    least = int(re.search(r"a card of (\d+) GiB", total.inner_text())[1])
+    tensors = step_memory.step(budget.Decoder(), "qlora", 65536, 8192, 0).total / 2**30
+    assert tensors + 1.5 < least < 1.2 * tensors
+    for size, verdict in (least, "It fits"), (least - 1, "It may not fit"), (int(tensors), "It does not fit"):
+        card.fill(str(size))
+        expect(total).to_contain_text(verdict)
 
 
 def test_the_calculator_responds(page):
@@ -276,7 +338,7 @@ def test_the_calculator_responds(page):
     page.goto("explore/memory/")
     shows(planner.Problem(8192, 4096, 128256), None, "Precompute")
     page.get_by_role("combobox", name="Model").select_option("Gemma 2 2B")
-    page.get_by_label("Tokens").fill("65536")
+    page.get_by_label("Tokens").fill("16384")  # in each of 4 sequences
     gemma = planner.Problem(65536, 2304, 256000)
     shows(gemma, None, "Precompute")
     page.get_by_label("Frozen weight").check()
@@ -296,13 +358,13 @@ def test_the_calculator_says_when_it_holds_all_the_logits_and_keeps_its_inputs_o
     result = page.locator(".gb-result")
     expect(result).to_contain_text("Only the blue piece")
     page.get_by_role("combobox", name="Model").select_option("Gemma 2 2B")
-    page.get_by_label("Tokens").fill("2048")
+    page.get_by_label("Tokens").fill("512")
     page.get_by_label("Frozen weight").check()
     expect(result).to_contain_text("all of them exist at once")
     before = result.text_content()
     page.goto("explore/rope/")
     page.go_back()
-    expect(page.get_by_label("Tokens")).to_have_value("2048")
+    expect(page.get_by_label("Tokens")).to_have_value("512")
     expect(result).to_have_text(before)
 
 

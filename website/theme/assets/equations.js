@@ -39,7 +39,7 @@ export function tieEquations(article) {
   const equations = [...article.querySelectorAll(".gb-equation[data-eq]")];
   const peek = Object.assign(document.createElement("aside"), { className: "gb-peek", hidden: true, inert: true });
   article.append(peek);
-  let current = null;
+  let current = null, byTouch = false;
 
   function show(contents, pointed, width) {
     peek.replaceChildren(...contents);
@@ -52,15 +52,15 @@ export function tieEquations(article) {
       maxHeight: `${Math.max(roomBelow, roomAbove)}px`,
     });
     const { top: origin, height } = peek.getBoundingClientRect();
-    // A panel that fits lets the pointer through. One that must scroll takes it, and leaves no gap to cross.
-    peek.inert = peek.scrollHeight <= peek.clientHeight;
+    // A panel that fits lets a mouse through. One that must scroll takes it, and leaves no gap to cross.
+    peek.inert = !byTouch && peek.scrollHeight <= peek.clientHeight;
     const gap = peek.inert ? GAP : 0, below = height <= roomBelow || roomBelow >= roomAbove;
     peek.style.top = `${(below ? bottom + gap : top - height - gap) - origin}px`;
     peek.scrollTop = 0;
   }
 
   function point(pointed) {
-    if (pointed === current) return;
+    if (pointed === current && !(byTouch && peek.hidden)) return;
     current = pointed;
     const wanted = pointed ? names(pointed) : [];
     const light = (element) => element.classList.toggle("gb-lit", names(element).some((x) => wanted.includes(x)));
@@ -68,7 +68,9 @@ export function tieEquations(article) {
     if (!pointed) {
       peek.hidden = true;
     } else if (pointed.matches(".gb-equation")) {
-      show(litLines.length && !litLines.some(onScreen) ? [excerpt(litLines)] : [], pointed, "100vw");
+      const seen = new Set(litLines.filter(onScreen).map((line) => line.closest(".gb-pane")));
+      const unseen = litLines.filter((line) => !seen.has(line.closest(".gb-pane")));
+      show(unseen.length ? [excerpt(unseen)] : [], pointed, "100vw");
     } else {
       const meant = pointed.hash ? [article.querySelector(pointed.hash)] : litEquations;
       show(meant.some(onScreen) ? [] : meant.filter((x) => x.id).map(copy), pointed, "36rem");
@@ -77,7 +79,14 @@ export function tieEquations(article) {
 
   const follow = (event) => peek.contains(event.target) || point(event.target.closest(POINTABLE));
   // Not pointerover: a focus that scrolls the page would fire it, under a mouse at rest.
-  for (const type of ["pointermove", "focusin", "click"]) document.addEventListener(type, follow);
+  // A finger moves to scroll, so only its taps count.
+  document.addEventListener("pointermove", (event) => event.pointerType === "touch" || follow(event));
+  for (const type of ["focusin", "click"]) document.addEventListener(type, follow);
+  for (const type of ["pointerdown", "pointermove"]) {
+    document.addEventListener(type, (event) => (byTouch = event.pointerType === "touch"), { capture: true });
+  }
+  // The lines stay lit, for a reader who scrolls on to them.
+  peek.addEventListener("click", () => byTouch && (peek.hidden = true));
   document.addEventListener("keydown", (event) => event.key === "Escape" && point(null));
   addEventListener("hashchange", () => point(null));
   addEventListener("resize", () => point(null));

@@ -1,8 +1,9 @@
 // Whether a training step fits a card, and what the fused head would do with its shape and a workspace.
 import { PARTIAL_SUMS, plan } from "./planner.js";
-import { step } from "./step-memory.js";
+import { USABLE, step } from "./step-memory.js";
 
-const MiB = 2 ** 20;
+const MiB = 2 ** 20, GiB = 2 ** 30;
+const CUDA = 512 * MiB; // of the card, before any tensor
 const SIZES = ["hidden", "vocab", "layers", "intermediate", "heads", "kvHeads", "headDim"];
 const MODELS = { // those sizes, then whether the head is tied to the embedding
   "Llama 3 8B": [4096, 128256, 32, 14336, 32, 8, 128, false],
@@ -39,7 +40,8 @@ const FORM = `
     <label>Training <select name="training">
       ${Object.entries(TRAININGS).map(([value, name]) => `<option value="${value}">${name}</option>`).join("")}
     </select></label>
-    ${number("Tokens", "tokens", 8192)} ${number("Sequences", "rows", 4)} ${number("Card, GiB", "card", 80)}
+    ${number("Sequences", "rows", 4, 2 ** 12)} ${number("Tokens in each", "sequenceLength", 2048)}
+    ${number("Card, GiB", "card", 80)}
     <label class="gb-check"><input name="tied" type="checkbox"> Head tied to the embedding</label>
     <label class="gb-check"><input name="offload" type="checkbox"> Offload each layer's input</label>
     <label class="gb-span" for="gb-workspace"><span>Workspace: <output name="shown"></output></span>
@@ -75,20 +77,28 @@ function describe(chosen, tokens, vocab, frozen) {
     ${chosen.fp32Dw ? "The scratch memory includes a float32 copy of dW." : ""}`;
 }
 
-function wholeStep(fields, scratchBytes) {
+function verdict(s, smallest, card) {
+  const least = Math.ceil((CUDA + smallest.weights + (smallest.total - smallest.weights) / USABLE) / GiB);
+  const needs = `With every layer recomputed, it needs a card of ${count(least)} GiB.`;
+  if (card >= least * GiB) {
+    const [kept, mlps, whole] = [0, 1, 2].map((level) => s.levels.filter((x) => x === level).length);
+    return `<b>It fits.</b> Layers kept whole: ${kept}. With the MLP recomputed: ${mlps}. Recomputed whole: ${whole}. ${needs}`;
+  }
+  if (card >= CUDA + smallest.total) return `<b>It may not fit</b>: too little is left for the allocator's fragments. ${needs}`;
+  return `<b>It does not fit.</b> ${needs}`;
+}
+
+function wholeStep(fields, tokens, scratchBytes) {
   const model = { ...Object.fromEntries(SIZES.map((name) => [name, fields[name].valueAsNumber])), tied: fields.tied.checked };
-  const tokens = fields.tokens.valueAsNumber, card = fields.card.valueAsNumber * 1024 * MiB;
-  const length = Math.ceil(tokens / fields.rows.valueAsNumber);
-  const s = step(model, fields.training.value, tokens, length, card, fields.offload.checked, scratchBytes);
-  const most = Math.max(s.total, card), [kept, mlps, whole] = [0, 1, 2].map((level) => s.levels.filter((x) => x === level).length);
-  const verdict = s.total <= card
-    ? `<b>It fits.</b> Layers kept whole: ${kept}. With the MLP recomputed: ${mlps}. Recomputed whole: ${whole}.`
-    : `<b>It does not fit</b>, by ${bytes(s.total - card)}, even with every layer recomputed.`;
+  const within = (room) =>
+    step(model, fields.training.value, tokens, fields.sequenceLength.valueAsNumber, room, fields.offload.checked, scratchBytes);
+  const card = fields.card.valueAsNumber * GiB;
+  const s = within(card - CUDA), most = Math.max(s.total, card);
   return `${bar("Weights", s.weights, most, "gray")} ${bar("Gradients", s.gradients, most, "gray")}
     ${bar("AdamW's state", s.optimizer, most, "gray")} ${bar("Activations kept for backward", s.activations, most, "blue")}
     ${bar(`The larger of the head (${bytes(s.head)}) and one layer's backward`, Math.max(s.head, s.backward), most, "blue")}
     ${bar("<b>Total</b>", s.total, most, "orange")}
-    <div class="gb-total" data-bytes="${s.total}">${verdict}</div>`;
+    <div class="gb-total" data-bytes="${s.total}">${verdict(s, within(0), card)}</div>`;
 }
 
 function result(fields) {
@@ -97,7 +107,9 @@ function result(fields) {
     const label = invalid.labels[0].textContent.trim();
     return `<div class="gb-problem">${label} must be a whole number from 1 to ${count(Number(invalid.max))}.</div>`;
   }
-  const [tokens, hidden, vocab] = [fields.tokens, fields.hidden, fields.vocab].map((field) => field.valueAsNumber);
+  const tokens = fields.rows.valueAsNumber * fields.sequenceLength.valueAsNumber;
+  if (tokens > MOST) return `<div class="gb-problem">A step may have at most ${count(MOST)} tokens.</div>`;
+  const [hidden, vocab] = [fields.hidden, fields.vocab].map((field) => field.valueAsNumber);
   const frozen = fields.frozen.checked;
   const partialSums = frozen ? null : fields.fp32.checked ? 1 : PARTIAL_SUMS;
   const chosen = plan({ tokens, hidden, vocab, logitBytes: 2, partialSums, fast: true }, workspace(fields));
@@ -105,7 +117,7 @@ function result(fields) {
     return `<div class="gb-problem">The call raises an error: it needs a workspace of at least ${bytes(chosen.least)}.</div>`;
   }
   const most = Math.max(4 * tokens * vocab, chosen.scratchBytes);
-  return `${wholeStep(fields, chosen.scratchBytes)}
+  return `${wholeStep(fields, tokens, chosen.scratchBytes)}
     ${bar("All the logits, in float32", 4 * tokens * vocab, most, "orange")}
     ${bar("All the logits, in bf16", 2 * tokens * vocab, most, "gray")}
     ${bar("gradbook's scratch memory", chosen.scratchBytes, most, "blue")}

@@ -1,6 +1,7 @@
 // gradbook_reference/budget.py and step_memory.py. A test compares the two over many runs.
 
-const KEEP = 0, MLP = 1, LAYER = 2, TILE = 8192, USABLE = 0.9, RANK = 16;
+const KEEP = 0, MLP = 1, LAYER = 2, TILE = 8192, RANK = 16;
+export const USABLE = 0.9;
 
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const running = (values) => values.reduce((sums, value, i) => (sums.push(sums[i] + value), sums), [0]);
