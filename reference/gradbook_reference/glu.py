@@ -56,14 +56,14 @@ def definition(
 
 
 def silu(g: Tensor) -> tuple[Tensor, Tensor]:
-    s = torch.sigmoid(g)
+    s = torch.sigmoid(g)  # (eq: silu)
     a = g * s  # (eq: silu)
     return a, s + a * (1 - s)  # (eq: silu-slope)
 
 
 def gelu_tanh(g: Tensor) -> tuple[Tensor, Tensor]:
     # (1 + tanh z) / 2 = sigmoid(2z), which does not cancel for negative z. 1.5957... is 2·sqrt(2/π).
-    s = torch.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
+    s = torch.sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))  # (eq: gelu-tanh)
     a = g * s  # (eq: gelu-tanh)
     bend = 1.5957691216057308 * (a * (1 - s))  # 0 long before g² overflows
     return a, s + bend + bend * g * g * (3 * 0.044715)  # (eq: gelu-tanh-slope)
@@ -84,7 +84,7 @@ def soft_cap(x: Tensor, cap: float) -> tuple[Tensor, Tensor]:
 
 def situ(g: Tensor, gate_cap: float) -> tuple[Tensor, Tensor]:
     capped, capped_slope = soft_cap(g, gate_cap)
-    s = torch.sigmoid(g)
+    s = torch.sigmoid(g)  # (eq: silu)
     a = capped * s  # (eq: situ)
     return a, capped_slope * s + a * (1 - s)  # (eq: situ-slope)
 

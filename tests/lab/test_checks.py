@@ -32,6 +32,12 @@ def test_expect_close_says_what_is_off(got, message):
         lab.expect_close("y", got, WANT, mistakes={"Subtract one.": WANT + 1})
 
 
+@pytest.mark.parametrize(("got", "want"), [(0.25000001, 0.25), ([0.25000001, 0.1], [0.25, 0.1])])
+def test_a_small_difference_is_shown_with_enough_digits(got, want):
+    with pytest.raises(AssertionError, match=r"is 0.25000001, but should be 0.25\."):
+        lab.expect_close("y", got, want)
+
+
 def test_expect_close_takes_its_tolerance_from_the_narrower_dtype():
     want = torch.tensor([1 / 3, -math.inf], dtype=torch.float64)
     lab.expect_close("y", want.bfloat16(), want)

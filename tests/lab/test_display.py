@@ -44,6 +44,12 @@ def drawing():
     pytest.importorskip("matplotlib")
 
 
+def test_each_item_of_a_long_tuple_has_its_own_tags(package):
+    (package / "ops.py").write_text("def f(x):\n    return (\n        x,  # (eq: dx)\n        1,\n    )\n")
+    (pane,) = ElementTree.fromstring(lab.panes("shelf.ops:f").html.partition("</style>")[2])
+    assert [line.get("data-eq") for line in pane[1]] == [None, None, "dx", None, None]
+
+
 def test_panes_read_without_importing_and_tag_whole_statements(package):
     shown = lab.panes("shelf.ops:kernel", "shelf.ops:Op.forward")
     assert "shelf" not in sys.modules

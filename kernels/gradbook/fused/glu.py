@@ -20,7 +20,7 @@ from gradbook_reference.pieces import ceil_div
 
 @triton.jit
 def silu(g):
-    s = sigmoid(g)
+    s = sigmoid(g)  # (eq: silu)
     a = g * s  # (eq: silu)
     return a, s + a * (1 - s)  # (eq: silu-slope)
 
@@ -28,7 +28,7 @@ def silu(g):
 @triton.jit
 def gelu_tanh(g):
     # (1 + tanh z) / 2 = sigmoid(2z), which does not cancel for negative z. 1.5957... is 2·sqrt(2/π).
-    s = sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))
+    s = sigmoid(1.5957691216057308 * (g + 0.044715 * g * g * g))  # (eq: gelu-tanh)
     a = g * s  # (eq: gelu-tanh)
     bend = 1.5957691216057308 * (a * (1 - s))  # 0 long before g² overflows
     return a, s + bend + bend * g * g * (3 * 0.044715)  # (eq: gelu-tanh-slope)
@@ -52,7 +52,7 @@ def soft_cap(x, cap):
 @triton.jit
 def situ(g, gate_cap):
     capped, capped_slope = soft_cap(g, gate_cap)
-    s = sigmoid(g)
+    s = sigmoid(g)  # (eq: silu)
     a = capped * s  # (eq: situ)
     return a, capped_slope * s + a * (1 - s)  # (eq: situ-slope)
 

@@ -129,7 +129,7 @@ def expand_backward_kernel(
                     s = read(S + ENDS[i], rows, ranks, n_rows, rank, stack).to(dtype)
                     db = tl.dot(tl.trans(dy), s, db)  # (eq: db)
             if DB_SHARES is not None:
-                write(DB_SHARES + db_at, cols[:, None], ranks, width, rank, rank, SCALES[i] * db)
+                write(DB_SHARES + db_at, cols[:, None], ranks, width, rank, rank, SCALES[i] * db)  # (eq: db)
             if DS_SHARES is not None:  # a narrow dy has fewer strips than there are shares: the rest are 0
                 for spare in range(strip + own_strips, most_strips, own_strips):
                     for step in range(first, last):

@@ -63,10 +63,10 @@ def value_kernel(
         if TARGET is not None:
             counted &= tl.load(TARGET + row, counted) != IGNORED
         top, _, gap, log_sum = load_statistics(stats, row, counted)
-        loss = weighed(log_sum - gap, W_Y, row, counted)  # (eq: loss)
+        loss = weighed(log_sum - gap, W_Y, row, counted)  # (eq: loss, family)
         if z_loss is not None:
             loss += z_loss * (top + log_sum) * (top + log_sum)  # (eq: family)
-        loss = tl.where(counted, weighed(loss, T, row, counted), 0)
+        loss = tl.where(counted, weighed(loss, T, row, counted), 0)  # (eq: family)
         if REDUCE:
             sums += loss
         else:
@@ -83,10 +83,10 @@ def terms_kernel(out, stats, UPSTREAM, stride, W_Y, T, DIVISOR, z_loss, n_rows, 
     g = tl.full((BLOCK,), 1, top.dtype) if UPSTREAM is None else tl.load(UPSTREAM + row * stride, inside)
     g = weighed(divided(g, DIVISOR), T, row, inside)  # (eq: d-mean)
     S = other_sum + exp(gap)
-    share = -weighed(g, W_Y, row, inside) / S  # (eq: d-logprob)
+    share = -weighed(g, W_Y, row, inside) / S  # (eq: slopes, d-logprob)
     softmax, target = -share, share * other_sum  # (eq: terms)
     if z_loss is not None:
-        share = g * (2 * z_loss) * (top + log_sum) / S  # (eq: d-lse)
+        share = g * (2 * z_loss) * (top + log_sum) / S  # (eq: slopes, d-lse)
         softmax, target = softmax + share, target + share * exp(gap)  # (eq: d-lse)
     tl.store(out.softmax + row, softmax, inside)
     tl.store(out.target + row, target, inside)

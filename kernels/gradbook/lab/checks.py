@@ -77,7 +77,7 @@ def _diagnose(got: Tensor, want: Tensor, tolerance: float) -> str:
     if lost := int((~got.isfinite() & want.isfinite()).sum()):
         return f"is NaN or infinite in {lost} of its {got.numel()} elements."
     if got.numel() == 1:
-        return f"is {got.item():.6g}, but should be {want.item():.6g}."
+        return _is_but(got.item(), want.item())
     if not got.any():
         return "is zero everywhere."
     if _close(-got, want, tolerance):
@@ -96,10 +96,14 @@ def _diagnose(got: Tensor, want: Tensor, tolerance: float) -> str:
                 *others, last = map(str, lines.nonzero().flatten().tolist())
                 listed = f"{axis}s {', '.join(others)} and {last}" if others else f"{axis} {last}"
                 where += f", all in {listed}"
-    return (
-        f"is wrong in {where}. At {[int(i) for i in worst]} it is {got[worst]:.6g}, "
-        f"but should be {want[worst]:.6g}."
-    )
+    place = [int(i) for i in worst]
+    return f"is wrong in {where}. At {place} it {_is_but(got[worst].item(), want[worst].item())}"
+
+
+def _is_but(got: float, want: float) -> str:
+    """With enough digits to tell the two apart."""
+    digits = next((n for n in range(6, 17) if f"{got:.{n}g}" != f"{want:.{n}g}"), 17)
+    return f"is {got:.{digits}g}, but should be {want:.{digits}g}."
 
 
 def _differentiable(function: Callable[..., Any], inputs: Sequence[Any]) -> dict[str, Tensor]:

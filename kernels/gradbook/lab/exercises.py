@@ -119,8 +119,9 @@ def estimate(
             if abs(guess - wrong) <= tolerance * abs(wrong):
                 raise AssertionError(f"Not {said}. {hint}")
         side = "high" if guess > answer else "low"
-        factor = f", by a factor of {max(guess / answer, answer / guess):.3g}" if guess * answer > 0 else ""
-        raise AssertionError(f"{said} is too {side}{factor}.")
+        factor = f"{max(guess / answer, answer / guess):.3g}" if guess * answer > 0 else "1"
+        by = "" if factor == "1" else f", by a factor of {factor}"
+        raise AssertionError(f"{said} is too {side}{by}.")
 
     return Exercise(test)
 

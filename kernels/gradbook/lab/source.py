@@ -49,7 +49,7 @@ class Line(NamedTuple):
 
     code: str
     tags: tuple[str, ...]  # written on this line
-    equations: tuple[str, ...]  # written on any line of its statement
+    equations: tuple[str, ...]  # written on any line of its statement, or of its item in a tuple
 
 
 def panes(*names: str, docstrings: bool = False) -> Output:
@@ -109,8 +109,8 @@ def _definitions(scope: ast.Module | ast.ClassDef, prefix: str = "") -> dict[str
     return found
 
 
-def _span(node: ast.stmt) -> range:
-    """The indices of a statement's lines, decorators included."""
+def _span(node: ast.stmt | ast.expr) -> range:
+    """The indices of a node's lines, decorators included."""
     first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
     return range(first - 1, node.end_lineno or first)
 
@@ -125,8 +125,17 @@ def _lines(definition: ast.stmt, file: list[str], docstrings: bool) -> list[Line
             docstring = _span(node.body[0])
             hidden |= {*docstring, *([docstring.stop] if code.get(docstring.stop) == "" else [])}
         elif isinstance(node, ast.stmt) and not hasattr(node, "body"):
-            equations |= dict.fromkeys(_span(node), sum((tags[i] for i in _span(node)), ()))
+            for part in _parts(node):
+                equations |= dict.fromkeys(part, sum((tags[i] for i in part), ()))
     return [Line(_untagged(code[i]), tags[i], equations[i]) for i in span if i not in hidden]
+
+
+def _parts(statement: ast.stmt) -> list[range]:
+    """The runs of lines that share their tags. Each item of a tuple that is spread over lines has its own."""
+    value = getattr(statement, "value", None)
+    if isinstance(value, ast.Tuple) and value.elts and value.elts[0].lineno > statement.lineno:
+        return [_span(item) for item in value.elts]
+    return [_span(statement)]
 
 
 def _untagged(line: str) -> str:
