@@ -194,7 +194,7 @@ BUGS = [
         "counts | F.pad(counts[:, 1:], (0, 1))", "counts",
         PACKING + "a_batch_that_packing_would_change_runs_padded"),
     Bug("pack: a window is a token too long", STEP + "attention.py",
-        "triu(1 - window)", "triu(-window)", PACKING + "padding_is_dropped_and_nothing_else_changes"),
+        "triu(1 - window)", "triu(-window)", PACKING + "a_window_counts_the_token_itself"),
     Bug("replay: a second forward's activations are used", STEP + "captured.py",
         "if shared.holder is not ctx.step:", "if False:",
         REPLAY + "dropout_and_two_forwards_before_two_backwards"),

@@ -334,6 +334,12 @@ def test_unpacking_undoes_packing(lengths, left, bucketed):
     assert max(sizes) <= packing.rows.longest
 
 
+def test_a_window_counts_the_token_itself():
+    q, v = torch.zeros(5, 1, 5), torch.eye(5)[:, None]  # equal scores, so the output is each token's weights
+    weights = attend(q, q, v, Rows(None, 5), 0.0, None, 2)
+    assert weights[-1, 0].tolist() == [0, 0, 0, 0.5, 0.5]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 50])
 @pytest.mark.parametrize("width", [64, 20])
