@@ -1,0 +1,18 @@
+"""Sequences packed into one row. Sequence i holds the tokens from cu_seqlens[i] to cu_seqlens[i + 1].
+
+Nothing here reads `cu_seqlens` on the host, so a CUDA graph can replay it with other boundaries.
+"""
+
+import torch
+from torch import Tensor
+
+
+def is_valid(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """Whether the boundaries run from 0 to `tokens`, and never fall."""
+    return (cu_seqlens[0] == 0) & (cu_seqlens[-1] == tokens) & (cu_seqlens.diff() >= 0).all()
+
+
+def sequence_ids(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """[tokens]: the sequence that each token is in."""
+    token = torch.arange(tokens, dtype=cu_seqlens.dtype, device=cu_seqlens.device)
+    return torch.searchsorted(cu_seqlens.contiguous(), token, right=True) - 1
