@@ -20,6 +20,7 @@ from gradbook.ops.linear.lora_linear import lora_linear
 from gradbook.ops.linear.tiled_mlp import tiled_mlp
 from gradbook.ops.losses.cross_entropy import cross_entropy
 from gradbook.ops.losses.logsumexp import logsumexp
+from gradbook.ops.mixers.attention import attention
 from gradbook_reference.loss import LossStats
 from gradbook_reference.token_stats import TokenStats
 
@@ -29,6 +30,7 @@ __all__ = [
     "LossStats",
     "TokenStats",
     "add_rms_norm",
+    "attention",
     "backend",
     "causal_lm_loss",
     "cross_entropy",

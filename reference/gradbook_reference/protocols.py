@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradbook_reference import divergence, soft_targets
+from gradbook_reference import attention, divergence, soft_targets
 from gradbook_reference.four_bit import FourBit
 from gradbook_reference.glu import Unit
 from gradbook_reference.labels import Labels
@@ -48,6 +48,16 @@ class RMSNormRoPE(Protocol):
                 v: Variant) -> tuple[Tensor, Tensor]: ...
     def backward(self, dq_out: Tensor | None, dk_out: Tensor | None, inputs: Sequence[Tensor], v: Variant,
                  needs: Sequence[bool]) -> list[Tensor | None]: ...
+
+
+class Sequences(Protocol):
+    def is_valid(self, cu_seqlens: Tensor, tokens: int) -> Tensor: ...
+
+
+class Attention(Protocol):
+    def forward(self, inputs: attention.Inputs, variant: attention.Variant) -> tuple[Tensor, Tensor]: ...
+    def backward(self, dout: Tensor, inputs: attention.Inputs, out: Tensor, lse: Tensor,
+                 variant: attention.Variant, needs: Sequence[bool]) -> list[Tensor | None]: ...
 
 
 class LoRA(Protocol):
