@@ -21,6 +21,7 @@ from gradbook.ops.linear.tiled_mlp import tiled_mlp
 from gradbook.ops.losses.cross_entropy import cross_entropy
 from gradbook.ops.losses.logsumexp import logsumexp
 from gradbook.ops.mixers.attention import attention
+from gradbook.ops.mixers.delta_rule import gated_delta_rule
 from gradbook_reference.loss import LossStats
 from gradbook_reference.token_stats import TokenStats
 
@@ -34,6 +35,7 @@ __all__ = [
     "backend",
     "causal_lm_loss",
     "cross_entropy",
+    "gated_delta_rule",
     "geglu",
     "glu_linear",
     "launch",
