@@ -1,0 +1,108 @@
+"""Lets programs find the chunks of packed sequences, and read and write them.
+
+The tokens of all rows are numbered as one row, and a table holds the bounds of each token's sequence. A
+program is given a fixed window of tokens, and takes the chunks, or the sequences, that start in it. So no grid
+and no buffer depends on how many sequences there are, and an empty sequence costs nothing.
+
+A `view` is (address of a chunk's first token in one head, stride of a token, stride of a column).
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gradbook.runtime.launch import launch
+from gradbook_reference.pieces import ceil_div
+
+TOKENS = tl.constexpr(256)  # for each program of `bounds_kernel`
+
+
+@triton.jit(do_not_specialize=["sequences", "seq", "tokens"])
+def bounds_kernel(CU_SEQLENS, BOUNDS, sequences, seq, tokens):
+    token = tl.minimum(tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tokens - 1)
+    if CU_SEQLENS is None:
+        first = token // seq * seq
+        end = first + seq
+    else:  # a binary search
+        low, high = tl.zeros_like(token), tl.zeros_like(token) + sequences
+        while tl.max(high - low) > 1:
+            middle = (low + high) // 2
+            has_begun = tl.load(CU_SEQLENS + middle) <= token
+            low, high = tl.where(has_begun, middle, low), tl.where(has_begun, high, middle)
+        first, end = tl.load(CU_SEQLENS + low), tl.load(CU_SEQLENS + high)
+    tl.store(BOUNDS + 2 * token, first)
+    tl.store(BOUNDS + 2 * token + 1, end)
+
+
+def bounds_of(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """[batch · seq, 2]: the first token of each token's sequence, and the token after its last."""
+    batch, seq = x.shape[:2]
+    bounds = x.new_empty(batch * seq, 2, dtype=torch.int32)
+    sequences = batch if cu_seqlens is None else len(cu_seqlens) - 1
+    grid = (ceil_div(len(bounds), TOKENS.value),)
+    launch(bounds_kernel, grid, bounds)(cu_seqlens, bounds, sequences, seq, len(bounds))
+    return bounds
+
+
+def strided(x: Tensor) -> tuple[Tensor | int, ...]:
+    """A [batch, seq, heads, width] tensor as `given` takes it."""
+    return (x, *x.stride())
+
+
+@triton.jit
+def sequence_of(BOUNDS, token):
+    return tl.load(BOUNDS + 2 * token), tl.load(BOUNDS + 2 * token + 1)
+
+
+@triton.jit
+def chunks_in(BOUNDS, window, tokens, CHUNK: tl.constexpr):
+    """The start of the first chunk in a window of CHUNK tokens, and the window's end."""
+    token = window * CHUNK
+    first, end = sequence_of(BOUNDS, token)
+    start = tl.minimum(first + tl.cdiv(token - first, CHUNK) * CHUNK, end)
+    return start, tl.minimum(token + CHUNK, tokens)
+
+
+@triton.jit
+def sequences_in(BOUNDS, window, span, tokens):
+    """The start of the first sequence in a window of `span` tokens, and the window's end."""
+    token = window * span
+    first, end = sequence_of(BOUNDS, token)
+    return tl.where(first == token, token, end), tl.minimum(token + span, tokens)
+
+
+@triton.jit
+def given(X, row, position, head):
+    """The view of a caller's tensor, which may have any strides."""
+    offset = tl.cast(row, tl.int64) * X[1] + tl.cast(position, tl.int64) * X[2]
+    return X[0] + offset + tl.cast(head, tl.int64) * X[3], X[2], X[4]
+
+
+@triton.jit
+def own(X, token, head, HEADS: tl.constexpr, WIDTH: tl.constexpr):
+    """The view of a contiguous [tokens, HEADS, WIDTH]."""
+    return X + (tl.cast(token, tl.int64) * HEADS + head) * WIDTH, HEADS * WIDTH, 1
+
+
+@triton.jit
+def tile(view, length, cols, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """The addresses of some columns of a view, and the mask of those that exist."""
+    rows, cols = tl.arange(0, ROWS)[:, None], cols[None, :]
+    return view[0] + rows.to(tl.int64) * view[1] + cols.to(tl.int64) * view[2], (rows < length) & (cols < WIDTH)
+
+
+@triton.jit
+def read(view, length, cols, ROWS: tl.constexpr, WIDTH: tl.constexpr):
+    """A tile as a matmul takes it, with 0 in place of the next sequence's tokens."""
+    pointers, mask = tile(view, length, cols, ROWS, WIDTH)
+    x = tl.load(pointers, mask, other=0.0)
+    if x.dtype == tl.float16:  # its range is too small for a state
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def write(view, length, cols, value, WIDTH: tl.constexpr):
+    pointers, mask = tile(view, length, cols, value.shape[0], WIDTH)
+    tl.store(pointers, value, mask)

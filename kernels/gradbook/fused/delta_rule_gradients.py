@@ -1,0 +1,175 @@
+"""The delta rule's gradients, once both scans are done. Chunks no longer depend on each other.
+
+`pairs_kernel` does what lies between two tokens of a chunk. `dq_kernel` and `dk_kernel` add what goes through
+the states, and sum over the heads that share a key, in a fixed order. Each of the three adds its terms to DG.
+"""
+
+import triton
+import triton.language as tl
+
+from gradbook.fused import delta_rule_parts as p
+from gradbook.fused.chunks import chunks_in, given, own, read, sequence_of, write
+from gradbook.fused.delta_rule_parts import dot, fine_dot, parts_dot, split, transposed
+from gradbook.fused.elementary import exp
+
+
+@triton.jit
+def of_tokens(X, start, head, F: tl.constexpr):
+    """The addresses of a chunk in a contiguous [tokens, heads]."""
+    return X + tl.cast(start + tl.arange(0, F.chunk), tl.int64) * F.heads + head
+
+
+@triton.jit
+def sum_from(x):
+    """For each t, the sum of x at t and after."""
+    return tl.cumsum(x, 0, reverse=True)
+
+
+@triton.jit(do_not_specialize=["seq", "tokens"])
+def pairs_kernel(
+    DO, Q, K, BOUNDS, FACTORS, UPDATES, ERRORS, DSTEPS, DQK, DKK, DV, DG, DBETA, seq, tokens,
+    F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """DQK and DKK are the gradients of q kᵀ and k kᵀ, for q and k as they are stored."""
+    head = tl.program_id(0) % F.heads
+    i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
+    start, stop = chunks_in(BOUNDS, tl.program_id(0) // F.heads, tokens, F.chunk)
+    while start < stop:
+        length = tl.minimum(sequence_of(BOUNDS, start)[1] - start, F.chunk)
+        row, position = start // seq, start % seq
+        summed_g, beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+
+        # The updates are never formed, or rounded: x · updatesᵀ is (x · errorᵀ) · UPDATESᵀ.
+        do_error, dstep_error = p.zeros(F.chunk, F.chunk, F), p.zeros(F.chunk, F.chunk, F)
+        for col in tl.range(0, F.value_width, COLS, num_stages=STAGES):
+            cols = col + tl.arange(0, COLS)
+            do = read(given(DO, row, position, head), length, cols, F.chunk, F.value_width)
+            error = p.read_own(ERRORS, start, length, head, cols, F.value_width, F)
+            dstep = p.read_parts(DSTEPS, start, length, head, cols, F.value_width, F)
+            do_error = dot(do, tl.trans(error), do_error, F)
+            dstep_error = parts_dot(dstep, tl.trans(error), dstep_error, F)
+            dv = beta[:, None] * dstep[0].to(F.wide)  # (eq: dv)
+            p.write_own(DV, start, length, head, cols, dv, F.value_width, F)
+        updates = transposed(p.read_parts(UPDATES, start, length, head, i, F.chunk, F))
+        q = read(given(Q, row, position, head // F.group), length, keys, F.chunk, F.key_width)
+        k = read(given(K, row, position, head // F.group), length, keys, F.chunk, F.key_width)
+        decay = p.decay_of(summed_g) * k_factor[None, :]
+
+        dbeta = p.diagonal(dstep_error)  # (eq: dbeta)
+        dstep_update = fine_dot(split(dstep_error, F), updates, F)
+        dkk = -p.below_diagonal(decay * k_factor[:, None] * dstep_update)  # (eq: doverlap)
+        p.write_own(DKK, start, length, head, i, beta[:, None] * dkk, F.chunk, F)  # (eq: doverlap)
+        pairs = dkk * dot(k, tl.trans(k), None, F)
+        tl.store(of_tokens(DBETA, start, head, F), dbeta + tl.sum(pairs, 1), i < length)  # (eq: dbeta)
+
+        dqk = decay * q_factor[:, None] * fine_dot(split(do_error, F), updates, F)  # (eq: dscores)
+        p.write_parts(DQK, start, length, head, i, dqk, F.chunk, F)
+        pairs = beta[:, None] * pairs + p.below_diagonal(dqk * dot(q, tl.trans(k), None, F))
+        dg = sum_from(tl.sum(pairs, 1) - tl.sum(pairs, 0))  # (eq: dg)
+        tl.store(of_tokens(DG, start, head, F), dg, i < length)
+        start += length
+
+
+@triton.jit
+def write_head_gradient(DX, dx, x, start, length, key_head, F: tl.constexpr):
+    """`dx` has the norm's factor already. What remains is to take out its part along x."""
+    if F.normalize:
+        x = x.to(F.wide)
+        factor = p.inverse_norm(tl.sum(x * x, 1))
+        dx -= (tl.sum(dx * x, 1) * factor * factor)[:, None] * x  # (eq: dnorm)
+    view = own(DX, start, key_head, F.heads // F.group, F.key_width)
+    write(view, length, tl.arange(0, F.keys), dx, F.key_width)
+
+
+@triton.jit(do_not_specialize=["seq", "tokens"])
+def dq_kernel(
+    DO, Q, K, BOUNDS, FACTORS, STATES, DQK, DQ, DG, DG_SO_FAR, seq, tokens,
+    F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    key_heads: tl.constexpr = F.heads // F.group
+    key_head = tl.program_id(0) % key_heads
+    i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
+    start, stop = chunks_in(BOUNDS, tl.program_id(0) // key_heads, tokens, F.chunk)
+    while start < stop:
+        first, end = sequence_of(BOUNDS, start)
+        length, row, position = tl.minimum(end - start, F.chunk), start // seq, start % seq
+        q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
+        k = read(given(K, row, position, key_head), length, keys, F.chunk, F.key_width)
+        dq = p.zeros(F.chunk, F.keys, F)
+        for member in tl.range(F.group, disable_licm=True):
+            head = key_head * F.group + member
+            summed_g, _, q_factor, _ = p.read_factors(FACTORS, start, length, head, tokens, F)
+            dqk = p.read_parts(DQK, start, length, head, i, F.chunk, F)
+            dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
+            entering = p.zeros(F.chunk, F.keys, F)
+            for col in tl.range(0, tl.where(start > first, F.value_width, 0), COLS, num_stages=STAGES):
+                cols = col + tl.arange(0, COLS)
+                do = read(given(DO, row, position, head), length, cols, F.chunk, F.value_width)
+                state = p.read_state(STATES, start, head, cols, F)
+                entering = dot(do, tl.trans(state), entering, F)  # (eq: dq)
+            entering *= (exp(summed_g) * q_factor)[:, None]  # (eq: dq)
+            dg += sum_from(tl.sum(entering * q.to(F.wide), 1))  # (eq: dg)
+            tl.store(of_tokens(DG, start, head, F), dg, i < length)
+            dq = parts_dot(dqk, k, dq + entering, F)  # (eq: dq)
+        write_head_gradient(DQ, dq, q, start, length, key_head, F)
+        start += length
+
+
+@triton.jit(do_not_specialize=["seq", "tokens"])
+def dk_kernel(
+    Q, K, BOUNDS, FACTORS, UPDATES, STATES, ERRORS, DSTATES, DSTEPS, DQK, DKK, DK, DG, DG_SO_FAR, seq, tokens,
+    F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    key_heads: tl.constexpr = F.heads // F.group
+    key_head = tl.program_id(0) % key_heads
+    i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
+    start, stop = chunks_in(BOUNDS, tl.program_id(0) // key_heads, tokens, F.chunk)
+    while start < stop:
+        first, end = sequence_of(BOUNDS, start)
+        length, row, position = tl.minimum(end - start, F.chunk), start // seq, start % seq
+        q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
+        k = read(given(K, row, position, key_head), length, keys, F.chunk, F.key_width)
+        entering_width = tl.where(start > first, F.value_width, 0)
+        leaving_width = tl.where(start + length < end, F.value_width, 0)
+        dk = p.zeros(F.chunk, F.keys, F)
+        for member in tl.range(F.group, disable_licm=True):
+            head = key_head * F.group + member
+            summed_g, beta, _, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+            total_g = p.read_total_g(FACTORS, start, length, head, tokens, F.chunk)
+            dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
+
+            through = tl.zeros_like(keys).to(F.wide)
+            for col in range(0, tl.minimum(entering_width, leaving_width), COLS):
+                cols = col + tl.arange(0, COLS)
+                state = p.read_state(STATES, start, head, cols, F).to(F.wide)
+                through += tl.sum(state * p.read_state(DSTATES, start, head, cols, F).to(F.wide), 1)
+            dg += exp(total_g) * tl.sum(through)  # (eq: dg)
+
+            entering = p.zeros(F.chunk, F.keys, F)
+            for col in tl.range(0, entering_width, COLS, num_stages=STAGES):
+                cols = col + tl.arange(0, COLS)
+                dstep = p.read_parts(DSTEPS, start, length, head, cols, F.value_width, F)
+                state = p.read_state(STATES, start, head, cols, F)
+                entering = parts_dot(dstep, tl.trans(state), entering, F)  # (eq: dk)
+            entering *= -(exp(summed_g) * k_factor * beta)[:, None]  # (eq: dk)
+            dg += sum_from(tl.sum(entering * k.to(F.wide), 1))  # (eq: dg)
+            dk += entering
+
+            leaving = p.zeros(F.chunk, F.keys, F)
+            for col in tl.range(0, leaving_width, COLS, num_stages=STAGES):
+                cols = col + tl.arange(0, COLS)
+                error = p.read_own(ERRORS, start, length, head, cols, F.value_width, F)
+                dstate = p.read_state(DSTATES, start, head, cols, F)
+                leaving = dot(error, tl.trans(dstate), leaving, F)  # (eq: dk)
+            leaving = parts_dot(p.read_parts(UPDATES, start, length, head, i, F.chunk, F), leaving, None, F)
+            leaving *= (exp(total_g - summed_g) * k_factor)[:, None]  # (eq: dk)
+            sources = tl.sum(leaving * k.to(F.wide), 1)
+            dg += tl.sum(tl.where(i[None, :] < i[:, None], sources[None, :], 0.0), 1)  # (eq: dg)
+            tl.store(of_tokens(DG, start, head, F), dg, i < length)
+
+            dqk = p.read_own(DQK, start, length, head, i, F.chunk, F)
+            dkk = p.read_own(DKK, start, length, head, i, F.chunk, F)
+            dk = dot(tl.trans(dqk), q, dk + leaving, F)  # (eq: dk)
+            dk = dot(tl.trans(dkk), k, dot(dkk, k, dk, F), F)  # (eq: dk)
+        write_head_gradient(DK, dk, k, start, length, key_head, F)
+        start += length

@@ -1,0 +1,151 @@
+"""What the delta rule's kernels share: their products, and the layout of what they hand each other.
+
+Like keys make a chunk's updates large and their sum small, so a rounding of an update to bfloat16 is
+magnified. Such a matrix goes into a matmul in two parts: its value in bfloat16, and what that has dropped.
+A pair of parts is `(high, low)`. In float32 and float64, `low` is not used.
+
+`F`, in every kernel, is the `Form` of `fused/delta_rule.py`.
+"""
+
+import triton
+import triton.language as tl
+
+from gradbook.fused.chunks import own, read, write
+from gradbook.fused.elementary import exp
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, COLS: tl.constexpr, F: tl.constexpr):
+    return tl.zeros((ROWS, COLS), F.wide)
+
+
+@triton.jit
+def dot(a, b, total, F: tl.constexpr):
+    """total + a b, with a and b rounded for the tensor cores. `total` may be None."""
+    return tl.dot(a.to(F.narrow), b.to(F.narrow), total, input_precision=F.precision, out_dtype=F.wide)
+
+
+@triton.jit
+def split(x, F: tl.constexpr):
+    high = x.to(F.narrow)
+    return high, (x - high.to(F.wide)).to(F.narrow)  # (eq: split)
+
+
+@triton.jit
+def transposed(parts):
+    return tl.trans(parts[0]), tl.trans(parts[1])
+
+
+@triton.jit
+def parts_dot(parts, b, total, F: tl.constexpr):
+    """total + (high + low) b."""
+    if F.splits:
+        total = dot(parts[1], b, total, F)  # (eq: split)
+    return dot(parts[0], b, total, F)  # (eq: split)
+
+
+@triton.jit
+def fine_dot(a_parts, b_parts, F: tl.constexpr):
+    """The product of two pairs of parts. low · low is too small to count."""
+    total = parts_dot(a_parts, b_parts[0], None, F)
+    if F.splits:
+        total = dot(a_parts[0], b_parts[1], total, F)
+    return total
+
+
+@triton.jit
+def read_own(X, start, length, head, cols, WIDTH: tl.constexpr, F: tl.constexpr):
+    return read(own(X, start, head, F.heads, WIDTH), length, cols, F.chunk, WIDTH)
+
+
+@triton.jit
+def write_own(X, start, length, head, cols, value, WIDTH: tl.constexpr, F: tl.constexpr):
+    write(own(X, start, head, F.heads, WIDTH), length, cols, value, WIDTH)
+
+
+@triton.jit
+def read_parts(PARTS, start, length, head, cols, WIDTH: tl.constexpr, F: tl.constexpr):
+    high = read_own(PARTS[0], start, length, head, cols, WIDTH, F)
+    low = high
+    if F.splits:
+        low = read_own(PARTS[1], start, length, head, cols, WIDTH, F)
+    return high, low
+
+
+@triton.jit
+def write_parts(PARTS, start, length, head, cols, value, WIDTH: tl.constexpr, F: tl.constexpr):
+    high, low = split(value, F)
+    write_own(PARTS[0], start, length, head, cols, high, WIDTH, F)
+    if F.splits:
+        write_own(PARTS[1], start, length, head, cols, low, WIDTH, F)
+
+
+@triton.jit
+def state_view(STATES, start, head, F: tl.constexpr):
+    """The view of the state that enters the chunk at `start`, or of the gradient of the one that leaves it.
+
+    A sequence's first state is 0, and so is its last gradient: neither is stored. Each of the others borders
+    on a full chunk of its own, so no two share `start // chunk`.
+    """
+    place = tl.cast(start // F.chunk, tl.int64) * F.heads + head
+    return STATES + place * (F.key_width * F.value_width), F.value_width, 1
+
+
+@triton.jit
+def read_state(STATES, start, head, cols, F: tl.constexpr):
+    return read(state_view(STATES, start, head, F), F.key_width, cols, F.keys, F.value_width)
+
+
+# FACTORS is [heads, 4, tokens]. These are its four numbers for each token.
+SUMMED_G, BETA, Q_FACTOR, K_FACTOR = map(tl.constexpr, range(4))
+
+
+@triton.jit
+def factor_at(FACTORS, WHICH: tl.constexpr, head, token, tokens):
+    return FACTORS + tl.cast(4 * head + WHICH, tl.int64) * tokens + token
+
+
+@triton.jit
+def read_factors(FACTORS, start, length, head, tokens, F: tl.constexpr):
+    """g summed from the chunk's start, beta, and what q and k are to be multiplied by.
+
+    Rows past the sequence's end repeat its last token, which keeps every decay in range.
+    """
+    token = start + tl.minimum(tl.arange(0, F.chunk), length - 1)
+    return (
+        tl.load(factor_at(FACTORS, SUMMED_G, head, token, tokens)),
+        tl.load(factor_at(FACTORS, BETA, head, token, tokens)),
+        tl.load(factor_at(FACTORS, Q_FACTOR, head, token, tokens)),
+        tl.load(factor_at(FACTORS, K_FACTOR, head, token, tokens)),
+    )
+
+
+@triton.jit
+def read_total_g(FACTORS, start, length, head, tokens, COPIES: tl.constexpr):
+    """g summed over the chunk. As a vector it is fetched ahead of its turn in a loop, as a scalar is not."""
+    last = start + tl.minimum(tl.arange(0, COPIES) + length, length) - 1
+    return tl.load(factor_at(FACTORS, SUMMED_G, head, last, tokens))
+
+
+@triton.jit
+def decay_of(summed_g):
+    """Subtracting before exp keeps every value at most 1."""
+    i = tl.arange(0, summed_g.shape[0])
+    return tl.where(i[:, None] >= i[None, :], exp(summed_g[:, None] - summed_g[None, :]), 0.0)  # (eq: decay)
+
+
+@triton.jit
+def below_diagonal(x):
+    i = tl.arange(0, x.shape[0])
+    return tl.where(i[:, None] > i[None, :], x, 0.0)
+
+
+@triton.jit
+def diagonal(x):
+    i = tl.arange(0, x.shape[0])
+    return tl.sum(tl.where(i[:, None] == i[None, :], x, 0.0), 1)
+
+
+@triton.jit
+def inverse_norm(squares):
+    return 1 / tl.sqrt(squares + 1e-6)

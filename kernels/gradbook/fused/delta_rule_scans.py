@@ -1,0 +1,155 @@
+"""The delta rule's solve and its two scans. `fused/delta_rule.py` launches them.
+
+q and k go into matmuls as they are stored. Their norms and the scale are factors of a row, applied afterwards.
+"""
+
+import triton
+import triton.language as tl
+
+from gradbook.fused import delta_rule_parts as p
+from gradbook.fused.chunks import chunks_in, given, read, sequence_of, sequences_in, write
+from gradbook.fused.delta_rule_parts import dot, fine_dot, parts_dot, split, transposed
+from gradbook.fused.elementary import exp
+
+
+@triton.jit
+def invert(a, F: tl.constexpr):
+    """(I + a)⁻¹ for an `a` that is 0 on and above its diagonal. Each round doubles the inverted blocks."""
+    i, j = tl.arange(0, F.chunk)[:, None], tl.arange(0, F.chunk)[None, :]
+    eye = (i == j).to(F.wide)
+    high, low = split(a, F)
+    inverse = tl.where((i ^ j) == 1, -a, eye).to(F.narrow)
+    for level in range(1, F.levels):
+        corners = dot(dot(inverse, high, None, F), inverse, None, F)  # (eq: doubling)
+        inverse = tl.where((i ^ j) >> level == 1, (-corners).to(F.narrow), inverse)  # (eq: doubling)
+    if F.splits:  # a step of Newton's method squares the error that bfloat16 has left
+        excess = dot(inverse, low, dot(inverse, high, inverse.to(F.wide) - eye, F), F)  # (eq: newton)
+        inverse = dot(-excess, inverse, inverse.to(F.wide), F)  # (eq: newton)
+    return inverse
+
+
+@triton.jit
+def factor_of(x, F: tl.constexpr):
+    """What `normalize_qk` multiplies each row by."""
+    if F.normalize:
+        return p.inverse_norm(tl.sum(x.to(F.wide) * x.to(F.wide), 1))
+    else:
+        return tl.full((F.chunk,), 1.0, F.wide)
+
+
+@triton.jit(do_not_specialize=["seq", "tokens", "for_backward"])
+def prepare_kernel(
+    Q, K, G, BETA, BOUNDS, FACTORS, READS, WRITES, UPDATES, scale, seq, tokens, for_backward, F: tl.constexpr
+):
+    """A program takes one head of a chunk. UPDATES is `inverse · beta`, which only backward reads."""
+    head = tl.program_id(0) % F.heads
+    i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
+    start, stop = chunks_in(BOUNDS, tl.program_id(0) // F.heads, tokens, F.chunk)
+    while start < stop:
+        length = tl.minimum(sequence_of(BOUNDS, start)[1] - start, F.chunk)
+        q = read(given(Q, start // seq, start % seq, head // F.group), length, keys, F.chunk, F.key_width)
+        k = read(given(K, start // seq, start % seq, head // F.group), length, keys, F.chunk, F.key_width)
+        at = tl.cast(start + i, tl.int64) * F.heads + head
+        g = tl.load(G + at, i < length, other=0.0).to(F.wide)
+        beta = tl.load(BETA + at, i < length, other=0.0).to(F.wide)
+        g = tl.where(g < F.least_g, F.least_g, g)  # it forgets as much, and the sums keep their digits
+        summed_g = tl.cumsum(g, 0)  # (eq: decay)
+        q_factor, k_factor = scale * factor_of(q, F), factor_of(k, F)
+        tl.store(p.factor_at(FACTORS, p.SUMMED_G, head, start + i, tokens), summed_g, i < length)
+        tl.store(p.factor_at(FACTORS, p.BETA, head, start + i, tokens), beta, i < length)
+        tl.store(p.factor_at(FACTORS, p.Q_FACTOR, head, start + i, tokens), q_factor, i < length)
+        tl.store(p.factor_at(FACTORS, p.K_FACTOR, head, start + i, tokens), k_factor, i < length)
+
+        decay = p.decay_of(summed_g) * k_factor[None, :]
+        overlap = p.below_diagonal(decay * k_factor[:, None] * dot(k, tl.trans(k), None, F))  # (eq: overlap)
+        scores = decay * q_factor[:, None] * dot(q, tl.trans(k), None, F)  # (eq: scores)
+        inverse = invert(beta[:, None] * overlap, F)  # (eq: inverse)
+        reads = fine_dot(split(scores, F), split(inverse, F), F)  # (eq: reads)
+        if for_backward:
+            p.write_parts(READS, start, length, head, i, reads, F.chunk, F)
+            p.write_parts(UPDATES, start, length, head, i, inverse * beta[None, :], F.chunk, F)
+        else:
+            p.write_own(READS[0], start, length, head, i, reads, F.chunk, F)
+        to_end = exp(tl.sum(tl.where(i == length - 1, summed_g, 0.0)) - summed_g) * k_factor
+        writes = parts_dot(transposed(split(to_end[:, None] * inverse, F)), k, None, F)  # (eq: writes)
+        p.write_own(WRITES, start, length, head, keys, writes, F.key_width, F)
+        start += length
+
+
+@triton.jit
+def my_columns(F: tl.constexpr, COLS: tl.constexpr):
+    """A scanning program's window, head, and columns of the state. No column depends on another."""
+    blocks: tl.constexpr = (F.value_width + COLS - 1) // COLS
+    program = tl.program_id(0)
+    return program // blocks // F.heads, program // blocks % F.heads, program % blocks * COLS + tl.arange(0, COLS)
+
+
+@triton.jit(do_not_specialize=["seq", "tokens", "span"])
+def scan_kernel(
+    Q, K, V, BOUNDS, FACTORS, READS, WRITES, OUT, STATES, ERRORS, seq, tokens, span,
+    F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Forward writes OUT. Backward scans again, and writes STATES and ERRORS instead."""
+    window, head, cols = my_columns(F, COLS)
+    i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
+    first, stop = sequences_in(BOUNDS, window, span, tokens)
+    while first < stop:
+        end, row = sequence_of(BOUNDS, first)[1], first // seq
+        state = p.zeros(F.keys, COLS, F)
+        for start in tl.range(first, end, F.chunk, num_stages=STAGES):
+            length, position = tl.minimum(end - start, F.chunk), start - row * seq
+            summed_g, beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+            total_g = p.read_total_g(FACTORS, start, length, head, tokens, F.keys)
+            k = read(given(K, row, position, head // F.group), length, keys, F.chunk, F.key_width)
+            v = read(given(V, row, position, head), length, cols, F.chunk, F.value_width)
+            writes = p.read_own(WRITES, start, length, head, keys, F.key_width, F)
+
+            from_start = exp(summed_g)
+            error = v.to(F.wide) - (from_start * k_factor)[:, None] * dot(k, state, None, F)  # (eq: error)
+            step = beta[:, None] * error
+            if OUT is None:
+                rows = tl.where(start > first, F.key_width, 0)
+                write(p.state_view(STATES, start, head, F), rows, cols, state, F.value_width)
+                p.write_own(ERRORS, start, length, head, cols, error, F.value_width, F)
+            else:
+                q = read(given(Q, row, position, head // F.group), length, keys, F.chunk, F.key_width)
+                reads = p.read_own(READS, start, length, head, i, F.chunk, F)
+                o = (from_start * q_factor)[:, None] * dot(q, state, None, F)  # (eq: output)
+                o = dot(reads, step, o, F)  # (eq: output)
+                p.write_own(OUT, start, length, head, cols, o, F.value_width, F)
+            state = dot(tl.trans(writes), step, exp(total_g)[:, None] * state, F)  # (eq: next-state)
+        first = end
+
+
+@triton.jit(do_not_specialize=["seq", "tokens", "span"])
+def reverse_scan_kernel(
+    DO, Q, K, BOUNDS, FACTORS, READS, WRITES, DSTATES, DSTEPS, seq, tokens, span,
+    F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    window, head, cols = my_columns(F, COLS)
+    i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
+    first, stop = sequences_in(BOUNDS, window, span, tokens)
+    while first < stop:
+        end, row = sequence_of(BOUNDS, first)[1], first // seq
+        chunks = tl.cdiv(end - first, F.chunk)
+        dstate = p.zeros(F.keys, COLS, F)
+        for done in tl.range(0, chunks, num_stages=STAGES):
+            start = first + (chunks - 1 - done) * F.chunk
+            length, position = tl.minimum(end - start, F.chunk), start - row * seq
+            summed_g, beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+            total_g = p.read_total_g(FACTORS, start, length, head, tokens, F.keys)
+            q = read(given(Q, row, position, head // F.group), length, keys, F.chunk, F.key_width)
+            k = read(given(K, row, position, head // F.group), length, keys, F.chunk, F.key_width)
+            do = read(given(DO, row, position, head), length, cols, F.chunk, F.value_width)
+            reads = p.read_parts(READS, start, length, head, i, F.chunk, F)
+            writes = p.read_own(WRITES, start, length, head, keys, F.key_width, F)
+
+            rows = tl.where(done > 0, F.key_width, 0)
+            write(p.state_view(DSTATES, start, head, F), rows, cols, dstate, F.value_width)
+            dstep = dot(writes, dstate, parts_dot(transposed(reads), do, None, F), F)  # (eq: dstep)
+            p.write_parts(DSTEPS, start, length, head, cols, dstep, F.value_width, F)
+            from_start = exp(summed_g)
+            dstate = exp(total_g)[:, None] * dstate  # (eq: dstate)
+            dstate = dot(tl.trans(q), (from_start * q_factor)[:, None] * do.to(F.wide), dstate, F)  # (eq: dstate)
+            dstate = dot(tl.trans(k), -(from_start * k_factor * beta)[:, None] * dstep, dstate, F)  # (eq: dstate)
+        first = end
