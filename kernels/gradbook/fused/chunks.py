@@ -46,8 +46,12 @@ def bounds_of(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
 
 
 def strided(x: Tensor) -> tuple[Tensor | int, ...]:
-    """A [batch, seq, heads, width] tensor as `given` takes it."""
-    return (x, *x.stride())
+    """A [batch, seq, heads, width] tensor as `given` takes it.
+
+    A token's stride is a constant, since a model has only one: a tile's rows then need no address each.
+    """
+    batch, token, head, column = x.stride()
+    return x, batch, tl.constexpr(token), head, column
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The delta rule's gradients, once both scans are done. Chunks no longer depend on each other.
 
-`pairs_kernel` does what lies between two tokens of a chunk. `dq_kernel` and `dk_kernel` add what goes through
-the states, and sum over the heads that share a key, in a fixed order. Each of the three adds its terms to DG.
+`pairs_kernel` does what lies between two tokens of a chunk. `keys_kernel` adds what goes through the states,
+and sums over the heads that share a key, in a fixed order.
 """
 
 import triton
@@ -71,21 +71,22 @@ def pairs_kernel(
 
 
 @triton.jit
-def write_head_gradient(DX, dx, x, start, length, key_head, F: tl.constexpr):
+def write_head_gradient(DX, dx, view, start, length, key_head, F: tl.constexpr):
     """`dx` has the norm's factor already. What remains is to take out its part along x."""
     if F.normalize:
-        x = x.to(F.wide)
+        x = read(view, length, tl.arange(0, F.keys), F.chunk, F.key_width).to(F.wide)
         factor = p.inverse_norm(tl.sum(x * x, 1))
         dx -= (tl.sum(dx * x, 1) * factor * factor)[:, None] * x  # (eq: dnorm)
-    view = own(DX, start, key_head, F.heads // F.group, F.key_width)
-    write(view, length, tl.arange(0, F.keys), dx, F.key_width)
+    target = own(DX, start, key_head, F.heads // F.group, F.key_width)
+    write(target, length, tl.arange(0, F.keys), dx, F.key_width)
 
 
 @triton.jit(do_not_specialize=["seq", "tokens"])
-def dq_kernel(
-    DO, Q, K, BOUNDS, FACTORS, STATES, DQK, DQ, DG, DG_SO_FAR, seq, tokens,
-    F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+def keys_kernel(
+    DO, Q, K, BOUNDS, FACTORS, UPDATES, STATES, ERRORS, DSTATES, DSTEPS, DQK, DKK, DG_PAIRS, DQ, DK, DG,
+    seq, tokens, F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
+    """A program takes one key head of a chunk, and each head that it serves in turn."""
     key_heads: tl.constexpr = F.heads // F.group
     key_head = tl.program_id(0) % key_heads
     i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
@@ -95,81 +96,46 @@ def dq_kernel(
         length, row, position = tl.minimum(end - start, F.chunk), start // seq, start % seq
         q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
         k = read(given(K, row, position, key_head), length, keys, F.chunk, F.key_width)
-        dq = p.zeros(F.chunk, F.keys, F)
+        dq, dk = p.zeros(F.chunk, F.keys, F), p.zeros(F.chunk, F.keys, F)
         for member in tl.range(F.group, disable_licm=True):
             head = key_head * F.group + member
-            summed_g, _, q_factor, _ = p.read_factors(FACTORS, start, length, head, tokens, F)
-            dqk = p.read_parts(DQK, start, length, head, i, F.chunk, F)
-            dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
-            entering = p.zeros(F.chunk, F.keys, F)
-            for col in tl.range(0, tl.where(start > first, F.value_width, 0), COLS, num_stages=STAGES):
-                cols = col + tl.arange(0, COLS)
-                do = read(given(DO, row, position, head), length, cols, F.chunk, F.value_width)
-                state = p.read_state(STATES, start, head, cols, F)
-                entering = dot(do, tl.trans(state), entering, F)  # (eq: dq)
-            entering *= (exp(summed_g) * q_factor)[:, None]  # (eq: dq)
-            dg += sum_from(tl.sum(entering * q.to(F.wide), 1))  # (eq: dg)
-            tl.store(of_tokens(DG, start, head, F), dg, i < length)
-            dq = parts_dot(dqk, k, dq + entering, F)  # (eq: dq)
-        write_head_gradient(DQ, dq, q, start, length, key_head, F)
-        start += length
-
-
-@triton.jit(do_not_specialize=["seq", "tokens"])
-def dk_kernel(
-    Q, K, BOUNDS, FACTORS, UPDATES, STATES, ERRORS, DSTATES, DSTEPS, DQK, DKK, DK, DG, DG_SO_FAR, seq, tokens,
-    F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    key_heads: tl.constexpr = F.heads // F.group
-    key_head = tl.program_id(0) % key_heads
-    i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
-    start, stop = chunks_in(BOUNDS, tl.program_id(0) // key_heads, tokens, F.chunk)
-    while start < stop:
-        first, end = sequence_of(BOUNDS, start)
-        length, row, position = tl.minimum(end - start, F.chunk), start // seq, start % seq
-        q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
-        k = read(given(K, row, position, key_head), length, keys, F.chunk, F.key_width)
-        entering_width = tl.where(start > first, F.value_width, 0)
-        leaving_width = tl.where(start + length < end, F.value_width, 0)
-        dk = p.zeros(F.chunk, F.keys, F)
-        for member in tl.range(F.group, disable_licm=True):
-            head = key_head * F.group + member
-            summed_g, beta, _, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+            summed_g, beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
             total_g = p.read_total_g(FACTORS, start, length, head, tokens, F.chunk)
-            dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
-
-            through = tl.zeros_like(keys).to(F.wide)
-            for col in range(0, tl.minimum(entering_width, leaving_width), COLS):
+            q_from_start, k_from_start = exp(summed_g) * q_factor, exp(summed_g) * k_factor * beta
+            k_to_end = exp(total_g - summed_g) * k_factor
+            updates = p.read_parts(UPDATES, start, length, head, i, F.chunk, F)
+            entering, leaving, through = tl.zeros_like(beta), tl.zeros_like(beta), tl.zeros_like(keys).to(F.wide)
+            for col in tl.range(0, F.value_width, COLS, num_stages=STAGES):
                 cols = col + tl.arange(0, COLS)
-                state = p.read_state(STATES, start, head, cols, F).to(F.wide)
-                through += tl.sum(state * p.read_state(DSTATES, start, head, cols, F).to(F.wide), 1)
-            dg += exp(total_g) * tl.sum(through)  # (eq: dg)
+                state = p.read_state(STATES, start, head, cols, start > first, F)
+                dstate = p.read_state(DSTATES, start, head, cols, start + length < end, F)
+                through += tl.sum(state.to(F.wide) * dstate.to(F.wide), 1)
 
-            entering = p.zeros(F.chunk, F.keys, F)
-            for col in tl.range(0, entering_width, COLS, num_stages=STAGES):
-                cols = col + tl.arange(0, COLS)
-                dstep = p.read_parts(DSTEPS, start, length, head, cols, F.value_width, F)
-                state = p.read_state(STATES, start, head, cols, F)
-                entering = parts_dot(dstep, tl.trans(state), entering, F)  # (eq: dk)
-            entering *= -(exp(summed_g) * k_factor * beta)[:, None]  # (eq: dk)
-            dg += sum_from(tl.sum(entering * k.to(F.wide), 1))  # (eq: dg)
-            dk += entering
+                do = read(given(DO, row, position, head), length, cols, F.chunk, F.value_width)
+                do = q_from_start[:, None] * do.to(F.wide)
+                entering += tl.sum(do * dot(q, state, None, F), 1)
+                dq = dot(do, tl.trans(state), dq, F)  # (eq: dq)
 
-            leaving = p.zeros(F.chunk, F.keys, F)
-            for col in tl.range(0, leaving_width, COLS, num_stages=STAGES):
-                cols = col + tl.arange(0, COLS)
+                dstep = p.joined(p.read_parts(DSTEPS, start, length, head, cols, F.value_width, F), F)
+                dfound = -k_from_start[:, None] * dstep
+                entering += tl.sum(dfound * dot(k, state, None, F), 1)
+                dk = dot(dfound, tl.trans(state), dk, F)  # (eq: dk)
+
                 error = p.read_own(ERRORS, start, length, head, cols, F.value_width, F)
-                dstate = p.read_state(DSTATES, start, head, cols, F)
-                leaving = dot(error, tl.trans(dstate), leaving, F)  # (eq: dk)
-            leaving = parts_dot(p.read_parts(UPDATES, start, length, head, i, F.chunk, F), leaving, None, F)
-            leaving *= (exp(total_g - summed_g) * k_factor)[:, None]  # (eq: dk)
-            sources = tl.sum(leaving * k.to(F.wide), 1)
-            dg += tl.sum(tl.where(i[None, :] < i[:, None], sources[None, :], 0.0), 1)  # (eq: dg)
+                update = k_to_end[:, None] * parts_dot(updates, error, None, F)  # (eq: update)
+                leaving += tl.sum(update * dot(k, dstate, None, F), 1)
+                dk = dot(update, tl.trans(dstate), dk, F)  # (eq: dk)
+
+            dg = tl.load(of_tokens(DG_PAIRS, start, head, F), i < length, other=0.0)
+            dg += exp(total_g) * tl.sum(through)  # (eq: dg)
+            dg += tl.sum(tl.where(i[None, :] < i[:, None], leaving[None, :], entering[None, :]), 1)  # (eq: dg)
             tl.store(of_tokens(DG, start, head, F), dg, i < length)
 
-            dqk = p.read_own(DQK, start, length, head, i, F.chunk, F)
+            dqk = p.read_parts(DQK, start, length, head, i, F.chunk, F)
             dkk = p.read_own(DKK, start, length, head, i, F.chunk, F)
-            dk = dot(tl.trans(dqk), q, dk + leaving, F)  # (eq: dk)
+            dq = parts_dot(dqk, k, dq, F)  # (eq: dq)
+            dk = dot(tl.trans(dqk[0]), q, dk, F)  # (eq: dk)
             dk = dot(tl.trans(dkk), k, dot(dkk, k, dk, F), F)  # (eq: dk)
-        write_head_gradient(DK, dk, k, start, length, key_head, F)
+        write_head_gradient(DQ, dq, given(Q, row, position, key_head), start, length, key_head, F)
+        write_head_gradient(DK, dk, given(K, row, position, key_head), start, length, key_head, F)
         start += length

@@ -32,6 +32,14 @@ def split(x, F: tl.constexpr):
 
 
 @triton.jit
+def joined(parts, F: tl.constexpr):
+    x = parts[0].to(F.wide)
+    if F.splits:
+        x += parts[1].to(F.wide)
+    return x
+
+
+@triton.jit
 def transposed(parts):
     return tl.trans(parts[0]), tl.trans(parts[1])
 
@@ -92,8 +100,8 @@ def state_view(STATES, start, head, F: tl.constexpr):
 
 
 @triton.jit
-def read_state(STATES, start, head, cols, F: tl.constexpr):
-    return read(state_view(STATES, start, head, F), F.key_width, cols, F.keys, F.value_width)
+def read_state(STATES, start, head, cols, is_stored, F: tl.constexpr):
+    return read(state_view(STATES, start, head, F), tl.where(is_stored, F.key_width, 0), cols, F.keys, F.value_width)
 
 
 # FACTORS is [heads, 4, tokens]. These are its four numbers for each token.
