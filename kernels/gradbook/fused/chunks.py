@@ -61,11 +61,14 @@ def sequence_of(BOUNDS, token):
 
 @triton.jit
 def chunks_in(BOUNDS, window, tokens, CHUNK: tl.constexpr):
-    """The start of the first chunk in a window of CHUNK tokens, and the window's end."""
-    token = window * CHUNK
-    first, end = sequence_of(BOUNDS, token)
-    start = tl.minimum(first + tl.cdiv(token - first, CHUNK) * CHUNK, end)
-    return start, tl.minimum(token + CHUNK, tokens)
+    """The start of the first chunk in a window of CHUNK tokens, and how many chunks start there.
+
+    Loop over them with `disable_licm`. There is seldom a second, so hoisting would only fill the registers.
+    """
+    token = window * CHUNK + tl.arange(0, CHUNK)
+    first = tl.load(BOUNDS + 2 * token, token < tokens, other=0)
+    is_start = (token < tokens) & ((token - first) % CHUNK == 0)
+    return tl.min(tl.where(is_start, token, tokens)), tl.sum(is_start.to(tl.int32))
 
 
 @triton.jit

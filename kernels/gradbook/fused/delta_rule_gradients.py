@@ -33,8 +33,8 @@ def pairs_kernel(
     """DQK and DKK are the gradients of q kᵀ and k kᵀ, for q and k as they are stored."""
     head = tl.program_id(0) % F.heads
     i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
-    start, stop = chunks_in(BOUNDS, tl.program_id(0) // F.heads, tokens, F.chunk)
-    while start < stop:
+    start, chunks = chunks_in(BOUNDS, tl.program_id(0) // F.heads, tokens, F.chunk)
+    for _ in tl.range(chunks, disable_licm=True):
         length = tl.minimum(sequence_of(BOUNDS, start)[1] - start, F.chunk)
         row, position = start // seq, start % seq
         summed_g, beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
@@ -90,8 +90,8 @@ def keys_kernel(
     key_heads: tl.constexpr = F.heads // F.group
     key_head = tl.program_id(0) % key_heads
     i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
-    start, stop = chunks_in(BOUNDS, tl.program_id(0) // key_heads, tokens, F.chunk)
-    while start < stop:
+    start, chunks = chunks_in(BOUNDS, tl.program_id(0) // key_heads, tokens, F.chunk)
+    for _ in tl.range(chunks, disable_licm=True):
         first, end = sequence_of(BOUNDS, start)
         length, row, position = tl.minimum(end - start, F.chunk), start // seq, start % seq
         q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)

@@ -44,8 +44,8 @@ def prepare_kernel(
     """A program takes one head of a chunk. UPDATES is `inverse · beta`, which only backward reads."""
     head = tl.program_id(0) % F.heads
     i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
-    start, stop = chunks_in(BOUNDS, tl.program_id(0) // F.heads, tokens, F.chunk)
-    while start < stop:
+    start, chunks = chunks_in(BOUNDS, tl.program_id(0) // F.heads, tokens, F.chunk)
+    for _ in tl.range(chunks, disable_licm=True):
         length = tl.minimum(sequence_of(BOUNDS, start)[1] - start, F.chunk)
         q = read(given(Q, start // seq, start % seq, head // F.group), length, keys, F.chunk, F.key_width)
         k = read(given(K, start // seq, start % seq, head // F.group), length, keys, F.chunk, F.key_width)
