@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.chunks import bounds_of, strided
-from gradbook.fused.delta_rule_gradients import keys_kernel, pairs_kernel
+from gradbook.fused.delta_rule_gradients import dk_kernel, dq_kernel, pairs_kernel
 from gradbook.fused.delta_rule_scans import prepare_kernel, reverse_scan_kernel, scan_kernel
 from gradbook.runtime.launch import INTERPRETER, Card, card, launch, next_power_of_2
 from gradbook_reference.delta_rule import CHUNK, Inputs
@@ -53,7 +53,8 @@ class Plan(NamedTuple):
     rescan: Strip
     reverse_scan: Strip
     pairs: Strip
-    keys: Strip
+    dq: Strip
+    dk: Strip
 
 
 @functools.cache
@@ -81,9 +82,9 @@ def plan_for(gpu: Card, dtype: torch.dtype, heads: int, key_heads: int, key_widt
     cols = min(values, max(min(elements // keys, 64), 16))
     if gpu.arch == "sm90" and splits and keys <= 128:
         scan = Strip(min(cols, 32), 3)
-        return Plan(form, 4, scan, scan, scan, Strip(cols, 2), Strip(min(cols, 32), 2))
+        return Plan(form, 4, scan, scan, scan, Strip(min(cols, 32), 3), Strip(min(cols, 32), 3), Strip(min(cols, 32), 2))
     strip = Strip(cols, 1)
-    return Plan(form, 4, strip, strip, strip, strip, strip)
+    return Plan(form, 4, strip, strip, strip, strip, strip, strip)
 
 
 class Call:
@@ -164,8 +165,10 @@ def backward(
 
     dq, dk, dv, dg, dbeta = (tensor.new_empty(tensor.shape) for tensor in x[:5])
     dqk, dkk = c.parts(f.chunk), c.buffer(f.chunk)
-    dg_pairs = x.g.new_empty(x.g.shape, dtype=c.wide)
+    dg_pairs, dg_queries = (x.g.new_empty(x.g.shape, dtype=c.wide) for _ in range(2))
     c.over_chunks(pairs_kernel, f.heads, plan.pairs, strided(do), c.q, c.k, c.bounds, factors, updates, errors, dsteps, dqk, dkk, dv, dg_pairs, dbeta)
-    if need_q or need_k or need_g:
-        c.over_chunks(keys_kernel, f.heads // f.group, plan.keys, strided(do), c.q, c.k, c.bounds, factors, updates, states, errors, dstates, dsteps, dqk, dkk, dg_pairs, dq, dk, dg)
+    if need_q or need_g:
+        c.over_chunks(dq_kernel, f.heads // f.group, plan.dq, strided(do), c.q, c.k, c.bounds, factors, states, dqk, dg_pairs, dq, dg_queries)
+    if need_k or need_g:
+        c.over_chunks(dk_kernel, f.heads // f.group, plan.dk, c.q, c.k, c.bounds, factors, updates, states, errors, dstates, dsteps, dqk[0], dkk, dg_queries, dk, dg)
     return [d if need else None for d, need in zip((dq, dk, dv, dg, dbeta), needs, strict=True)]

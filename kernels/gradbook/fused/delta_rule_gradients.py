@@ -1,7 +1,7 @@
 """The delta rule's gradients, once both scans are done. Chunks no longer depend on each other.
 
-`pairs_kernel` does what lies between two tokens of a chunk. `keys_kernel` adds what goes through the states,
-and sums over the heads that share a key, in a fixed order.
+`pairs_kernel` does what lies between two tokens of a chunk. `dq_kernel` and `dk_kernel` add what goes through
+the states, and sum over the heads that share a key, in a fixed order. Each of the three adds its terms to dg.
 """
 
 import triton
@@ -45,10 +45,10 @@ def pairs_kernel(
             cols = col + tl.arange(0, COLS)
             do = read(given(DO, row, position, head), length, cols, F.chunk, F.value_width)
             error = p.read_own(ERRORS, start, length, head, cols, F.value_width, F)
-            dstep = p.read_parts(DSTEPS, start, length, head, cols, F.value_width, F)
+            dstep = p.joined(p.read_parts(DSTEPS, start, length, head, cols, F.value_width, F), F)
             do_error = dot(do, tl.trans(error), do_error, F)
-            dstep_error = parts_dot(dstep, tl.trans(error), dstep_error, F)
-            dv = beta[:, None] * dstep[0].to(F.wide)  # (eq: dv)
+            dstep_error = parts_dot(split(dstep, F), tl.trans(error), dstep_error, F)
+            dv = beta[:, None] * dstep  # (eq: dv)
             p.write_own(DV, start, length, head, cols, dv, F.value_width, F)
         updates = transposed(p.read_parts(UPDATES, start, length, head, i, F.chunk, F))
         q = read(given(Q, row, position, head // F.group), length, keys, F.chunk, F.key_width)
@@ -82,11 +82,11 @@ def write_head_gradient(DX, dx, view, start, length, key_head, F: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["seq", "tokens"])
-def keys_kernel(
-    DO, Q, K, BOUNDS, FACTORS, UPDATES, STATES, ERRORS, DSTATES, DSTEPS, DQK, DKK, DG_PAIRS, DQ, DK, DG,
-    seq, tokens, F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+def dq_kernel(
+    DO, Q, K, BOUNDS, FACTORS, STATES, DQK, DG_SO_FAR, DQ, DG, seq, tokens,
+    F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one key head of a chunk, and each head that it serves in turn."""
+    """A program takes one key head of a chunk, and in turn each head that it serves."""
     key_heads: tl.constexpr = F.heads // F.group
     key_head = tl.program_id(0) % key_heads
     i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
@@ -96,46 +96,82 @@ def keys_kernel(
         length, row, position = tl.minimum(end - start, F.chunk), start // seq, start % seq
         q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
         k = read(given(K, row, position, key_head), length, keys, F.chunk, F.key_width)
-        dq, dk = p.zeros(F.chunk, F.keys, F), p.zeros(F.chunk, F.keys, F)
-        for member in tl.range(F.group, disable_licm=True):
-            head = key_head * F.group + member
-            summed_g, beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
-            total_g = p.read_total_g(FACTORS, start, length, head, tokens, F.chunk)
-            q_from_start, k_from_start = exp(summed_g) * q_factor, exp(summed_g) * k_factor * beta
-            k_to_end = exp(total_g - summed_g) * k_factor
-            updates = p.read_parts(UPDATES, start, length, head, i, F.chunk, F)
-            entering, leaving, through = tl.zeros_like(beta), tl.zeros_like(beta), tl.zeros_like(keys).to(F.wide)
+        dq = p.zeros(F.chunk, F.keys, F)
+        for head in tl.range(key_head * F.group, (key_head + 1) * F.group, disable_licm=True):
+            summed_g, _beta, q_factor, _k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+            dqk = p.read_parts(DQK, start, length, head, i, F.chunk, F)
+            dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
+            dq = parts_dot(dqk, k, dq, F)  # (eq: dq)
+            from_start = exp(summed_g) * q_factor
+            entering = tl.zeros_like(summed_g)
             for col in tl.range(0, F.value_width, COLS, num_stages=STAGES):
                 cols = col + tl.arange(0, COLS)
                 state = p.read_state(STATES, start, head, cols, start > first, F)
-                dstate = p.read_state(DSTATES, start, head, cols, start + length < end, F)
-                through += tl.sum(state.to(F.wide) * dstate.to(F.wide), 1)
-
                 do = read(given(DO, row, position, head), length, cols, F.chunk, F.value_width)
-                do = q_from_start[:, None] * do.to(F.wide)
-                entering += tl.sum(do * dot(q, state, None, F), 1)
-                dq = dot(do, tl.trans(state), dq, F)  # (eq: dq)
+                dread = from_start[:, None] * do.to(F.wide)
+                entering += tl.sum(dread * dot(q, state, None, F), 1)
+                dq = dot(dread, tl.trans(state), dq, F)  # (eq: dq)
+            tl.store(of_tokens(DG, start, head, F), dg + sum_from(entering), i < length)  # (eq: dg)
+        write_head_gradient(DQ, dq, given(Q, row, position, key_head), start, length, key_head, F)
+        start += length
 
+
+@triton.jit
+def state_times_gradient(STATES, DSTATES, start, head, F: tl.constexpr, COLS: tl.constexpr):
+    total = p.zeros(F.keys, COLS, F)
+    for col in range(0, F.value_width, COLS):
+        cols = col + tl.arange(0, COLS)
+        state = p.read_state(STATES, start, head, cols, True, F).to(F.wide)
+        total += state * p.read_state(DSTATES, start, head, cols, True, F).to(F.wide)
+    return tl.sum(total)
+
+
+@triton.jit(do_not_specialize=["seq", "tokens"])
+def dk_kernel(
+    Q, K, BOUNDS, FACTORS, UPDATES, STATES, ERRORS, DSTATES, DSTEPS, DQK, DKK, DG_SO_FAR, DK, DG, seq, tokens,
+    F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """As `dq_kernel`. A key reads the state that enters its chunk, and writes to the one that leaves."""
+    key_heads: tl.constexpr = F.heads // F.group
+    key_head = tl.program_id(0) % key_heads
+    i, keys = tl.arange(0, F.chunk), tl.arange(0, F.keys)
+    start, chunks = chunks_in(BOUNDS, tl.program_id(0) // key_heads, tokens, F.chunk)
+    for _ in tl.range(chunks, disable_licm=True):
+        first, end = sequence_of(BOUNDS, start)
+        length, row, position = tl.minimum(end - start, F.chunk), start // seq, start % seq
+        k = read(given(K, row, position, key_head), length, keys, F.chunk, F.key_width)
+        dk = p.zeros(F.chunk, F.keys, F)
+        for head in tl.range(key_head * F.group, (key_head + 1) * F.group, disable_licm=True):
+            summed_g, beta, _q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+            total_g = p.read_total_g(FACTORS, start, length, head, tokens, F.chunk)
+            updates = p.read_parts(UPDATES, start, length, head, i, F.chunk, F)
+            dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
+            from_start, to_end = exp(summed_g) * k_factor, exp(total_g - summed_g) * k_factor
+            entering, leaving = tl.zeros_like(beta), tl.zeros_like(beta)
+            for col in tl.range(0, F.value_width, COLS, num_stages=STAGES):
+                cols = col + tl.arange(0, COLS)
+                state = p.read_state(STATES, start, head, cols, start > first, F)
                 dstep = p.joined(p.read_parts(DSTEPS, start, length, head, cols, F.value_width, F), F)
-                dfound = -k_from_start[:, None] * dstep
-                entering += tl.sum(dfound * dot(k, state, None, F), 1)
-                dk = dot(dfound, tl.trans(state), dk, F)  # (eq: dk)
+                dread = -(from_start * beta)[:, None] * dstep
+                entering += tl.sum(dread * dot(k, state, None, F), 1)
+                dk = dot(dread, tl.trans(state), dk, F)  # (eq: dk)
 
+                dstate = p.read_state(DSTATES, start, head, cols, start + length < end, F)
                 error = p.read_own(ERRORS, start, length, head, cols, F.value_width, F)
-                update = k_to_end[:, None] * parts_dot(updates, error, None, F)  # (eq: update)
+                update = to_end[:, None] * parts_dot(updates, error, None, F)  # (eq: update)
                 leaving += tl.sum(update * dot(k, dstate, None, F), 1)
                 dk = dot(update, tl.trans(dstate), dk, F)  # (eq: dk)
 
-            dg = tl.load(of_tokens(DG_PAIRS, start, head, F), i < length, other=0.0)
-            dg += exp(total_g) * tl.sum(through)  # (eq: dg)
-            dg += tl.sum(tl.where(i[None, :] < i[:, None], leaving[None, :], entering[None, :]), 1)  # (eq: dg)
-            tl.store(of_tokens(DG, start, head, F), dg, i < length)
-
-            dqk = p.read_parts(DQK, start, length, head, i, F.chunk, F)
+            q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
+            dqk = p.read_own(DQK, start, length, head, i, F.chunk, F)
             dkk = p.read_own(DKK, start, length, head, i, F.chunk, F)
-            dq = parts_dot(dqk, k, dq, F)  # (eq: dq)
-            dk = dot(tl.trans(dqk[0]), q, dk, F)  # (eq: dk)
+            dk = dot(tl.trans(dqk), q, dk, F)  # (eq: dk)
             dk = dot(tl.trans(dkk), k, dot(dkk, k, dk, F), F)  # (eq: dk)
-        write_head_gradient(DQ, dq, given(Q, row, position, key_head), start, length, key_head, F)
+
+            is_before = i[None, :] < i[:, None]
+            dg += tl.sum(tl.where(is_before, leaving[None, :], entering[None, :]), 1)  # (eq: dg)
+            if (start > first) & (start + length < end):
+                dg += exp(total_g) * state_times_gradient(STATES, DSTATES, start, head, F, COLS)  # (eq: dg)
+            tl.store(of_tokens(DG, start, head, F), dg, i < length)
         write_head_gradient(DK, dk, given(K, row, position, key_head), start, length, key_head, F)
         start += length

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradbook.backends import use_triton
+from gradbook.backends import implementation, use_triton
 from gradbook.ops.core.autocast import AutocastOff, product_operands
 from gradbook.ops.core.binding import Flags, Op, Tensors
 from gradbook.ops.core.checks import check_flag, check_float, check_number, check_same_shape
 from gradbook.ops.mixers.checks import check_boundaries, check_cu_seqlens
-from gradbook_reference import delta_rule
 from gradbook_reference.delta_rule import Inputs
 
 NAME = "gated_delta_rule"
@@ -38,14 +37,16 @@ class _GatedDeltaRule(Op[Settings, Inputs, Outputs, Inputs]):
     def forward(self, s: Settings, inputs: Inputs) -> Outputs:
         check_boundaries(NAME, s.fused, inputs.cu_seqlens, inputs.q.shape[1])
         with AutocastOff():
-            return Outputs(delta_rule.forward(inputs, _scale(s, inputs.q), s.normalize_qk))
+            o = implementation(s.fused).delta_rule.forward(inputs, _scale(s, inputs.q), s.normalize_qk)
+        return Outputs(o)
 
     def save(self, inputs: Inputs, outputs: Outputs) -> Inputs:
         return inputs
 
     def backward(self, s: Settings, needs: Flags, saved: Inputs, grad: Outputs) -> Tensors:
+        rule = implementation(s.fused).delta_rule
         with AutocastOff():
-            return delta_rule.backward(grad.o, saved, _scale(s, saved.q), s.normalize_qk, needs[:5])
+            return rule.backward(grad.o, saved, _scale(s, saved.q), s.normalize_qk, needs[:5])
 
     # The reference loops over chunks, which would tie a compiled graph to one length.
     def fake_forward(self, s: Settings, inputs: Inputs) -> Outputs:
