@@ -123,7 +123,7 @@ def implementation(fused: bool) -> Implementation:
         return Implementation(
             f.glu, f.rms_norm, f.rope, f.rms_norm_rope, f.logsumexp, f.cross_entropy, f.linear_cross_entropy,
             f.labels, f.scaling, f.loss.Loss, f.divergence, f.sparse, f.soft_targets, f.lora, f.four_bit,
-            f.sequences, r.attention,
+            f.sequences, f.attention,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,

@@ -57,7 +57,7 @@ def tile_at(tile, CU_SEQLENS, sequences, seq, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
-def _is_valid(CU_SEQLENS, VALID, sequences, tokens):
+def boundaries_kernel(CU_SEQLENS, VALID, sequences, tokens):
     falls = tl.zeros((SEARCH,), tl.int32)
     for first in range(0, sequences, SEARCH):
         i = first + tl.arange(0, SEARCH)
@@ -69,5 +69,7 @@ def _is_valid(CU_SEQLENS, VALID, sequences, tokens):
 
 def is_valid(cu_seqlens: Tensor, tokens: int) -> Tensor:
     valid = cu_seqlens.new_empty((), dtype=torch.bool)
-    launch(_is_valid, (1,), cu_seqlens)(cu_seqlens, valid, cu_seqlens.shape[0] - 1, tokens, num_warps=1)
+    launch(boundaries_kernel, (1,), cu_seqlens)(
+        cu_seqlens, valid, cu_seqlens.shape[0] - 1, tokens, num_warps=1
+    )
     return valid

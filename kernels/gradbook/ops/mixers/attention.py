@@ -130,6 +130,9 @@ def attention(
     if max_seqlen is not None:
         check_integer(op, "max_seqlen", max_seqlen)
     variant = check_variant(op, q.shape[3], causal, window, scale, softcap)
+    if variant.scale <= 0:  # the kernel takes a row's maximum before it scales, so q takes the sign
+        q = -q if variant.scale < 0 else 0 * q
+        variant = Variant(variant.causal, variant.window, -variant.scale or 1.0, variant.cap)
     inputs = Inputs(q, k, v, sinks, check_cu_seqlens(op, cu_seqlens, "q", q))
     return ATTENTION(Settings(use_triton(q), variant), inputs).out
 
