@@ -1,6 +1,7 @@
 """RMSNorm in Triton: one pass over memory each way. The twin of `gradbook_reference.rms_norm`.
 
 A program holds whole rows: several if they are narrow. Rows too wide to hold go to `rms_norm_wide`.
+With a GATE, the same kernels serve `gated_rms_norm`. Without one, its lines are compiled out.
 """
 
 import functools
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from gradbook.fused import rms_norm_wide
 from gradbook.fused.matrix import block, count_blocks, load, matrices, rounded, store
+from gradbook.fused.rms_norm_wide import load_gate
 from gradbook.runtime.launch import PIPELINED, Card, Tile, card, launch, next_power_of_2
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.precision import compute_dtype
@@ -28,13 +30,15 @@ def load_weight(W, cols, n_cols, like):
 
 @triton.jit(do_not_specialize=["n_rows"])
 def forward_kernel(
-    X, RESIDUAL, TOTAL, Y, RSTD, W, n_rows, n_cols, eps, weight_offset,
-    ROUND_BEFORE_WEIGHT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    X, RESIDUAL, TOTAL, Y, RSTD, GATE, W, n_rows, n_cols, eps, weight_offset,
+    ROUND_BEFORE_WEIGHT: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     rows = block(tl.program_id(0), ROWS)[:, None]
     cols = tl.arange(0, COLS)[None, :]
     mask = (rows < n_rows) & (cols < n_cols)
     x = load(X, rows, cols, mask)
+    if GATE is not None:  # loaded before the sum, so that both loads are in flight together
+        a, _ = load_gate(GATE, rows, cols, mask, RSTD, ACTIVATION)
     if RESIDUAL is not None:
         x = rounded(x + load(RESIDUAL, rows, cols, mask), TOTAL)  # (eq: add)
         store(TOTAL, rows, cols, x, mask)
@@ -44,14 +48,17 @@ def forward_kernel(
         w = load_weight(W, cols, n_cols, x) + weight_offset
         x_hat = rounded(y, Y) if ROUND_BEFORE_WEIGHT else y
         y = x_hat * w  # (eq: y)
+    if GATE is not None:
+        y *= a  # (eq: gated)
     store(Y, rows, cols, y, mask)
     store(RSTD, rows, 0, rstd, rows < n_rows)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def backward_kernel(
-    X, RSTD, DY, DTOTAL, DX, W, PARTIAL_DW, n_rows, n_cols, weight_offset,
-    ROUND_BEFORE_WEIGHT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+    X, RSTD, DY, DTOTAL, DX, GATE, DGATE, W, PARTIAL_DW, n_rows, n_cols, weight_offset,
+    ROUND_BEFORE_WEIGHT: tl.constexpr, ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Programs take the tiles of rows in turn, and each keeps its partial sum of dw in registers."""
     program, programs = tl.program_id(0), tl.num_programs(0)
@@ -66,6 +73,11 @@ def backward_kernel(
         rstd = load(RSTD, rows, 0, rows < n_rows)
         x_hat = load(X, rows, cols, mask) * rstd  # (eq: x-hat)
         dy = load(DY, rows, cols, mask)
+        if GATE is not None:
+            a, slope = load_gate(GATE, rows, cols, mask, RSTD, ACTIVATION)
+            if DGATE is not None:
+                store(DGATE, rows, cols, dy * (x_hat * w) * slope, mask)  # (eq: dgate)
+            dy *= a  # (eq: dnormalised)
         x_met = rounded(x_hat, DY) if ROUND_BEFORE_WEIGHT else x_hat  # what forward multiplied by w
         if PARTIAL_DW is not None and COLS > ROOMY:  # first, which frees the registers of dy
             dw += dy * x_met  # (eq: dw)
@@ -138,6 +150,15 @@ def backward_tile(n_cols: int, itemsize: int, inputs: int, gpu: Card) -> tuple[T
 
 
 @functools.cache
+def gated_backward_tile(n_cols: int, itemsize: int, gpu: Card) -> tuple[Tile, int, int]:
+    """`backward_tile` with a gate, whose arithmetic needs more warps and leaves fewer registers."""
+    cols = min(next_power_of_2(n_cols), ROOMY.value if n_cols % 16 == 0 and itemsize < 8 else 2048)
+    rows = max(2048 // cols, 1)
+    threads = min(rows * cols // 8, 512)
+    return Tile(rows, cols, threads // gpu.warp), 1, gpu.processors * (1024 // threads)
+
+
+@functools.cache
 def second_stage(n_cols: int, gpu: Card) -> tuple[int, dict[str, int]]:
     """The programs and the settings of `sum_partials_kernel`."""
     cols = min(max(next_power_of_2(n_cols // gpu.processors), 8), 4096)
@@ -156,6 +177,20 @@ def forward(
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
+    return launch_forward(x, weight, eps, weight_offset, round_before_weight, residual, out_dtype)
+
+
+def launch_forward(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    gate: Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
     *leading, n_cols = x.shape
     y, total, normalised = torch.empty_like(x, dtype=out_dtype), None, x
     if residual is not None:
@@ -166,8 +201,8 @@ def forward(
     rows, cols, warps = forward_tile(n_cols, normalised.itemsize, card(x))
     kernel = forward_kernel if cols >= n_cols else rms_norm_wide.wide_forward_kernel
     launch(kernel, (ceil_div(n_rows, rows),), rstd)(
-        *matrices(x, residual, total, y, rstd), w, n_rows, n_cols, eps, weight_offset,
-        round_before_weight, rows, cols, num_warps=warps,
+        *matrices(x, residual, total, y, rstd, gate), w, n_rows, n_cols, eps, weight_offset,
+        round_before_weight, activation, rows, cols, num_warps=warps,
     )  # fmt: skip
     return y, rstd, total
 
@@ -182,22 +217,42 @@ def backward(
     dtotal: Tensor | None = None,
     needs: Sequence[bool] = (True, True),
 ) -> tuple[Tensor | None, Tensor | None]:
+    return launch_backward(dy, x, weight, rstd, needs, weight_offset, round_before_weight, dtotal)
+
+
+def launch_backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    rstd: Tensor,
+    needs: Sequence[bool],
+    weight_offset: float = 0.0,
+    round_before_weight: bool = False,
+    dtotal: Tensor | None = None,
+    gate: Tensor | None = None,
+    dgate: Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[Tensor | None, Tensor | None]:
     n_rows, n_cols = rstd.numel(), x.shape[-1]
     gpu, w = card(x), None if weight is None else weight.contiguous()
     dx = torch.empty_like(x) if needs[0] else None
     dw = torch.empty_like(w) if needs[1] and w is not None else None
-    (rows, cols, warps), stages, most = backward_tile(n_cols, x.itemsize, 2 if dtotal is None else 3, gpu)
+    if gate is None:
+        (rows, cols, warps), stages, most = backward_tile(n_cols, x.itemsize, 2 if dtotal is None else 3, gpu)
+    else:
+        (rows, cols, warps), stages, most = gated_backward_tile(n_cols, x.itemsize, gpu)
     alone = 0 < ceil_div(n_rows, rows) <= gpu.processors // 8
     if cols < n_cols:
         partial_dw = rms_norm_wide.backward(
-            x, rstd, dy, dtotal, dx, w, dw is not None, weight_offset, round_before_weight
-        )
+            x, rstd, dy, dtotal, dx, gate, dgate, w, dw is not None, weight_offset, round_before_weight,
+            activation,
+        )  # fmt: skip
     else:
         programs = 1 if alone else min(ceil_div(n_rows, rows), most)  # for a few tiles, one launch beats two
         partial_dw = dw if alone or dw is None else rstd.new_empty((programs, n_cols))
         launch(backward_kernel, (programs,), rstd)(
-            *matrices(x, rstd, dy, dtotal, dx), w, partial_dw, n_rows, n_cols, weight_offset,
-            round_before_weight, rows, cols, stages, num_warps=warps,
+            *matrices(x, rstd, dy, dtotal, dx, gate, dgate), w, partial_dw, n_rows, n_cols, weight_offset,
+            round_before_weight, activation, rows, cols, stages, num_warps=warps,
         )  # fmt: skip
     if dw is not None and partial_dw is not None and partial_dw is not dw:
         sum_partials(partial_dw, dw)

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gradbook.fused.elementary import sigmoid
+from gradbook.fused.glu import silu
 from gradbook.fused.matrix import block, count_blocks, load, matrices, pointers, rounded, store
 from gradbook.runtime.launch import card, launch
 from gradbook_reference.pieces import ceil_div
@@ -24,6 +26,18 @@ def load_total(X, RESIDUAL, TOTAL, rows, cols, mask):
 
 
 @triton.jit
+def load_gate(GATE, rows, cols, mask, RSTD, ACTIVATION: tl.constexpr):
+    """a(gate) and its slope, in the dtype in which the norm is computed."""
+    g = load(GATE, rows, cols, mask).to(RSTD[0].dtype.element_ty)
+    if ACTIVATION == "silu":
+        a, slope = silu(g)
+    else:
+        a = sigmoid(g)
+        slope = a * (1 - a)
+    return a, slope
+
+
+@triton.jit
 def times_weight(value, W, cols, n_cols, weight_offset):
     if W is not None:
         value *= tl.load(W + cols, cols < n_cols, other=0.0).to(value.dtype) + weight_offset
@@ -32,8 +46,8 @@ def times_weight(value, W, cols, n_cols, weight_offset):
 
 @triton.jit(do_not_specialize=["n_rows"])
 def wide_forward_kernel(
-    X, RESIDUAL, TOTAL, Y, RSTD, W, n_rows, n_cols, eps, weight_offset,
-    ROUND_BEFORE_WEIGHT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    X, RESIDUAL, TOTAL, Y, RSTD, GATE, W, n_rows, n_cols, eps, weight_offset,
+    ROUND_BEFORE_WEIGHT: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     rows = block(tl.program_id(0), ROWS)[:, None]
     squares = tl.zeros((ROWS, COLS), RSTD[0].dtype.element_ty)
@@ -50,32 +64,40 @@ def wide_forward_kernel(
         if RESIDUAL is not None:
             store(TOTAL, rows, cols, x, mask)
         x_hat = rounded(x * rstd, Y) if ROUND_BEFORE_WEIGHT else x * rstd
-        store(Y, rows, cols, times_weight(x_hat, W, cols, n_cols, weight_offset), mask)
+        y = times_weight(x_hat, W, cols, n_cols, weight_offset)
+        if GATE is not None:
+            y *= load_gate(GATE, rows, cols, mask, RSTD, ACTIVATION)[0]
+        store(Y, rows, cols, y, mask)
 
 
 @triton.jit
-def sum_products(X, DY, W, row, start, stop, weight_offset, like, COLS: tl.constexpr):
-    """Σ dy · w · x over those columns of a row, in the dtype of `like`."""
-    products = tl.zeros((COLS,), like.dtype)
+def sum_products(
+    X, RSTD, DY, GATE, W, row, start, stop, weight_offset, ACTIVATION: tl.constexpr, COLS: tl.constexpr
+):
+    """Σ dy · w · x over those columns of a row. With a gate, dy · a(gate) takes the place of dy."""
+    products = tl.zeros((COLS,), RSTD[0].dtype.element_ty)
     for first in range(start, stop, COLS):
         cols = first + tl.arange(0, COLS)
-        dy = load(DY, row, cols, cols < stop).to(like.dtype)
+        dy = load(DY, row, cols, cols < stop).to(products.dtype)
+        if GATE is not None:
+            dy *= load_gate(GATE, row, cols, cols < stop, RSTD, ACTIVATION)[0]
         products += times_weight(dy, W, cols, stop, weight_offset) * load(X, row, cols, cols < stop)
     return tl.sum(products)
 
 
 @triton.jit
-def along_kernel(X, RSTD, DY, W, ALONG, n_cols, weight_offset, COLS: tl.constexpr):
+def along_kernel(X, RSTD, DY, GATE, W, ALONG, n_cols, weight_offset, ACTIVATION: tl.constexpr, COLS: tl.constexpr):
     """Each row's `along`, for a backward with more than two parts."""
     row, n_cols = tl.program_id(0).to(tl.int64), tl.cast(n_cols, tl.int64)
     rstd = load(RSTD, row, 0, True)
-    tl.store(ALONG + row, sum_products(X, DY, W, row, 0, n_cols, weight_offset, rstd, COLS) * rstd / n_cols)
+    total = sum_products(X, RSTD, DY, GATE, W, row, 0, n_cols, weight_offset, ACTIVATION, COLS)
+    tl.store(ALONG + row, total * rstd / n_cols)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def wide_backward_kernel(
-    X, RSTD, DY, DTOTAL, DX, W, PARTIAL_DW, n_rows, n_cols, weight_offset,
-    ROUND_BEFORE_WEIGHT: tl.constexpr, ALONG, COLS: tl.constexpr,
+    X, RSTD, DY, DTOTAL, DX, GATE, DGATE, W, PARTIAL_DW, n_rows, n_cols, weight_offset,
+    ROUND_BEFORE_WEIGHT: tl.constexpr, ACTIVATION: tl.constexpr, ALONG, COLS: tl.constexpr,
 ):  # fmt: skip
     """The grid is (parts, programs). Without ALONG there are two parts, and each reads the other's too.
 
@@ -95,8 +117,14 @@ def wide_backward_kernel(
         if DX is not None and ALONG is None:
             start = (1 - part) * span
             end = tl.minimum(start + span, n_cols)
-            others = sum_products(X, DY, W, row, start, end, weight_offset, rstd, COLS // 2) * rstd
+            others = sum_products(X, RSTD, DY, GATE, W, row, start, end, weight_offset, ACTIVATION, COLS // 2)
+            others *= rstd
         x_hat, dy = x.to(rstd.dtype) * rstd, dy.to(rstd.dtype)
+        if GATE is not None:
+            a, slope = load_gate(GATE, row, cols, mask, RSTD, ACTIVATION)
+            if DGATE is not None:
+                store(DGATE, row, cols, dy * times_weight(x_hat, W, cols, stop, weight_offset) * slope, mask)
+            dy *= a
         dw += dy * (rounded(x_hat, DY) if ROUND_BEFORE_WEIGHT else x_hat)
         if DX is not None:
             dx_hat = times_weight(dy, W, cols, stop, weight_offset)
@@ -111,23 +139,24 @@ def wide_backward_kernel(
 
 
 def backward(
-    x: Tensor, rstd: Tensor, dy: Tensor, dtotal: Tensor | None, dx: Tensor | None, w: Tensor | None,
-    need_dw: bool, weight_offset: float, round_before_weight: bool,
+    x: Tensor, rstd: Tensor, dy: Tensor, dtotal: Tensor | None, dx: Tensor | None, gate: Tensor | None,
+    dgate: Tensor | None, w: Tensor | None, need_dw: bool, weight_offset: float, round_before_weight: bool,
+    activation: str | None,
 ) -> Tensor | None:  # fmt: skip
-    """Fills dx. Returns the programs' shares of dw."""
+    """Fills dx and dgate. Returns the programs' shares of dw."""
     n_rows, n_cols, gpu = rstd.numel(), x.shape[-1], card(x)
-    in_halves = n_cols <= 2 * HALF.value and n_cols % 16 == 0 and x.itemsize == 2
+    in_halves = n_cols <= 2 * HALF.value and n_cols % 16 == 0 and x.itemsize == 2 and gate is None
     cols, threads, resident = (HALF.value, 512, 1) if in_halves else (2048, 256, 4)
-    parts, operands, along = ceil_div(n_cols, cols), matrices(x, rstd, dy, dtotal, dx), None
+    parts, operands, along = ceil_div(n_cols, cols), matrices(x, rstd, dy, dtotal, dx, gate, dgate), None
     programs = min(n_rows, max(resident * gpu.processors // parts, 1))
     if parts > 2 and dx is not None:
         along = rstd.new_empty(n_rows)
         launch(along_kernel, (n_rows,), rstd)(
-            *operands[:3], w, along, n_cols, weight_offset, 4096, num_warps=256 // gpu.warp
+            *operands[:3], operands[5], w, along, n_cols, weight_offset, activation, 4096, num_warps=256 // gpu.warp
         )
     partial_dw = rstd.new_empty((programs, n_cols)) if need_dw else None
     launch(wide_backward_kernel, (parts, programs), rstd)(
-        *operands, w, partial_dw, n_rows, n_cols, weight_offset, round_before_weight, along, cols,
+        *operands, w, partial_dw, n_rows, n_cols, weight_offset, round_before_weight, activation, along, cols,
         num_warps=threads // gpu.warp,
     )  # fmt: skip
     return partial_dw
