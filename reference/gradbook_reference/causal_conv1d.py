@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gradbook_reference.glu import silu
 from gradbook_reference.precision import upcast
+from gradbook_reference.sequences import sequence_ids
 
 ACTIVATIONS = (None, "silu")
 
@@ -33,8 +34,10 @@ def definition(
     pieces = []
     for start, stop in itertools.pairwise(ends):
         padded = F.pad(wide[:, start:stop], (0, 0, width - 1, 0))
-        pieces.append(sum(padded[:, j : j + stop - start] * weight[:, j].to(wide.dtype) for j in range(width)))
-    z = torch.cat(pieces, 1)
+        pieces.append(
+            sum(padded[:, j : j + stop - start] * weight[:, j].to(wide.dtype) for j in range(width))
+        )
+    z = torch.cat([wide[:, :0], *pieces], 1)
     if bias is not None:
         z = z + bias.to(z.dtype)
     return (F.silu(z) if activation == "silu" else z).to(x.dtype)
@@ -45,8 +48,7 @@ def positions(x: Tensor, cu_seqlens: Tensor | None = None) -> Tensor:
     batch, seq = x.shape[:2]
     token = torch.arange(seq, dtype=torch.int32, device=x.device)
     if cu_seqlens is not None:
-        sequence = torch.searchsorted(cu_seqlens[1:].contiguous(), token, right=True)
-        token = token - cu_seqlens[sequence]  # (eq: position)
+        token = token - cu_seqlens[sequence_ids(cu_seqlens, seq)]  # (eq: position)
     return token.repeat(batch, 1)
 
 

@@ -86,7 +86,9 @@ def sum_products(
 
 
 @triton.jit
-def along_kernel(X, RSTD, DY, GATE, W, ALONG, n_cols, weight_offset, ACTIVATION: tl.constexpr, COLS: tl.constexpr):
+def along_kernel(
+    X, RSTD, DY, GATE, W, ALONG, n_cols, weight_offset, ACTIVATION: tl.constexpr, COLS: tl.constexpr
+):
     """Each row's `along`, for a backward with more than two parts."""
     row, n_cols = tl.program_id(0).to(tl.int64), tl.cast(n_cols, tl.int64)
     rstd = load(RSTD, row, 0, True)
@@ -152,7 +154,15 @@ def backward(
     if parts > 2 and dx is not None:
         along = rstd.new_empty(n_rows)
         launch(along_kernel, (n_rows,), rstd)(
-            *operands[:3], operands[5], w, along, n_cols, weight_offset, activation, 4096, num_warps=256 // gpu.warp
+            *operands[:3],
+            operands[5],
+            w,
+            along,
+            n_cols,
+            weight_offset,
+            activation,
+            4096,
+            num_warps=256 // gpu.warp,
         )
     partial_dw = rstd.new_empty((programs, n_cols)) if need_dw else None
     launch(wide_backward_kernel, (parts, programs), rstd)(

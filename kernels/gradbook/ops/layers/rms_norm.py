@@ -102,9 +102,8 @@ RMS_NORM = _RMSNorm("rms_norm", Settings, Inputs, Outputs, Saved)
 ADD_RMS_NORM = _AddRMSNorm("add_rms_norm", Settings, Inputs, Outputs, Saved)
 
 
-def _check(
-    op: str, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float, round_before_weight: bool
-) -> Settings:
+def check_operands(op: str, x: Tensor, weight: Tensor | None) -> None:
+    """x has features, and the weight has a value for each."""
     check_features(op, "x", x)
     if weight is not None:
         check_float(op, "weight", weight, x)
@@ -113,6 +112,12 @@ def _check(
                 f"{op}: weight has shape {tuple(weight.shape)}, but must have shape ({x.shape[-1]},), "
                 "one value for each feature of x"
             )
+
+
+def _check(
+    op: str, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float, round_before_weight: bool
+) -> Settings:
+    check_operands(op, x, weight)
     return Settings(
         use_triton(x),
         check_number(op, "eps", eps, low=0),
