@@ -11,6 +11,7 @@ from gradbook.ops.head.linear_cross_entropy import linear_cross_entropy
 from gradbook.ops.head.linear_divergence import linear_divergence
 from gradbook.ops.head.linear_soft_cross_entropy import linear_soft_cross_entropy
 from gradbook.ops.head.linear_token_stats import linear_logprobs, linear_token_stats
+from gradbook.ops.layers.gated_rms_norm import gated_rms_norm
 from gradbook.ops.layers.glu import geglu, situ_glu, swiglu
 from gradbook.ops.layers.rms_norm import add_rms_norm, rms_norm
 from gradbook.ops.layers.rms_norm_rope import rms_norm_rope
@@ -21,6 +22,7 @@ from gradbook.ops.linear.tiled_mlp import tiled_mlp
 from gradbook.ops.losses.cross_entropy import cross_entropy
 from gradbook.ops.losses.logsumexp import logsumexp
 from gradbook.ops.mixers.attention import attention
+from gradbook.ops.mixers.causal_conv1d import causal_conv1d
 from gradbook_reference.loss import LossStats
 from gradbook_reference.token_stats import TokenStats
 
@@ -32,8 +34,10 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "backend",
+    "causal_conv1d",
     "causal_lm_loss",
     "cross_entropy",
+    "gated_rms_norm",
     "geglu",
     "glu_linear",
     "launch",

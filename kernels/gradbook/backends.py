@@ -112,6 +112,8 @@ class Implementation(NamedTuple):
     four_bit: protocols.Dequantiser
     sequences: protocols.Sequences
     attention: protocols.Attention
+    causal_conv1d: protocols.CausalConv1d
+    gated_rms_norm: protocols.GatedRMSNorm
 
 
 @functools.cache
@@ -124,9 +126,11 @@ def implementation(fused: bool) -> Implementation:
             f.glu, f.rms_norm, f.rope, f.rms_norm_rope, f.logsumexp, f.cross_entropy, f.linear_cross_entropy,
             f.labels, f.scaling, f.loss.Loss, f.divergence, f.sparse, f.soft_targets, f.lora, f.four_bit,
             f.sequences, r.attention,
+            f.causal_conv1d, f.gated_rms_norm,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
         r.labels, r.scaling, r.loss.Loss, r.divergence, r.sparse, r.soft_targets, r.lora, r.four_bit,
         r.sequences, r.attention,
+        r.causal_conv1d, r.gated_rms_norm,
     )  # fmt: skip

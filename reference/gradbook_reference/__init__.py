@@ -9,3 +9,4 @@ from gradbook_reference import cross_entropy, glu, labels, linear_cross_entropy,
 from gradbook_reference import rms_norm, rms_norm_rope, rope, scaling
 from gradbook_reference import divergence, four_bit, lora, soft_targets, sparse
 from gradbook_reference import attention, sequences
+from gradbook_reference import causal_conv1d, gated_rms_norm

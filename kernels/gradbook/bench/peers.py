@@ -105,6 +105,14 @@ def fla_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return load("fla.modules").FusedCrossEntropyLoss()(logits, target)
 
 
+def fla_causal_conv1d(x: Tensor, weight: Tensor) -> Tensor:
+    return load("fla.modules.convolution").causal_conv1d(x, weight, activation="silu")[0]
+
+
+def fla_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+    return load("fla.modules.fused_norm_gate").rms_norm_gated(x, gate, weight, None, eps=1e-6)
+
+
 def torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, 1e-6)
 
@@ -122,6 +130,8 @@ def liger_rms_norm_rope(
 BY_OP: dict[str, dict[str, Callable[..., Any]]] = {
     "rms_norm": {"liger": liger("rms_norm", 1e-6), "torch_native": torch_rms_norm},
     "add_rms_norm": {"liger": liger("fused_add_rms_norm", 1e-6)},
+    "gated_rms_norm": {"fla": fla_gated_rms_norm},
+    "causal_conv1d": {"fla": fla_causal_conv1d},
     "rope": {"liger": liger("rope")},
     "rms_norm_rope": {"liger": liger_rms_norm_rope},
     "swiglu": {"liger": liger("swiglu")},

@@ -9,3 +9,4 @@ from gradbook.fused import cross_entropy, glu, labels, linear_cross_entropy, log
 from gradbook.fused import rms_norm, rms_norm_rope, rope, scaling
 from gradbook.fused import divergence, four_bit, lora, soft_targets, sparse
 from gradbook.fused import sequences
+from gradbook.fused import causal_conv1d, gated_rms_norm

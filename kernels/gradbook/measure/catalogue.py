@@ -12,14 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gradbook as gb
-from gradbook.measure import accuracy, eager
+from gradbook.measure import accuracy, eager, hybrid
 from gradbook.measure.inputs import Size
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.projection import projection as our_projection
 from gradbook_reference import (
+    causal_conv1d,
     cross_entropy,
     divergence,
+    gated_rms_norm,
     glu,
     linear_cross_entropy,
     logsumexp,
@@ -228,6 +230,37 @@ def _layers() -> list[Op]:
     ]
 
 
+def _around_the_delta_rule() -> list[Op]:
+    # The convolution moves x and y, then x, dy and dx. The gate is read in both passes, and has a gradient.
+    conv = Benchmark(5, ("channels",), [(16384, 8192)])
+    norm = Benchmark(8, ("x",), [(16384 * 32, 128)])
+    return [
+        Op(
+            "causal_conv1d",
+            ("channels", "filter"),
+            partial(gb.causal_conv1d, activation="silu"),
+            partial(causal_conv1d.definition, activation="silu"),
+            hybrid.eager_causal_conv1d,
+            conv,
+        ),
+        Op(
+            "causal_conv1d: packed",
+            ("channels", "filter", "gain"),
+            hybrid.packed(gb.causal_conv1d),
+            hybrid.packed(causal_conv1d.definition),
+            hybrid.packed(hybrid.eager_packed_conv1d),
+        ),
+        Op(
+            "gated_rms_norm",
+            ("x", "x", "gain"),
+            gb.gated_rms_norm,
+            gated_rms_norm.definition,
+            hybrid.eager_gated_rms_norm,
+            norm,
+        ),
+    ]
+
+
 def _projections() -> list[Op]:
     """The projection as the patch calls it."""
 
@@ -342,4 +375,4 @@ def _distillation() -> list[Op]:
 
 def ops() -> list[Op]:
     """Every entry."""
-    return [*_layers(), *_projections(), *_losses(), *_distillation()]
+    return [*_layers(), *_projections(), *_losses(), *_distillation(), *_around_the_delta_rule()]

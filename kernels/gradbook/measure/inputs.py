@@ -38,6 +38,8 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         "k": (sequences, max(s.heads // 4, 1), s.tokens, s.head_dim),
         "table": (s.tokens, s.head_dim),
         "gain": (s.hidden,),
+        "channels": (sequences, s.tokens, s.hidden),
+        "filter": (s.hidden, 4),
         "head_gain": (s.head_dim,),
         "down": (s.hidden, s.intermediate),
         "widening": (s.intermediate, s.hidden),
