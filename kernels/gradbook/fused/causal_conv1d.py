@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.glu import silu
-from gradbook.fused.matrix import Matrix, block, count_blocks, load, matrices, store
+from gradbook.fused.matrix import Matrix, block, count_blocks, matrices, pointers, store
 from gradbook.fused.rms_norm import sum_partials
 from gradbook.runtime.launch import INTERPRETER, Card, card, launch, next_power_of_2
 from gradbook_reference.pieces import ceil_div
@@ -102,7 +102,8 @@ def load_rows(X, first, i, start, stop, cols, mask, ROWS: tl.constexpr):
     """ROWS rows at once: a load that waited for the previous row's store would leave the memory idle."""
     rows = ()
     for k in tl.static_range(ROWS):
-        rows += (load(X, first + i + k, cols, mask & (start <= i + k) & (i + k < stop)),)
+        is_there = mask & (start <= i + k) & (i + k < stop)
+        rows += (tl.load(pointers(X, first + i + k, cols), is_there, other=0.0),)
     return rows
 
 
@@ -126,11 +127,19 @@ def forward_kernel(
     zero = tl.zeros((COLS,), tl.float64 if X[0].dtype.element_ty == tl.float64 else tl.float32)
     taps, bias = load_filter(W, BIAS, cols, mask, zero, WIDTH)
     window = zeros(zero, WIDTH)
-    for i in tl.range(0, stop, ROWS, num_stages=STAGES):
-        xs = load_rows(X, first, i, 0, stop, x_cols, mask, ROWS)
-        position = load_positions(POSITION, first, i, stop, ROWS)
+    if STAGES:
+        next_xs = load_rows(X, first, 0, 0, stop, x_cols, mask, ROWS)
+        next_position = load_positions(POSITION, first, 0, stop, ROWS)
+    for i in range(0, stop, ROWS):
+        if STAGES:
+            xs, position = next_xs, next_position
+            next_xs = load_rows(X, first, i + ROWS, 0, stop, x_cols, mask, ROWS)
+            next_position = load_positions(POSITION, first, i + ROWS, stop, ROWS)
+        else:
+            xs = load_rows(X, first, i, 0, stop, x_cols, mask, ROWS)
+            position = load_positions(POSITION, first, i, stop, ROWS)
         for k in tl.static_range(ROWS):
-            window = push(xs[k], window)
+            window = push(xs[k].to(zero.dtype), window)
             y = convolve(window, taps, bias, position[k])
             if SILU:
                 y = silu(y)[0]  # (eq: y)
@@ -163,12 +172,22 @@ def backward_kernel(
     dx = zeros(zero, WIDTH)
     dtaps = zeros(zero, WIDTH)
     dbias = zero
-    for i in tl.range(0, stop + WIDTH - 1, ROWS, num_stages=STAGES):
-        xs = load_rows(X, first, i, 0, end, x_cols, mask, ROWS)
-        dys = load_rows(DY, first, i, start, end, cols, mask, ROWS)
-        position = load_positions(POSITION, first, i, end, ROWS)
+    if STAGES:
+        next_xs = load_rows(X, first, 0, 0, end, x_cols, mask, ROWS)
+        next_dys = load_rows(DY, first, 0, start, end, cols, mask, ROWS)
+        next_position = load_positions(POSITION, first, 0, end, ROWS)
+    for i in range(0, stop + WIDTH - 1, ROWS):
+        if STAGES:
+            xs, dys, position = next_xs, next_dys, next_position
+            next_xs = load_rows(X, first, i + ROWS, 0, end, x_cols, mask, ROWS)
+            next_dys = load_rows(DY, first, i + ROWS, start, end, cols, mask, ROWS)
+            next_position = load_positions(POSITION, first, i + ROWS, end, ROWS)
+        else:
+            xs = load_rows(X, first, i, 0, end, x_cols, mask, ROWS)
+            dys = load_rows(DY, first, i, start, end, cols, mask, ROWS)
+            position = load_positions(POSITION, first, i, end, ROWS)
         for k in tl.static_range(ROWS):
-            window = push(xs[k], window)
+            window = push(xs[k].to(zero.dtype), window)
             dz = dys[k].to(zero.dtype)
             if SILU:
                 dz *= silu(convolve(window, taps, bias, position[k]))[1]  # (eq: dz)
@@ -206,7 +225,7 @@ def choose_walk(width: int, itemsize: int, is_backward: bool, gpu: Card) -> Walk
         return Walk(1, 1024, 4, 1, gpu.processors)
     registers = next_power_of_2(width) * (2 if itemsize == 8 else 1)
     channels = min(max((16 if is_backward else 32) // registers, 1), 16 // itemsize)
-    return Walk(4, 128 * channels, 128 // gpu.warp, 1, gpu.processors * 4)
+    return Walk(4, 128 * channels, 128 // gpu.warp, 0, gpu.processors * 4)
 
 
 def _spans(n_rows: int, n_cols: int, width: int, walk: Walk) -> tuple[int, int]:
