@@ -23,6 +23,7 @@ from gradbook.ops.losses.cross_entropy import cross_entropy
 from gradbook.ops.losses.logsumexp import logsumexp
 from gradbook.ops.mixers.attention import attention
 from gradbook.ops.mixers.causal_conv1d import causal_conv1d
+from gradbook.ops.mixers.delta_rule import gated_delta_rule
 from gradbook_reference.loss import LossStats
 from gradbook_reference.token_stats import TokenStats
 
@@ -37,6 +38,7 @@ __all__ = [
     "causal_conv1d",
     "causal_lm_loss",
     "cross_entropy",
+    "gated_delta_rule",
     "gated_rms_norm",
     "geglu",
     "glu_linear",
