@@ -34,6 +34,8 @@ def patch(
     mlp: bool = True,
     head: bool = True,
     *,
+    attention: bool = True,
+    linear_attention: bool = True,
     adapter: bool = True,
     fuse_evaluation: bool = False,
     fuse_compiled: bool = False,
@@ -57,6 +59,9 @@ def patch(
         mlp: Fuse the activation of gated MLPs and of experts.
         head: Fuse the output projection with the loss, in training mode when the model is given labels.
             Such a step has no logits: using `output.logits` raises `LogitsUnavailableError`.
+        attention: Run `gradbook.attention` where PyTorch has no fast kernel: for sinks, a cap, a window, heads
+            wider than 256, and rows that hold several sequences. `pack` needs it.
+        linear_attention: Fuse gated delta-rule layers and short convolutions.
         adapter: Fuse PEFT's LoRA layers, on float or 4-bit weights, whether added before or after this call.
         fuse_evaluation: Fuse the head in evaluation too, which then has a loss but no logits.
         fuse_compiled: Use the ops in norms, RoPE and MLPs under `torch.compile` too. By default those run the
@@ -99,6 +104,8 @@ def patch(
         rope=rope,
         mlp=mlp,
         head=head,
+        attention=attention,
+        linear_attention=linear_attention,
         adapter=adapter,
         fuse_evaluation=fuse_evaluation,
         fuse_compiled=fuse_compiled,

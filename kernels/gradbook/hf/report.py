@@ -124,7 +124,8 @@ class Patch:
             lines += _lines_of(kind, is_on, [finding for finding in findings if finding.kind == kind])
         if self.calls:
             kinds = {*(finding.kind for finding in findings), *self.calls} - {*_UNCOUNTED}
-            counts = [f"{kind} {self.calls[kind]:,}" for kind in self._lines if kind in kinds]
+            in_order = dict.fromkeys([*self._lines, *self.calls])
+            counts = [f"{kind} {self.calls[kind]:,}" for kind in in_order if kind in kinds]
             lines.append(f"  {'fused calls':<19}{', '.join(counts)}")
         memory = self.memory
         if memory is not None:

@@ -27,6 +27,8 @@ class Settings(NamedTuple):
     activation_bytes: float | str | None = None
     offload: bool = False
     trust_code: bool = False
+    attention: bool = True
+    linear_attention: bool = True
 
     def check(self, op: str) -> None:
         """Raise `TypeError` or `ValueError` for a bad argument. The message starts with `op`."""

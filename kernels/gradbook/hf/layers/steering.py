@@ -4,15 +4,45 @@ transformers picks a layer's attention function by a name in its config. In a pa
 view whose config names ours, so no other call, copy or thread sees a change.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from gradbook.hf.core.override import Arguments, Keywords, Override, Stock
+from gradbook.hf.core.subclass import override_of
 from gradbook.hf.core.view import view
 
 NAME = "gradbook_packed"  # in transformers' `AttentionInterface`
 KEYWORD = "gradbook_rows"  # only a packed call has it. The decoder hands its keywords down to attention.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The boundaries between the sequences of a packed batch, for the layers that mix tokens.
+
+    Attributes:
+        starts: Where each sequence starts, and then the total, in int32. None if all have one length.
+        longest: That length; otherwise a bound on their lengths.
+    """
+
+    starts: Tensor | None
+    longest: int
+
+
+def rows_of(kwargs: Keywords) -> Rows | None:
+    """The boundaries among a layer's keywords, if its call is packed. Some layers are given only `seq_idx`."""
+    rows = kwargs.get(KEYWORD, kwargs.get("seq_idx"))
+    return rows if isinstance(rows, Rows) else None
+
+
+def is_mixer(module: nn.Module) -> bool:
+    """Whether `module` mixes tokens without attention, and has an override that keeps packed rows apart.
+
+    Such an override has `splits_by`: the keywords that the stock layer needs to keep the sequences of a
+    flattened row apart, or None if it never does.
+    """
+    return hasattr(override_of(module), "splits_by")
 
 
 class PackedConfig:

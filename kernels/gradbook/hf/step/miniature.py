@@ -15,6 +15,7 @@ from gradbook.hf.core import hollow
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.layers.experts import FusedExperts
+from gradbook.hf.layers.steering import Rows, is_mixer, rows_of
 from gradbook.hf.linear.adapter import FusedAdapter
 
 if TYPE_CHECKING:
@@ -46,6 +47,20 @@ class _Tokenwise(nn.Module):
         for weights in (t for t in (*routing, *named.values()) if t.is_floating_point()):
             y = y * (1 + weights.square().sum(-1).reshape(*y.shape[:-1], 1))  # the router's part counts too
         return y
+
+
+class MixerStandIn(_Tokenwise):
+    """In place of a fused layer that mixes tokens without attention. Its own probe has proved that layer.
+
+    Attributes:
+        rows: The boundaries that its latest call was given.
+    """
+
+    rows: Rows | None = None
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.rows = rows_of(kwargs)
+        return super().forward(hidden_states)
 
 
 class _Table(nn.Embedding):
@@ -105,6 +120,8 @@ class Miniature:
             raise Decline("aLoRA treats the positions of each row differently")
         if _is_tokenwise(module) or FusedExperts.is_candidate(module):
             return _Tokenwise(module, getattr(module, "nf", None) or getattr(module, "out_features", None))
+        if is_mixer(module):
+            return MixerStandIn(module, None)
         if module is self._embedding:  # it runs on the padded batch, so what it computes does not matter
             width = next(m.embedding_dim for m in module.modules() if hasattr(m, "embedding_dim"))
             return _Table(16, width, dtype=torch.float32)

@@ -1,7 +1,6 @@
 """Where a batch's real tokens are, and how they are moved into one row and back."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gradbook.hf.core.decline import Decline
+from gradbook.hf.layers.steering import Rows
 from gradbook.runtime.reading import later
 
 Array = np.ndarray
@@ -28,19 +28,6 @@ def bucket(tokens: int) -> int:
         return -(-tokens // 32) * 32
     unit = _power_of_two(tokens) // 64
     return next(rung * unit for rung in _RUNGS if rung * unit >= tokens)
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The boundaries between the sequences of a packed batch, for attention.
-
-    Attributes:
-        starts: Where each sequence starts, and then the total, in int32. None if all have one length.
-        longest: That length; otherwise a bound on their lengths.
-    """
-
-    starts: Tensor | None
-    longest: int
 
 
 class Packing(NamedTuple):
