@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from gradbook.bench import peers, train
-from gradbook.bench.job import Settings, release_memory
+from gradbook.bench.job import Settings
 from gradbook.bench.recipes import LARGE, SMALL, Recipe
-from gradbook.bench.tuning import GIB, GRAPHS, Loop, Tuning, with_their_stock
+from gradbook.bench.tuning import GIB, GRAPHS, Loop, Tuning, capped, with_their_stock
 from gradbook.measure.results import Row
 
 METHOD = (
@@ -111,11 +111,7 @@ class Budgeted(Tuning):
 
     def run(self, row: Row) -> Row:
         loop, (batch,), device = Loop(self), self.batches(1), self.settings.device
-        with ExitStack() as stack:
-            if self.case.cap is not None and device == "cuda":
-                release_memory(device)
-                stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
-                torch.cuda.set_per_process_memory_fraction(self.case.cap / torch.cuda.mem_get_info()[1])
+        with capped(self.case.cap, device):
             for _ in range(self.steps_to_check):
                 metrics = loop.probed_step(batch)
             loop.update()

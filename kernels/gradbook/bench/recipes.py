@@ -18,17 +18,38 @@ from gradbook.bench.train import _TINY_MODEL, MODELS
 SMALL = MODELS["llama-3.2-1b"] | {"tie_word_embeddings": True}
 LARGE = SMALL | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
 LARGE["tie_word_embeddings"] = False  # Llama 3.1 8B
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+PROJECTIONS = (*ATTENTION, "gate_proj", "up_proj", "down_proj")
+_STACKS = ("experts.gate_up_proj", "experts.down_proj")
+_TINY_EXTRAS = {  # for the models that have these options
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+    "num_experts": 8,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "full_attention_interval": 2,
+    "vocab_size_per_layer_input": 256,
+    "hidden_size_per_layer_input": 16,
+    "global_head_dim": 32,
+}
 
 
 class Recipe(NamedTuple):
-    """LoRA on all seven projections, with float32 adapters under bf16 autocast. Rank 0 means no adapters.
+    """LoRA on the linear layers in `targets`, with float32 adapters under bf16 autocast.
 
     Attributes:
+        rank: 0 means no adapters.
         full: Train every weight in bf16 instead, without autocast.
         lengths: "equal"; or conversations of many lengths, "padded", or "flat" in one row.
         activation_bytes: For gradbook's patch.
         flex: Attend with `flex_attention`, which skips the blocks between the conversations of a flat row.
+        expert_rank: The rank of LoRA on stacked experts, or 0.
+        kinds: The number of layers within which each kind of layer occurs.
+        published_as: The real model's name. Unsloth chooses its patches by that.
     """
 
     options: dict[str, Any]
@@ -42,31 +63,45 @@ class Recipe(NamedTuple):
     lengths: str = "equal"
     activation_bytes: int | str | None = None
     flex: bool = False
+    targets: tuple[str, ...] = PROJECTIONS
+    expert_rank: int = 0
+    kinds: int = 1
+    published_as: str = "model"
 
     def shrunk(self) -> "Recipe":
-        return self._replace(options=self.options | _TINY_MODEL, batch=2, length=16)
+        extras = {name: size for name, size in _TINY_EXTRAS.items() if name in self.options}
+        options = self.options | _TINY_MODEL | extras
+        return self._replace(options=options, batch=2, length=16, kinds=min(self.kinds, 2))
 
-    def with_one_layer(self) -> "Recipe":
-        return self._replace(options=self.options | {"num_hidden_layers": 1})
+    def with_layers(self, count: int) -> "Recipe":
+        return self._replace(options=self.options | {"num_hidden_layers": count})
+
+    def lora(self) -> dict[str, Any]:
+        """The arguments of PEFT's `LoraConfig`."""
+        lora: dict[str, Any] = {"r": self.rank, "lora_alpha": 32, "lora_dropout": self.dropout}
+        lora["target_modules"] = list(self.targets)
+        if self.expert_rank:
+            lora["target_parameters"] = list(_STACKS)
+        if self.expert_rank not in (0, self.rank):
+            lora["rank_pattern"] = dict.fromkeys(_STACKS, self.expert_rank)
+        return lora
 
 
 def build(recipe: Recipe, candidate: str, device: str) -> Any:
     """That candidate's model, in training mode. gradbook's patch and torch.compile are left to the caller."""
-    lora = {"r": recipe.rank, "lora_alpha": 32, "lora_dropout": recipe.dropout, "target_modules": PROJECTIONS}
     if candidate == "unsloth":
-        return _initialise(_from_unsloth(recipe, lora)).train()
+        return _initialise(_from_unsloth(recipe)).train()
     transformers = peers.load("transformers")
     if recipe.flex and device == "cpu":
         raise peers.Unavailable("flex_attention has no backward on a CPU")
     if candidate == "liger":
-        getattr(
-            peers.load("liger_kernel.transformers"), f"apply_liger_kernel_to_{recipe.options['model_type']}"
-        )()
+        patches = peers.load("liger_kernel.transformers.monkey_patch").MODEL_TYPE_TO_APPLY_LIGER_FN
+        patches[recipe.options["model_type"]]()
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
             _config(recipe),
             dtype=torch.bfloat16,
-            attn_implementation="flex_attention" if recipe.flex else "sdpa",
+            attn_implementation="flex_attention" if recipe.flex else None,  # SDPA, if the model has it
         )
         if recipe.four_bit:
             _quantise(model, device)
@@ -75,7 +110,7 @@ def build(recipe: Recipe, candidate: str, device: str) -> Any:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if recipe.rank:
             peft = peers.load("peft")
-            model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+            model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **recipe.lora()))
     return _initialise(model).train()
 
 
@@ -135,7 +170,10 @@ def _initialise(model: Any) -> Any:
             parameter.data if state is None else torch.empty(state.shape, device=parameter.device).bfloat16()
         )
         torch.manual_seed(zlib.crc32(name.rpartition("model.")[2].replace(".base_layer", "").encode()))
-        value.fill_(1) if value.ndim == 1 else value.normal_(std=0.002 if "lora_B" in name else 0.02)
+        if value.ndim == 1 and not name.endswith("bias"):
+            value.fill_(1)
+        else:
+            value.normal_(std=0.002 if "lora_B" in name else 0.02)
         if state is not None:
             quantise = peers.load("bitsandbytes.functional").quantize_4bit
             packed, new = quantise(value, blocksize=64, compress_statistics=True, quant_type="nf4")
@@ -144,21 +182,22 @@ def _initialise(model: Any) -> Any:
     return model
 
 
-def _from_unsloth(recipe: Recipe, lora: dict[str, Any]) -> Any:
+def _from_unsloth(recipe: Recipe) -> Any:
     """Unsloth patches a model as it loads one, so it is given a checkpoint of zeros."""
     scratch = str(Path(tempfile.gettempdir(), f"gradbook-unsloth-{os.getpid()}"))
     os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", HF_HUB_OFFLINE="1", UNSLOTH_COMPILE_LOCATION=scratch)
     loader = peers.load("unsloth").FastLanguageModel  # before transformers is imported
     checkpointing = {"use_gradient_checkpointing": recipe.checkpointing}
-    with tempfile.TemporaryDirectory() as folder:
-        _save_zeros(recipe, Path(folder))
+    with tempfile.TemporaryDirectory() as parent:
+        folder = Path(parent, recipe.published_as)
+        save_zeros(recipe, folder)
         model, _ = loader.from_pretrained(
-            folder, recipe.length, torch.bfloat16, load_in_4bit=recipe.four_bit, **checkpointing
+            str(folder), recipe.length, torch.bfloat16, load_in_4bit=recipe.four_bit, **checkpointing
         )
-        return loader.get_peft_model(model, **lora, **checkpointing)
+        return loader.get_peft_model(model, **recipe.lora(), **checkpointing)
 
 
-def _save_zeros(recipe: Recipe, folder: Path) -> None:
+def save_zeros(recipe: Recipe, folder: Path) -> None:
     """The weights' file is sparse: it has a safetensors header, and then takes no disk."""
     transformers, config = peers.load("transformers"), _config(recipe)
     with torch.device("meta"):

@@ -1,7 +1,7 @@
 """The suite `train`: a whole AdamW step of Qwen3 0.6B. Llama's steps are in `host` and `memory`."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -204,7 +204,9 @@ class Training:
             self._metrics["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
 
 
-def require_fused(findings: list[Any], compiled: bool = False) -> None:
+def require_fused(
+    findings: list[Any], compiled: bool = False, kinds: Collection[str] = ("norm", "rope", "mlp", "head")
+) -> None:
     """A partly patched model gives correct results, but its time is not gradbook's.
 
     The patch leaves compiled layers to the compiler, so with `compiled` only the rest must be fused.
@@ -212,7 +214,7 @@ def require_fused(findings: list[Any], compiled: bool = False) -> None:
     for finding in findings:
         if not finding.fused and not (compiled and ".layers." in finding.name):
             raise RuntimeError(f"the patch did not fuse {finding.name}: {finding.detail}")
-    if missing := {"norm", "rope", "mlp", "head"} - {finding.kind for finding in findings}:
+    if missing := set(kinds) - {finding.kind for finding in findings}:
         raise RuntimeError(f"the patch found no {' or '.join(sorted(missing))}")
 
 

@@ -1,8 +1,8 @@
 """A job that times whole AdamW steps of one recipe, for one candidate."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -48,11 +48,10 @@ class Loop:
         layer = self.model.get_decoder().layers[0]
         probed = [p.grad for p in (layer.input_layernorm.weight, *layer.parameters()) if p.requires_grad]
         values = probed[0].flatten()[: len(train._PROBES)].tolist() if probed else []
+        metrics = {"loss": loss.item(), **dict(zip(train._PROBES, values, strict=False))}
         if self.patch is not None:
-            train.require_fused(
-                [*self.patch.findings, *(f for f in self.patch.step_findings if f.kind == "pack")]
-            )
-        return {"loss": loss.item(), **dict(zip(train._PROBES, values, strict=False))}
+            metrics |= self.job.check_patch(self.patch)
+        return metrics
 
     def is_replaying(self) -> bool:
         """Whether the latest step ran from graphs."""
@@ -138,7 +137,13 @@ class Tuning:
 
     def patch_options(self) -> dict[str, Any]:
         replays = self.candidate == "gradbook_replay"
-        return {"pack": replays, "replay": replays, "activation_bytes": self.recipe.activation_bytes}
+        budget = self.recipe.activation_bytes
+        return {"strict": True, "pack": replays, "replay": replays, "activation_bytes": budget}
+
+    def check_patch(self, patch: Any) -> dict[str, float]:
+        """Raise unless gradbook's ops have run. Returns any figures of the patch that the row should have."""
+        train.require_fused([*patch.findings, *(f for f in patch.step_findings if f.kind == "pack")])
+        return {}
 
     def batches(self, count: int) -> list[Batch]:
         made = recipes.batches(self.recipe, count)
@@ -156,7 +161,7 @@ class Tuning:
             self._compile_layers(model)
         if self.candidate not in OURS:
             return model, None
-        return model, peers.load("gradbook.hf").patch(model, strict=True, **self.patch_options())
+        return model, peers.load("gradbook.hf").patch(model, **self.patch_options())
 
     def _compile_layers(self, model: Any) -> None:
         """The final norm is set aside, to be compiled with the loss."""
@@ -183,9 +188,10 @@ class Tuning:
             )
 
     def prepare(self) -> None:
-        """Runs one layer only, if that compiles every kernel: it takes a fraction of the memory."""
+        """Runs one layer of each kind, if that compiles every kernel: it takes far less memory."""
         with guarded(self.names[0], {}, self.settings.device), self._strictly():
-            model, _ = self.build(self.recipe if self.compiles_whole else self.recipe.with_one_layer())
+            few_layers = self.recipe.with_layers(self.recipe.kinds)
+            model, _ = self.build(self.recipe if self.compiles_whole else few_layers)
             (batch,) = self.batches(1)
             if self.compiles_whole:
                 with compiler.build_only():
@@ -254,6 +260,7 @@ class Tuning:
         metrics["tokens_per_s"] = sum(tokens) / len(tokens) / summary.ms * 1e3
         if device == "cuda":
             metrics["peak_gib"] = (torch.cuda.max_memory_allocated() + _idle_pool_bytes()) / GIB
+            metrics["reserved_gib"] = torch.cuda.max_memory_reserved() / GIB
         if self.candidate == "gradbook_replay":
             metrics["replayed"] = float(loop.is_replaying())
         return replace(row, **summary._asdict(), metrics=metrics)
@@ -265,6 +272,22 @@ def with_their_stock(jobs: Sequence[Tuning], stock: Mapping[str, str | None]) ->
     wanted = [job for job in jobs if job.settings.wants(job.name, job.shape, job.candidate)]
     needed = {(stock.get(job.name), "eager") for job in wanted}
     return [job for job in jobs if job in wanted or job.names[0] in needed]
+
+
+@contextmanager
+def capped(limit: int | None, device: str) -> Iterator[None]:
+    """In the block, the GPU's allocator may reserve at most that many bytes."""
+    if limit is None or device != "cuda":
+        yield
+        return
+    release_memory(device)
+    if torch.cuda.memory_reserved() > limit:
+        raise torch.OutOfMemoryError(f"the model alone reserves {torch.cuda.memory_reserved() / GIB:.1f} GiB")
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def real_tokens(batch: Batch) -> int:
