@@ -311,6 +311,41 @@ def _ladder(judge: _Judge) -> Iterator[Verdict]:
     yield from judge("shipped RMSNorm: time / the last plain rung's", _shapes("rms_norm")[:1], shipped, "≤ 1")
 
 
+def _models(judge: _Judge) -> Iterator[Verdict]:
+    def best_peer(case: str, shape: str) -> Row:
+        rows = judge.results.select(case=case, shape=shape).measured()
+        peers = [row for row in rows if not row.candidate.startswith("gradbook")]
+        return sorted(peers, key=lambda row: row["tokens_per_s"])[-1]
+
+    def over_best_peer(case: str, name: str) -> Callable[[str], float]:
+        return lambda shape: judge.row(case, shape, _REPLAY)[name] / best_peer(case, shape)[name]
+
+    shapes = {"moe": "4x2048", "moe-lora": "2x2048", "hybrid": "2x2048", "oss": "1x4096"}
+    speeds = {"moe": 1.15, "moe-lora": 1.8, "moe-chat": 2.5, "oss": 2.2, "gemma-chat": 2}
+    speeds |= {"hybrid": 2, "hybrid-chat": 3, "hybrid-moe-chat": 2.5}
+    for case, speed in speeds.items():
+        at = [shapes.get(case, "8xany")]
+        yield from judge(
+            f"{case}: speed / best peer's", at, judge.speed_over_peers(case, _REPLAY), f"≥ {speed}"
+        )
+        if case == "moe":
+            yield from judge("moe: reserved / best peer's", at, over_best_peer(case, "reserved_gib"), "≤ 1")
+        if case in ("moe-lora", "moe-chat"):
+            memory = judge.over(case, "unsloth", "peak_gib", ours=_REPLAY)
+            yield from judge(f"{case}: memory / Unsloth's", at, memory, "≤ 1")
+        if case in ("oss", "hybrid"):
+            yield from judge(f"{case}: memory / best peer's", at, over_best_peer(case, "peak_gib"), "≤ 1")
+    in_4_bits = judge.over("moe-lora-4bit", _REPLAY, peer_case="moe-lora", ours=_REPLAY)
+    yield from judge("moe-lora: time in 4 bits / in 16", ["2x2048"], in_4_bits, "≤ 1.3")
+    speed = judge.figure("gemma-chat", "tokens_per_s", _REPLAY)
+    yield from judge("gemma-chat: tokens/s", ["8xany"], speed, "≥ 21000")
+    for case, cap in ("moe-fits", 22), ("oss-fits", 15):
+        yield from judge(f"{case}: reserved GiB", ["1x4096"], judge.figure(case, "reserved_gib"), f"≤ {cap}")
+    for name in "packed", "replayed":
+        figure = judge.figure("hybrid-moe-chat", name, _REPLAY)
+        yield from judge(f"hybrid-moe-chat: {name}", ["8xany"], figure, "≥ 1")
+
+
 _BY_SUITE = {
     "head": _head,
     "losses": _losses,
@@ -324,6 +359,7 @@ _BY_SUITE = {
     "train": _train,
     "adapters": _adapters,
     "host": _host,
+    "models": _models,
     "sft": _sft,
     "memory": _memory,
 }

@@ -42,6 +42,7 @@ _COLUMNS = {
     "ladder": _COPIES,
     "adapters": _STEPS,
     "host": _STEPS,
+    "models": [*_STEPS, _column("reserved", "reserved_gib", ".1f")],
     "sft": [_column("ms", "ms", "#.4g"), _column("tokens/s", "tokens_per_s", ",.0f"), _ERROR],
     "memory": [
         *_TIME,

@@ -4,7 +4,20 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, adapters, distil, head, host, ladder, layers, memory, sft, train, trl
+from gradbook.bench import (
+    accuracy,
+    adapters,
+    distil,
+    head,
+    host,
+    ladder,
+    layers,
+    memory,
+    models,
+    sft,
+    train,
+    trl,
+)
 from gradbook.bench.job import Job, Settings
 from gradbook.measure.results import Row
 
@@ -61,6 +74,7 @@ BY_NAME = {
     "adapters": Suite(adapters.adapters, adapters.METHOD, adapters.checked),
     "memory": Suite(memory.memory, memory.METHOD, memory.checked),
     "host": Suite(host.host, host.METHOD, host.checked),
+    "models": Suite(models.models, models.METHOD, models.checked),
     "sft": Suite(sft.sft, sft.METHOD, sft.checked),
 }
 
