@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gradbook.bench import distil, head, layers, memory
+from gradbook.bench import attention, distil, head, layers, memory
 from gradbook.bench.targets import Verdict
 from gradbook.measure.accuracy import PATHS
 from gradbook.measure.catalogue import ops
@@ -306,6 +306,22 @@ def _distil(judge: _Judge) -> Iterator[Verdict]:
             )
 
 
+def _attention(judge: _Judge) -> Iterator[Verdict]:
+    for case, shapes in ("dense", attention.DENSE), ("chat", attention.PACKED):
+        time = judge.over(case, "flash2")
+        yield from judge(f"{case}: time / FlashAttention 2's", list(map(str, shapes)), time, "≤ 0.9")
+    time = judge.over("dense", "flash2")
+    yield from judge("heads of 256: time / FlashAttention 2's", [str(attention.WIDE)], time, "≤ 1.1")
+    speed = judge.over("dense", "gradbook", ours="efficient")
+    yield from judge("heads of 512: speed / PyTorch's", [str(attention.WIDEST)], speed, "≥ 2.5")
+    time = judge.over("window", "gradbook", peer_case="sinks")
+    yield from judge("window of 128: time / with no window", [str(attention.GPT_OSS)], time, "≤ 0.25")
+    compared = list(map(str, attention.COMPARED_WITH_FLOAT64))
+    for name in attention.RESULTS:
+        error = judge.over(f"error_{name}", "flash2", "error")
+        yield from judge(f"{name}: error / FlashAttention 2's", compared, error, "≤ 1.1")
+
+
 def _ladder(judge: _Judge) -> Iterator[Verdict]:
     shipped = judge.over("rungs", "gradbook_7_own_sum", ours="gradbook_8_shipped")
     yield from judge("shipped RMSNorm: time / the last plain rung's", _shapes("rms_norm")[:1], shipped, "≤ 1")
@@ -356,6 +372,7 @@ _BY_SUITE = {
     "ladder": _ladder,
     "accuracy": _accuracy,
     "distil": _distil,
+    "attention": _attention,
     "train": _train,
     "adapters": _adapters,
     "host": _host,

@@ -236,6 +236,10 @@ def test_an_output_can_be_changed_in_place(op):
     want = run(op, inputs)
     outputs = op(*inputs)
     outputs[0] += 1
+    if op.name.startswith("attention"):  # it saves its output, as PyTorch's attention does
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(outputs, leaves(inputs), upstream_for(outputs))
+        return
     assert_same_bits(
         torch.autograd.grad(outputs, leaves(inputs), upstream_for(outputs)), want[len(outputs) :]
     )

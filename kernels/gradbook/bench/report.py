@@ -40,6 +40,7 @@ _COLUMNS = {
     "layers": _COPIES,
     "awkward": _COPIES,
     "ladder": _COPIES,
+    "attention": [*_TIME, _MEMORY, _column("error", "error", ".2e")],
     "adapters": _STEPS,
     "host": _STEPS,
     "models": [*_STEPS, _column("reserved", "reserved_gib", ".1f")],

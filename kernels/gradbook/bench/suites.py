@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gradbook.bench import (
     accuracy,
     adapters,
+    attention,
     distil,
     head,
     host,
@@ -63,6 +64,7 @@ BY_NAME = {
         "relative error of the norm, the error's projection on the true gradient, and the worst row's error.",
     ),
     "distil": Suite(distil.distil, _TIMED + _DISTIL),
+    "attention": Suite(attention.attention, _TIMED + attention.METHOD),
     "train": Suite(
         train.train,
         "Forward, backward and fused AdamW on a randomly initialised bf16 model. The candidates take turns, "

@@ -13,11 +13,13 @@ from torch import Tensor
 
 import gradbook as gb
 from gradbook.measure import accuracy, eager, hybrid
+from gradbook.measure import attention as attention_baselines
 from gradbook.measure.inputs import Size
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.projection import projection as our_projection
 from gradbook_reference import (
+    attention,
     causal_conv1d,
     cross_entropy,
     divergence,
@@ -261,6 +263,16 @@ def _around_the_delta_rule() -> list[Op]:
     ]
 
 
+def _attention() -> list[Op]:
+    qkv = "queries", "keys", "keys"
+    ours, definition, plain = gb.attention, attention.definition, attention_baselines.eager
+    full = attention_baselines.with_every_option
+    return [
+        Op("attention", qkv, ours, definition, plain, has_matmuls=True),
+        Op("attention: packed", (*qkv, "sinks"), full(ours), full(definition), full(plain), has_matmuls=True),
+    ]
+
+
 def _projections() -> list[Op]:
     """The projection as the patch calls it."""
 
@@ -375,4 +387,11 @@ def _distillation() -> list[Op]:
 
 def ops() -> list[Op]:
     """Every entry."""
-    return [*_layers(), *_projections(), *_losses(), *_distillation(), *_around_the_delta_rule()]
+    return [
+        *_layers(),
+        *_projections(),
+        *_losses(),
+        *_distillation(),
+        *_attention(),
+        *_around_the_delta_rule(),
+    ]

@@ -1,5 +1,6 @@
 """The ops as `torch.nn` modules."""
 
+from gradbook.nn.attention import Attention
 from gradbook.nn.layers import GatedMLP, RMSNorm, RotaryEmbedding
 from gradbook.nn.losses import (
     CrossEntropyLoss,
@@ -10,6 +11,7 @@ from gradbook.nn.losses import (
 from gradbook.nn.losses import Reduction as Reduction
 
 __all__ = [
+    "Attention",
     "CrossEntropyLoss",
     "GatedMLP",
     "LinearCrossEntropyLoss",
