@@ -6,12 +6,13 @@ Importing this package needs torch alone. Triton is loaded by the first call tha
 from gradbook import nn
 from gradbook.backends import backend
 from gradbook.ops.core.launch import launch
+from gradbook.ops.experts.experts import experts
 from gradbook.ops.head.causal_lm_loss import causal_lm_loss
 from gradbook.ops.head.linear_cross_entropy import linear_cross_entropy
 from gradbook.ops.head.linear_divergence import linear_divergence
 from gradbook.ops.head.linear_soft_cross_entropy import linear_soft_cross_entropy
 from gradbook.ops.head.linear_token_stats import linear_logprobs, linear_token_stats
-from gradbook.ops.layers.glu import geglu, situ_glu, swiglu
+from gradbook.ops.layers.glu import clamped_swiglu, geglu, situ_glu, swiglu
 from gradbook.ops.layers.rms_norm import add_rms_norm, rms_norm
 from gradbook.ops.layers.rms_norm_rope import rms_norm_rope
 from gradbook.ops.layers.rope import rope
@@ -20,18 +21,22 @@ from gradbook.ops.linear.lora_linear import lora_linear
 from gradbook.ops.linear.tiled_mlp import tiled_mlp
 from gradbook.ops.losses.cross_entropy import cross_entropy
 from gradbook.ops.losses.logsumexp import logsumexp
+from gradbook_reference.four_bit import FourBitStack
 from gradbook_reference.loss import LossStats
 from gradbook_reference.token_stats import TokenStats
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "FourBitStack",
     "LossStats",
     "TokenStats",
     "add_rms_norm",
     "backend",
     "causal_lm_loss",
+    "clamped_swiglu",
     "cross_entropy",
+    "experts",
     "geglu",
     "glu_linear",
     "launch",

@@ -13,19 +13,27 @@ from torch import Tensor
 
 from gradbook_reference.precision import round_like, upcast
 
-ACTIVATIONS = ("swiglu", "geglu", "geglu_exact", "situ_glu")
+ACTIVATIONS = ("swiglu", "geglu", "geglu_exact", "situ_glu")  # those that the projection takes
+UNITS = (*ACTIVATIONS, "clamped_swiglu")
 
 Pair = tuple[Tensor | None, Tensor | None]
 
 
 class Unit(NamedTuple):
-    """Which gated unit: one of `ACTIVATIONS`, and the caps that "situ_glu" alone reads."""
+    """Which gated unit: one of `UNITS`.
+
+    "situ_glu" reads the two caps. "clamped_swiglu" reads `gate_cap`, as its limit, and the last two fields.
+    """
 
     activation: str
     gate_cap: float = 4.0
     up_cap: float | None = 25.0
+    alpha: float = 1.0
+    up_offset: float = 0.0
 
     def __str__(self) -> str:
+        if self.activation == "clamped_swiglu":
+            return f"clamped_swiglu(limit={self.gate_cap}, alpha={self.alpha}, up_offset={self.up_offset})"
         if self.activation != "situ_glu":
             return self.activation
         return f"situ_glu(gate_cap={self.gate_cap}, up_cap={self.up_cap})"
@@ -34,14 +42,21 @@ class Unit(NamedTuple):
 SWIGLU = Unit("swiglu")
 
 
+def clamped(limit: float = 7.0, alpha: float = 1.702, up_offset: float = 1.0) -> Unit:
+    """The unit of `gb.clamped_swiglu`."""
+    return Unit("clamped_swiglu", limit, limit, alpha, up_offset)
+
+
 def definition(
     gate: Tensor,
     up: Tensor | None = None,
     activation: str = "swiglu",
     gate_cap: float = 4.0,
     up_cap: float | None = 25.0,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
 ) -> Tensor:
-    """h, for autograd to differentiate. The caps belong to "situ_glu" alone."""
+    """h, for autograd to differentiate. The arguments after `up` are the fields of `Unit`."""
     gate, up = unpack(gate, up)
     g = upcast(gate)
     u = up.to(g.dtype)
@@ -50,6 +65,9 @@ def definition(
     elif activation == "situ_glu":
         h = gate_cap * torch.tanh(g / gate_cap) * torch.sigmoid(g)
         h = h * (u if up_cap is None else up_cap * torch.tanh(u / up_cap))
+    elif activation == "clamped_swiglu":
+        g = g.clamp(max=gate_cap)
+        h = g * torch.sigmoid(alpha * g) * (u.clamp(-gate_cap, gate_cap) + up_offset)
     else:
         h = F.gelu(g, approximate={"geglu": "tanh", "geglu_exact": "none"}[activation]) * u
     return h.to(gate.dtype)
@@ -89,9 +107,22 @@ def situ(g: Tensor, gate_cap: float) -> tuple[Tensor, Tensor]:
     return a, capped_slope * s + a * (1 - s)  # (eq: situ-slope)
 
 
+def clamped_silu(g: Tensor, limit: float, alpha: float) -> tuple[Tensor, Tensor]:
+    c = g.clamp(max=limit)  # (eq: clamped-gate)
+    s = torch.sigmoid(alpha * c)  # (eq: clamped-gate)
+    a = c * s  # (eq: clamped-gate)
+    return a, torch.where(g > limit, 0, s + alpha * (a * (1 - s)))  # (eq: clamped-gate-slope)
+
+
+def hard_cap(u: Tensor, limit: float, offset: float) -> tuple[Tensor, Tensor]:
+    b = u.clamp(-limit, limit) + offset  # (eq: clamped-up)
+    return b, (u.abs() <= limit).to(u.dtype)  # (eq: clamped-up-slope)
+
+
 def branches(
-    g: Tensor, u: Tensor, activation: str, gate_cap: float, up_cap: float | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
+    g: Tensor, u: Tensor, activation: str, gate_cap: float, up_cap: float | None,
+    alpha: float = 1.0, up_offset: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:  # fmt: skip
     """a(g) and its slope, then b(u) and its slope."""
     b_slope: Tensor | float
     b, b_slope = u, 1.0
@@ -101,8 +132,11 @@ def branches(
         a, a_slope = gelu_tanh(g)
     elif activation == "geglu_exact":
         a, a_slope = gelu_exact(g)
+    elif activation == "clamped_swiglu":
+        a, a_slope = clamped_silu(g, gate_cap, alpha)
+        b, b_slope = hard_cap(u, gate_cap, up_offset)
     else:
-        assert activation == "situ_glu", f"activation is {activation!r}, but must be one of {ACTIVATIONS}"
+        assert activation == "situ_glu", f"activation is {activation!r}, but must be one of {UNITS}"
         a, a_slope = situ(g, gate_cap)
         if up_cap is not None:
             b, b_slope = soft_cap(u, up_cap)

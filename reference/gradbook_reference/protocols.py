@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from gradbook_reference import divergence, soft_targets
-from gradbook_reference.four_bit import FourBit
+from gradbook_reference.four_bit import FourBit, FourBitStack
 from gradbook_reference.glu import Unit
+from gradbook_reference.grouped import Extras, Rows
 from gradbook_reference.labels import Labels
 from gradbook_reference.lora import Masks
 from gradbook_reference.rms_norm_rope import Variant
+from gradbook_reference.routing import Routes
 from gradbook_reference.sparse import SparseStatistics, SparseTerms
 from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
 
@@ -26,6 +28,25 @@ class GLU(Protocol):
     def forward(self, gate: Tensor, up: Tensor | None, unit: Unit) -> Tensor: ...
     def backward(self, dh: Tensor, gate: Tensor, up: Tensor | None, unit: Unit, needs: Sequence[bool],
                  h_out: Tensor | None = None) -> Pair: ...
+
+
+class Routing(Protocol):
+    def route(self, ids: Tensor, scores: Tensor, experts: int) -> tuple[Routes, Tensor]: ...
+    def combine(self, values: Tensor, routes: Routes, out: Tensor) -> None: ...
+
+
+class Grouped(Protocol):
+    def product(self, x: Rows, weight: Tensor | FourBitStack, routes: Routes, extras: Extras = ...,
+                transposed: bool = ..., scale: float | None = ...,
+                dtype: torch.dtype | None = ...) -> Tensor: ...
+    def weight_gradient(self, dy: Rows, x: Rows, routes: Routes, out: Tensor) -> None: ...
+
+
+class ScoredGLU(Protocol):
+    def forward(self, z: Tensor, routes: Routes, unit: Unit, interleaved: bool) -> Tensor: ...
+    def backward(self, dm: Tensor, z: Tensor, routes: Routes, unit: Unit, interleaved: bool,
+                 from_bias: Tensor | None, dz: Tensor | None, dscores: Tensor | None,
+                 m: Tensor | None) -> None: ...
 
 
 class RMSNorm(Protocol):
@@ -65,6 +86,7 @@ class LoRA(Protocol):
 
 
 class Dequantiser(Protocol):
+    def dequantise_stack(self, w: FourBitStack, dtype: torch.dtype) -> Tensor: ...
     def dequantise(self, w: FourBit, dtype: torch.dtype) -> Tensor: ...
 
 

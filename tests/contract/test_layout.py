@@ -26,7 +26,7 @@ LAYERS = {
 }
 # Each folder or file of these two may import those before it.
 ORDERS = {
-    "ops": ("core", "layers", "linear", "losses", "head"),
+    "ops": ("core", "layers", "linear", "experts", "losses", "head"),
     "hf": (
         "core",
         "linear",

@@ -1,14 +1,17 @@
 """Expands a 4-bit weight in one launch, scales included. The twin of `gradbook_reference.four_bit`."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from gradbook.fused.elementary import upcast
 from gradbook.fused.matrix import block
 from gradbook.runtime.launch import INTERPRETER, card, launch
-from gradbook_reference.four_bit import FourBit
-from gradbook_reference.pieces import ceil_div
+from gradbook_reference.four_bit import LEVELS, FourBit, FourBitStack
+from gradbook_reference.pieces import ceil_div, has_values
 
 WEIGHTS = 4096  # that one program writes
 
@@ -49,4 +52,39 @@ def dequantise(w: FourBit, dtype: torch.dtype) -> Tensor:
         blocks,
         enable_fp_fusion=False,
     )
+    return out
+
+
+@triton.jit(do_not_specialize=["n_blocks"])
+def dequantise_stack_kernel(
+    PACKED, LEVELS, SCALES, OUT, n_blocks, MXFP4: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
+):
+    blocks = block(tl.program_id(0), BLOCKS)[:, None]
+    exists = blocks < n_blocks
+    scale = tl.load(SCALES + blocks, exists, 0)
+    byte = tl.load(PACKED + blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :], exists, 0).to(tl.int32)
+    high, low = tl.load(LEVELS + (byte >> 4)), tl.load(LEVELS + (byte & 15))
+    if MXFP4:  # its scale is a float32's exponent, and 2⁻¹²⁷ is the one power that is subnormal
+        bits = tl.maximum(scale.to(tl.int32) << 23, 1 << 22)
+        values = tl.interleave(low, high) * bits.to(tl.float32, bitcast=True)
+    else:
+        values = tl.interleave(high, low) * upcast(scale).to(tl.float32)
+    tl.store(OUT + blocks * BLOCK + tl.arange(0, BLOCK)[None, :], values, exists)
+
+
+@functools.cache
+def _levels(kind: str, device: torch.device) -> Tensor:
+    return torch.tensor(LEVELS[kind], dtype=torch.float32, device=device)
+
+
+def dequantise_stack(w: FourBitStack, dtype: torch.dtype) -> Tensor:
+    out = w.packed.new_empty(w.shape, dtype=dtype)
+    levels = _levels(w.kind, out.device) if has_values(out) else out.new_empty(16, dtype=torch.float32)
+    n_blocks = w.scales.numel()
+    size = max(out.numel() // max(n_blocks, 1), 2)
+    blocks = (2**16 if card(out) is INTERPRETER else WEIGHTS) // size
+    launch(dequantise_stack_kernel, (ceil_div(n_blocks, blocks),), out)(
+        w.packed.contiguous(), levels, w.scales.contiguous(), out, n_blocks, w.kind == "mxfp4", size, blocks,
+        num_warps=4,
+    )  # fmt: skip
     return out

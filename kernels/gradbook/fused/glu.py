@@ -58,7 +58,21 @@ def situ(g, gate_cap):
 
 
 @triton.jit
-def branches(g, u, ACTIVATION: tl.constexpr, gate_cap, up_cap):
+def clamped_silu(g, limit, alpha):
+    c = tl.where(g > limit, limit, g)  # NaN stays, which tl.minimum would drop  (eq: clamped-gate)
+    s = sigmoid(alpha * c)  # (eq: clamped-gate)
+    a = c * s  # (eq: clamped-gate)
+    return a, tl.where(g > limit, 0, s + alpha * (a * (1 - s)))  # (eq: clamped-gate-slope)
+
+
+@triton.jit
+def hard_cap(u, limit, offset):
+    b = tl.where(u > limit, limit, tl.where(u < -limit, -limit, u)) + offset  # (eq: clamped-up)
+    return b, (tl.abs(u) <= limit).to(u.dtype)  # (eq: clamped-up-slope)
+
+
+@triton.jit
+def branches(g, u, ACTIVATION: tl.constexpr, gate_cap, up_cap, alpha=None, up_offset=None):
     """a(g) and its slope, then b(u) and its slope. ACTIVATION is settled when the kernel is compiled."""
     b, b_slope = u, 1.0
     if ACTIVATION == "swiglu":
@@ -67,6 +81,10 @@ def branches(g, u, ACTIVATION: tl.constexpr, gate_cap, up_cap):
         a, a_slope = gelu_tanh(g)
     elif ACTIVATION == "geglu_exact":
         a, a_slope = gelu_exact(g)
+    elif ACTIVATION == "clamped_swiglu":
+        limit = tl.full(g.shape, gate_cap, g.dtype)
+        a, a_slope = clamped_silu(g, limit, alpha)
+        b, b_slope = hard_cap(u, limit, up_offset)
     else:
         tl.static_assert(ACTIVATION == "situ_glu", "unknown activation")
         a, a_slope = situ(g, gate_cap)
@@ -87,25 +105,25 @@ def my_tile(n_rows, n_cols, ROWS: tl.constexpr, COLS: tl.constexpr):
 @triton.jit(do_not_specialize=["n_rows"])
 def forward_kernel(
     GATE, UP, H_OUT, n_rows, n_cols, gate_cap, up_cap,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, alpha=None, up_offset=None,
 ):  # fmt: skip
     rows, cols, mask = my_tile(n_rows, n_cols, ROWS, COLS)
     g = load(GATE, rows, cols, mask)
     u = load(UP, rows, cols, mask).to(g.dtype)
-    a, _, b, _ = branches(g, u, ACTIVATION, gate_cap, up_cap)
+    a, _, b, _ = branches(g, u, ACTIVATION, gate_cap, up_cap, alpha, up_offset)
     store(H_OUT, rows, cols, a * b, mask)  # (eq: h)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def backward_kernel(
     GATE, UP, DH, DGATE, DUP, H_OUT, n_rows, n_cols, gate_cap, up_cap,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, alpha=None, up_offset=None,
 ):  # fmt: skip
     rows, cols, mask = my_tile(n_rows, n_cols, ROWS, COLS)
     g = load(GATE, rows, cols, mask)
     u = load(UP, rows, cols, mask).to(g.dtype)
     dh = load(DH, rows, cols, mask).to(g.dtype)
-    a, a_slope, b, b_slope = branches(g, u, ACTIVATION, gate_cap, up_cap)  # (eq: recompute)
+    a, a_slope, b, b_slope = branches(g, u, ACTIVATION, gate_cap, up_cap, alpha, up_offset)  # (eq: recompute)
     if DGATE is not None:
         store(DGATE, rows, cols, dh * (a_slope * b), mask)  # (eq: dgate)
     if DUP is not None:
@@ -129,7 +147,7 @@ def _run(kernel, tensors, unit: Unit) -> None:
     rows, cols, warps = choose_tile(n_cols, card(gate).warp)
     launch(kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), gate)(
         *matrices(*tensors), n_rows, n_cols, unit.gate_cap, unit.up_cap, unit.activation, rows, cols,
-        num_warps=warps,
+        unit.alpha, unit.up_offset, num_warps=warps,
     )  # fmt: skip
 
 

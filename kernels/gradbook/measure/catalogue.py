@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gradbook as gb
-from gradbook.measure import accuracy, eager
+from gradbook.measure import accuracy, eager, mixtures
 from gradbook.measure.inputs import Size
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
@@ -198,6 +198,15 @@ def _layers() -> list[Op]:
             partial(eager.geglu, approximate="none"),
         ),
         Op("situ_glu", ("packed",), gb.situ_glu, unit("situ_glu"), eager.situ_glu, gated),
+        Op(
+            "clamped_swiglu",
+            ("gate", "up"),
+            gb.clamped_swiglu,
+            mixtures.clamped,
+            mixtures.eager_clamped,
+            gated,
+        ),
+        *[Op(*entry, has_matmuls=True) for entry in mixtures.ENTRIES],
         Op(
             "glu_linear",
             ("gate", "up", "down"),

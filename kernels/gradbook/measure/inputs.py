@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 RANK = 16
+EXPERTS, TOP = 3, 2
 
 
 class Size(NamedTuple):
@@ -28,6 +29,15 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         **dict.fromkeys(["gate", "up"], (*rows, s.intermediate)),
         **dict.fromkeys(["bias", "class_weights"], (s.vocab,)),
         **dict.fromkeys(["ids", "probs"], (*rows, 4)),
+        **dict.fromkeys(["expert_ids", "scores"], (*rows, TOP)),
+        "gate_up_stack": (EXPERTS, 2 * s.intermediate, s.hidden),
+        "down_stack": (EXPERTS, s.hidden, s.intermediate),
+        "gate_up_biases": (EXPERTS, 2 * s.intermediate),
+        "down_biases": (EXPERTS, s.hidden),
+        "gate_up_a_stack": (EXPERTS, RANK, s.hidden),
+        "gate_up_b_stack": (EXPERTS, 2 * s.intermediate, RANK),
+        "down_a_stack": (EXPERTS, RANK, s.intermediate),
+        "down_b_stack": (EXPERTS, s.hidden, RANK),
         "x": (*rows, s.hidden),
         "teacher_x": (*rows, s.hidden + 8),
         "teacher_weight": (s.vocab, s.hidden + 8),
@@ -52,6 +62,10 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
 def draw(kind: str, size: Size, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Tensor:
     """One tensor, on the default device. If ops have a gradient for it, it requires grad and is scaled."""
     shape = shapes(size)[kind]
+    if kind == "expert_ids":
+        return torch.randint(EXPERTS, shape)
+    if kind.endswith("_stack"):
+        scale *= shape[2] ** -0.5
     if kind in ("target", "ids"):
         return torch.randint(1, size.vocab, shape)  # class 0 is the excluded class
     if kind in ("table", "class_weights", "token_weights", "probs"):

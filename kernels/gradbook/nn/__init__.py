@@ -1,5 +1,6 @@
 """The ops as `torch.nn` modules."""
 
+from gradbook.nn.experts import Experts
 from gradbook.nn.layers import GatedMLP, RMSNorm, RotaryEmbedding
 from gradbook.nn.losses import (
     CrossEntropyLoss,
@@ -11,6 +12,7 @@ from gradbook.nn.losses import Reduction as Reduction
 
 __all__ = [
     "CrossEntropyLoss",
+    "Experts",
     "GatedMLP",
     "LinearCrossEntropyLoss",
     "LinearDivergenceLoss",

@@ -1,4 +1,4 @@
-"""`swiglu`, `geglu` and `situ_glu`."""
+"""`swiglu`, `geglu`, `situ_glu` and `clamped_swiglu`."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from gradbook.backends import implementation, use_triton
 from gradbook.ops.core.binding import Flags, Op, Tensors
 from gradbook.ops.core.checks import check_choice, check_features, check_number, check_same_shape
-from gradbook_reference.glu import ACTIVATIONS, SWIGLU, Unit
+from gradbook_reference.glu import ACTIVATIONS, SWIGLU, UNITS, Unit, clamped
 
 
 class Settings(NamedTuple):
@@ -58,10 +58,16 @@ def check_unit(op: str, unit: Unit) -> Unit:
     return Unit(unit.activation, gate_cap, up_cap)
 
 
+def check_clamped(op: str, limit: float, alpha: float, up_offset: float) -> Unit:
+    """The clamped unit. Its numbers must be finite, and its limit positive."""
+    limit = check_number(op, "limit", limit, positive=True)
+    return clamped(limit, check_number(op, "alpha", alpha), check_number(op, "up_offset", up_offset))
+
+
 def glu(gate: Tensor, up: Tensor | None, unit: Unit, op: str = "glu") -> Tensor:
     """The output of any gated unit. Errors name `op`."""
     check_halves(op, gate, up)
-    check_choice(op, "activation", unit.activation, ACTIVATIONS)
+    check_choice(op, "activation", unit.activation, UNITS)
     return GLU(Settings(use_triton(gate), unit), Inputs(gate, up)).h
 
 
@@ -150,3 +156,40 @@ def situ_glu(
         tensor([  0.7158, 100.0000])
     """
     return glu(gate, up, check_unit("situ_glu", Unit("situ_glu", gate_cap, up_cap)), "situ_glu")
+
+
+def clamped_swiglu(
+    gate: Tensor,
+    up: Tensor | None = None,
+    *,
+    limit: float = 7.0,
+    alpha: float = 1.702,
+    up_offset: float = 1.0,
+) -> Tensor:
+    r"""The gated unit of gpt-oss: SwiGLU with the gate clamped from above, and up from both sides.
+
+    $$
+    h = c \, \sigma(\alpha c) \cdot (\operatorname{clamp}(u, \pm L) + o), \qquad c = \min(g, L)
+    $$
+
+    An input beyond the limit gets no gradient. One at the limit does, as in `torch.clamp`.
+
+    Args:
+        gate: As in `swiglu`.
+        up: As in `swiglu`.
+        limit: $L$, above 0.
+        alpha: $\alpha$. With 1 the gate's branch is SiLU.
+        up_offset: $o$.
+
+    Returns:
+        `[..., features]`, in the dtype of `gate`.
+
+    Raises:
+        TypeError: for an argument of the wrong type or dtype.
+        ValueError: as in `swiglu`, or for a number that is not finite, or a limit that is not positive.
+
+    Examples:
+        >>> gb.clamped_swiglu(torch.tensor([1.0, 1e6]), torch.tensor([1.0, 1e6]))
+        tensor([ 1.6916, 55.9996])
+    """
+    return glu(gate, up, check_clamped("clamped_swiglu", limit, alpha, up_offset), "clamped_swiglu")

@@ -1,0 +1,159 @@
+"""Grouped matmuls in Triton. The twin of `gradbook_reference.grouped`.
+
+Rows are gathered as they are loaded. A 4-bit stack is dequantised a few experts at a time.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from gradbook.fused.four_bit import dequantise_stack
+from gradbook.fused.grouped_kernels import product_kernel, weight_gradient_kernel
+from gradbook.fused.tiled_product import _NoMemory
+from gradbook.runtime.launch import INTERPRETER, Card, card, launch, next_power_of_2
+from gradbook_reference.four_bit import FourBitStack
+from gradbook_reference.grouped import NO_EXTRAS, Extras, Rows
+from gradbook_reference.pieces import ceil_div, has_values, spans
+from gradbook_reference.routing import TILE, Routes
+
+DEQUANTISED_BYTES = 2**28  # the most that exist at a time, unless one expert is larger
+THIN = 64  # the widest matrix that counts as an adapter's
+_DTYPES = {
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
+
+
+class Tiling(NamedTuple):
+    """A program's tile of the result, how much of the sum it takes in a step, and how it is run."""
+
+    rows: int
+    cols: int
+    depth: int
+    threads: int
+    stages: int
+    persistent: int = 0
+    flatten: bool = False
+    describe: bool = True
+
+
+def product_tiling(gpu: Card, itemsize: int, width: int, gathers: bool) -> Tiling:
+    narrow = max(next_power_of_2(width), 16)
+    if gpu is INTERPRETER:
+        return Tiling(TILE, min(narrow, 128), 64, 128, 1)
+    if itemsize > 2 or gpu.arch == "sm75":
+        return Tiling(32, min(narrow, 64), 16, 128, 2)
+    if width <= THIN:
+        return Tiling(64, narrow, 128, 128, 3 if gpu.arch.startswith("sm") else 2)
+    if gpu.arch == "sm90":
+        return Tiling(128, 256, 64, 256, 4, 1)
+    return Tiling(128, 128, 32, 256, 3 if gpu.arch.startswith("sm") else 2)
+
+
+def gradient_tiling(gpu: Card, itemsize: int, width: int) -> Tiling:
+    narrow = max(next_power_of_2(width), 16)
+    if gpu is INTERPRETER:
+        return Tiling(128, min(narrow, 128), 64, 128, 1)
+    if itemsize > 2 or gpu.arch == "sm75":
+        return Tiling(32, min(narrow, 64), 16, 128, 2)
+    if width <= THIN:
+        return Tiling(128, narrow, 64, 128, 4 if gpu.arch.startswith("sm") else 2)
+    if gpu.arch == "sm90":
+        return Tiling(128, 128, 64, 128, 3)
+    return Tiling(128, 128, 32, 256, 3 if gpu.arch.startswith("sm") else 2)
+
+
+def product(
+    x: Rows, weight: Tensor | FourBitStack, routes: Routes, extras: Extras = NO_EXTRAS,
+    transposed: bool = False, scale: float | None = None, dtype: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    operands, (experts, height, width) = x.values.dtype, weight.shape
+    out = x.values.new_empty(len(routes.slots), width if transposed else height, dtype=dtype)
+    if out.numel() == 0:
+        return out
+    if extras.thin_weight is not None:
+        extras = extras._replace(thin_weight=_readable(extras.thin_weight, operands))
+    if isinstance(weight, Tensor):
+        _multiply(x, _readable(weight, operands), 0, routes, extras, transposed, scale, out)
+        return out
+    pieces = ceil_div(experts * height * width * operands.itemsize, DEQUANTISED_BYTES)
+    most = max(DEQUANTISED_BYTES // max(height * width * operands.itemsize, 1), 1)
+    for some in spans(experts, min(ceil_div(experts, max(pieces, 1)), most)):
+        dense = dequantise_stack(weight.select(some), operands)
+        _multiply(x, dense, some.start, routes, extras, transposed, scale, out)
+        del dense  # so that the next experts reuse its memory
+    return out
+
+
+def _readable(stack: Tensor, dtype: torch.dtype) -> Tensor:
+    """The stack, or a copy if its matrices are scattered, as PEFT's B is: there the expert is fastest."""
+    if stack.stride(1) == 1 or stack.stride(2) == 1:
+        return stack
+    return stack.new_empty(stack.shape, dtype=dtype).copy_(stack)
+
+
+def _multiply(
+    x: Rows, weight: Tensor, first_expert: int, routes: Routes, extras: Extras, transposed: bool,
+    scale: float | None, out: Tensor,
+) -> None:  # fmt: skip
+    """Write the rows of the experts that `weight` holds."""
+    values, gpu = x.values, card(out)
+    weight = weight.mT if transposed else weight
+    experts, width, depth = weight.shape
+    t = product_tiling(gpu, values.element_size(), width, x.index is not None)
+    x_tiles = w_tiles = dense = None
+    if (
+        t.describe
+        and gpu.arch in ("sm90", INTERPRETER.arch)
+        and weight.dtype == values.dtype
+        and width > THIN
+    ):
+        x_tiles = None if x.index is not None else _described(values, t.rows, t.depth)
+        if weight.stride(2) == 1:
+            dense, w_tiles = "in", _described(weight, 1, t.cols, t.depth)
+        else:
+            dense, w_tiles = "out", _described(weight.mT, 1, t.depth, t.cols)
+    bias_scale = None if extras.bias is None else extras.bias_scale
+    rank = 0 if extras.thin is None else extras.thin.shape[1]
+    rank_step = min(max(next_power_of_2(rank), 16), t.depth)
+    jobs = len(routes.tiles) * (TILE // t.rows) * ceil_div(width, t.cols)
+    programs = min(jobs, t.persistent * gpu.processors) if t.persistent else jobs
+    launch(product_kernel, (programs,), values)(
+        x_tiles or _strided(values), x.index, w_tiles or _strided(weight), _strided(extras.thin),
+        _strided(extras.thin_weight), _strided(extras.bias), bias_scale, out, routes.tiles,
+        routes.first_tiles, first_expert, first_expert + experts, scale, width, depth, rank,
+        x_tiles is not None, dense if w_tiles else None, depth % t.depth == 0, _DTYPES[values.dtype],
+        TILE // t.rows, t.rows, t.cols, t.depth, rank_step, ceil_div(rank, rank_step), t.flatten,
+        num_warps=t.threads // gpu.warp, num_stages=t.stages,
+    )  # fmt: skip
+
+
+def weight_gradient(dy: Rows, x: Rows, routes: Routes, out: Tensor) -> None:
+    if out.shape[1] <= THIN < out.shape[2]:  # the tensor cores want the long side first
+        dy, x, out = x, dy, out.mT
+    (experts, height, width), gpu = out.shape, card(out)
+    t = gradient_tiling(gpu, x.values.element_size(), width)
+    launch(weight_gradient_kernel, (experts * ceil_div(height, t.rows) * ceil_div(width, t.cols),), out)(
+        _strided(dy.values), dy.index, _strided(x.values), x.index, _strided(out), routes.starts,
+        height, width, t.rows, t.cols, t.depth, num_warps=t.threads // gpu.warp, num_stages=t.stages,
+    )  # fmt: skip
+
+
+def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
+    return None if x is None else (x, *x.stride())
+
+
+def _described(x: Tensor, *tile: int) -> TensorDescriptor | None:
+    """A descriptor of x, for Hopper's copy engine. None unless its rows are dense and on 16-byte bounds."""
+    *outer, inner = x.stride()
+    if x.element_size() != 2 or inner != 1 or x.numel() == 0 or any(s % 8 or s == 0 for s in outer):
+        return None
+    base = x if has_values(x) else _NoMemory(x)
+    if base.data_ptr() % 16 != 0:
+        return None
+    return TensorDescriptor(base, list(x.shape), list(x.stride()), list(tile))

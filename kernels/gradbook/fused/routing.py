@@ -1,0 +1,114 @@
+"""A counting sort with no atomics, and each token's sum. The twin of `gradbook_reference.routing`.
+
+The slots are cut into a few parts. One kernel counts each part's ids. From those counts, every expert and
+part knows its first row, so all can place their slots at once.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gradbook.fused.elementary import upcast
+from gradbook.fused.matrix import block
+from gradbook.runtime.launch import INTERPRETER, card, launch, next_power_of_2
+from gradbook_reference.pieces import ceil_div
+from gradbook_reference.routing import TILE, Routes, empty_routes
+
+
+@triton.jit(do_not_specialize=["n", "part"])
+def count_kernel(IDS, BELOW, n, part, PARTS: tl.constexpr, BLOCK: tl.constexpr):
+    """BELOW[e, p] is how many ids of part p are less than e."""
+    e, p = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    count = tl.zeros([BLOCK], tl.int32)
+    for first in range(p * part, (p + 1) * part):
+        slots = block(first, BLOCK)
+        count += (tl.load(IDS + slots, slots < n, e) < e).to(tl.int32)
+    tl.store(BELOW + tl.program_id(0), tl.sum(count))
+
+
+@triton.jit(do_not_specialize=["n", "part"])
+def place_kernel(
+    IDS, SCORES, BELOW, SLOTS, TOKENS, SORTED_SCORES, ROWS, n, part, experts, top,
+    PARTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Gives a row to each slot of part p that names expert e."""
+    e, p = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
+    parts = tl.arange(0, PARTS)
+    # Before these rows come those of earlier experts, and this expert's from earlier parts.
+    row = tl.sum(tl.load(BELOW + tl.where(parts < p, e + 1, e) * PARTS + parts))  # (eq: starts)
+    for first in range(p * part, (p + 1) * part):
+        slots = block(first, BLOCK)
+        mine = tl.load(IDS + slots, slots < n, -1) == e
+        rows = row + tl.cumsum(mine.to(tl.int32), 0) - 1  # (eq: sort)
+        tl.store(SLOTS + rows, slots, mine)
+        tl.store(TOKENS + rows, slots.to(tl.int32) // top, mine)
+        tl.store(SORTED_SCORES + rows, upcast(tl.load(SCORES + slots, mine, 0)), mine)
+        tl.store(ROWS + slots, tl.where(e < experts, rows, -1), mine)
+        row += tl.sum(mine.to(tl.int32))
+
+
+@triton.jit
+def ids_below(BELOW, e, PARTS: tl.constexpr):
+    total = tl.load(BELOW + e * PARTS)
+    for p in tl.static_range(1, PARTS):
+        total += tl.load(BELOW + e * PARTS + p)
+    return total
+
+
+@triton.jit(do_not_specialize=["n", "n_tiles"])
+def tile_kernel(
+    BELOW, STARTS, FIRST_TILES, TILES, VALID, n, n_tiles, experts,
+    PARTS: tl.constexpr, TILE: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Cuts expert e's rows into tiles. The last program clears the unused tiles, and checks the ids."""
+    e, others = tl.program_id(0), tl.arange(0, EXPERTS)
+    earlier = tl.minimum(others, e)
+    sizes = ids_below(BELOW, tl.minimum(others + 1, e), PARTS) - ids_below(BELOW, earlier, PARTS)
+    first_tile = tl.sum(tl.cdiv(sizes, TILE))
+    start, stop = ids_below(BELOW, e, PARTS), ids_below(BELOW, e + 1, PARTS)
+    tl.store(STARTS + e, start)
+    tl.store(FIRST_TILES + e, first_tile)
+    used = e < experts
+    count = tl.where(used, tl.cdiv(stop - start, TILE), n_tiles - first_tile)
+    for done in range(0, count, BLOCK):
+        i = done + tl.arange(0, BLOCK)
+        entry = TILES + 3 * (first_tile + i)
+        tl.store(entry, tl.where(used, e, 0), i < count)
+        tl.store(entry + 1, tl.where(used, start + i * TILE, 0), i < count)
+        tl.store(entry + 2, tl.where(used, stop, 0), i < count)
+    if e == experts:
+        tl.store(VALID, (tl.sum(sizes) == start) & (stop == n))  # no id is below 0, and all are below E + 1
+
+
+@triton.jit
+def combine_kernel(VALUES, ROWS, OUT, width, TOP: tl.constexpr, COLS: tl.constexpr):
+    across = tl.cdiv(width, COLS)
+    token, cols = (tl.program_id(0) // across).to(tl.int64), block(tl.program_id(0) % across, COLS)
+    total = upcast(tl.zeros([COLS], VALUES.dtype.element_ty))
+    for k in tl.static_range(TOP):
+        row = tl.load(ROWS + token * TOP + k).to(tl.int64)
+        total += upcast(tl.load(VALUES + row * width + cols, (cols < width) & (row >= 0), 0))  # (eq: combine)
+    tl.store(OUT + token * width + cols, total, cols < width)
+
+
+def route(ids: Tensor, scores: Tensor, experts: int) -> tuple[Routes, Tensor]:
+    routes, valid = empty_routes(scores, experts), ids.new_empty((), dtype=torch.bool)
+    ids, scores, n = ids.contiguous(), scores.contiguous(), ids.numel()
+    parts, size = (2, 128) if card(ids) is INTERPRETER else (16, 1024)
+    part = ceil_div(n, parts * size)  # in blocks
+    below = routes.starts.new_empty(experts + 2, parts)
+    launch(count_kernel, (below.numel(),), ids)(ids, below, n, part, parts, size)
+    launch(place_kernel, ((experts + 1) * parts,), ids)(
+        ids, scores, below, *routes[:4], n, part, experts, ids.shape[1], parts, size
+    )
+    launch(tile_kernel, (experts + 1,), ids)(
+        below, *routes[4:], valid, n, len(routes.tiles), experts, parts, TILE, next_power_of_2(experts), 128
+    )
+    return routes, valid
+
+
+def combine(values: Tensor, routes: Routes, out: Tensor) -> None:
+    (tokens, top), width = routes.rows.shape, values.shape[1]
+    cols = min(next_power_of_2(width), 1024)
+    launch(combine_kernel, (tokens * ceil_div(width, cols),), out)(values, routes.rows, out, width, top, cols)

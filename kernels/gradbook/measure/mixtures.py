@@ -1,0 +1,54 @@
+"""The catalogue's entries for `experts` and `clamped_swiglu`."""
+
+import torch
+from torch import Tensor
+
+import gradbook as gb
+from gradbook_reference import experts, glu
+from gradbook_reference.experts import Layer
+
+_INPUTS = ("x", "expert_ids", "scores", "gate_up_stack", "down_stack")
+_EXTRAS = (
+    "gate_up_biases",
+    "gate_up_a_stack",
+    "gate_up_b_stack",
+    "down_biases",
+    "down_a_stack",
+    "down_b_stack",
+)
+
+
+def clamped(gate: Tensor, up: Tensor) -> Tensor:
+    return glu.definition(gate, up, *glu.clamped())
+
+
+def eager_clamped(gate: Tensor, up: Tensor) -> Tensor:
+    """As a model computes it, rounding after each step."""
+    gate = gate.clamp(max=7.0)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7.0, 7.0) + 1)
+
+
+def _adapted(
+    x: Tensor, ids: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, *extras: Tensor
+) -> Tensor:
+    gate_up_bias, gate_up_a, gate_up_b, down_bias, down_a, down_b = extras
+    return gb.experts(
+        x, ids, scores, gate_up, down, gate_up_bias=gate_up_bias, down_bias=down_bias, interleaved=True,
+        activation="geglu", gate_up_lora=(gate_up_a, gate_up_b), down_lora=(down_a, down_b), lora_scale=0.5,
+    )  # fmt: skip
+
+
+def _adapted_definition(
+    x: Tensor, ids: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, *extras: Tensor
+) -> Tensor:
+    gate_up_bias, gate_up_a, gate_up_b, down_bias, down_a, down_b = extras
+    first = Layer(gate_up, gate_up_bias, gate_up_a, gate_up_b, 0.5)
+    second = Layer(down, down_bias, down_a, down_b, 0.5)
+    return experts.definition(x, ids, scores, first, second, glu.Unit("geglu"), interleaved=True)
+
+
+# Name, inputs, ours, definition and baseline. In a model's dtype, the definition is a model's own loop.
+ENTRIES = [
+    ("experts: plain", _INPUTS, gb.experts, experts.definition, experts.definition),
+    ("experts: biases, LoRA", (*_INPUTS, *_EXTRAS), _adapted, _adapted_definition, _adapted_definition),
+]

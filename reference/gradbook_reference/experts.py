@@ -1,0 +1,172 @@
+"""A mixture of experts: y = Σₖ scores[k] · MLP_ids[k](x).
+
+Down is linear, so the score goes in before it. The score's gradient is then a dot product over the narrow
+width, and backward needs no expert's output: only x, the routes, and z, which is gate and up.
+
+`forward` and `backward` are written once, over three modules of steps. `steps` holds those of this package,
+or their Triton twins.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradbook_reference import glu, grouped, protocols, routing, scored_glu
+from gradbook_reference.four_bit import FourBitStack, dequantise_stack
+from gradbook_reference.glu import SWIGLU, Unit
+from gradbook_reference.grouped import Extras, Rows
+from gradbook_reference.pieces import as_rows
+from gradbook_reference.precision import compute_dtype
+from gradbook_reference.routing import Routes
+
+
+class Layer(NamedTuple):
+    """For expert e: `x @ weight[e].T + bias[e] + scale * x @ a[e].T @ b[e].T`."""
+
+    weight: Tensor | FourBitStack  # [E, out, in]
+    bias: Tensor | None = None  # [E, out]
+    a: Tensor | None = None  # [E, rank, in]
+    b: Tensor | None = None  # [E, out, rank]
+    scale: float = 1.0
+
+
+class Gradients(NamedTuple):
+    """Room for a layer's gradients. One that is not needed is None."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    a: Tensor | None = None
+    b: Tensor | None = None
+
+
+class Kept(NamedTuple):
+    """What backward needs, beside the inputs and the routes."""
+
+    z: Tensor  # [rows, 2 * width]
+    gate_up_thin: Tensor | None  # [rows, rank]: the adapter's scale * x @ a.T
+    down_thin: Tensor | None
+
+
+class Steps(NamedTuple):
+    routing: protocols.Routing
+    grouped: protocols.Grouped
+    scored_glu: protocols.ScoredGLU
+
+
+REFERENCE = Steps(routing, grouped, scored_glu)
+
+
+def definition(
+    x: Tensor, ids: Tensor, scores: Tensor, gate_up: Layer | Tensor, down: Layer | Tensor,
+    unit: Unit = SWIGLU, interleaved: bool = False,
+) -> Tensor:  # fmt: skip
+    """y, for autograd to differentiate: one expert at a time, with the score last."""
+    gate_up, down = (Layer(layer) if isinstance(layer, Tensor) else layer for layer in (gate_up, down))
+    tokens, ids, scores = as_rows(x), as_rows(ids), as_rows(scores)
+    y = torch.zeros_like(tokens)
+    for e in range(down.weight.shape[0]):
+        token, k = torch.where(ids == e)
+        h = glu.definition(*scored_glu.halves(_linear(tokens[token], gate_up, e), interleaved), *unit)
+        y = y.index_add(0, token, (scores[token, k, None] * _linear(h, down, e)).to(y.dtype))
+    return y.reshape(x.shape)
+
+
+def _linear(x: Tensor, layer: Layer, e: int) -> Tensor:
+    stack, bias, a, b, scale = layer
+    is_float = isinstance(stack, Tensor)
+    weight = stack[e] if is_float else dequantise_stack(stack.select(slice(e, e + 1)), x.dtype)[0]
+    y = F.linear(x, weight, None if bias is None else bias[e].to(x.dtype))
+    if a is not None and b is not None:
+        y = y + scale * F.linear(F.linear(x, a[e].to(x.dtype)), b[e].to(x.dtype))
+    return y
+
+
+def forward(
+    x: Tensor, routes: Routes, gate_up: Layer, down: Layer, unit: Unit = SWIGLU, interleaved: bool = False,
+    steps: Steps = REFERENCE,
+) -> tuple[Tensor, Kept]:  # fmt: skip
+    """y, in the shape and dtype of x."""
+    z, gate_up_thin = output(Rows(as_rows(x), routes.tokens), gate_up, routes, None, steps)  # (eq: z)
+    m = steps.scored_glu.forward(z, routes, unit, interleaved)  # (eq: scored)
+    rows, down_thin = output(Rows(m), down, routes, routes.scores, steps)  # (eq: down)
+    y = x.new_empty(x.shape)
+    steps.routing.combine(rows, routes, y)  # (eq: combine)
+    return y, Kept(z, gate_up_thin, down_thin)
+
+
+def backward(
+    dy: Tensor, x: Tensor, routes: Routes, kept: Kept, gate_up: Layer, down: Layer, unit: Unit,
+    interleaved: bool, dx: Tensor | None, dscores: Tensor | None, dgate_up: Gradients, ddown: Gradients,
+    steps: Steps = REFERENCE,
+) -> None:  # fmt: skip
+    """Fill each gradient for which room is given. `dx` and `dscores` are contiguous."""
+    z = kept.z
+    x_rows, dy_rows = Rows(as_rows(x), routes.tokens), Rows(as_rows(dy), routes.tokens)
+    needs_dz = dx is not None or any(gradient is not None for gradient in dgate_up)
+    needs_m = ddown.weight is not None or ddown.a is not None
+
+    dthin = thin_gradient(dy_rows, down, routes, steps)
+    dz = m = None
+    if needs_dz or dscores is not None:
+        dm = input_gradient(dy_rows, dthin, down, routes, steps)  # (eq: dm)
+        from_bias = None
+        if dscores is not None and down.bias is not None:
+            bias, wide = down.bias[:, None], compute_dtype(z.dtype)
+            from_bias = steps.grouped.product(dy_rows, bias, routes, dtype=wide)  # (eq: dscore-bias)
+        dz = torch.empty_like(z) if needs_dz else None
+        m = torch.empty_like(dm) if needs_m else None
+        steps.scored_glu.backward(dm, z, routes, unit, interleaved, from_bias, dz, dscores, m)  # (eq: dscore)
+        del dm
+    elif needs_m:
+        m = steps.scored_glu.forward(z, routes, unit, interleaved)
+    m_rows = None if m is None else Rows(m)
+    layer_gradients(dy_rows, dthin, m_rows, kept.down_thin, routes.scores, routes, ddown, steps)
+    del m, m_rows
+
+    if dz is not None:
+        dthin = thin_gradient(Rows(dz), gate_up, routes, steps)
+        layer_gradients(Rows(dz), dthin, x_rows, kept.gate_up_thin, None, routes, dgate_up, steps)
+        if dx is not None:
+            rows = input_gradient(Rows(dz), dthin, gate_up, routes, steps)  # (eq: dx)
+            steps.routing.combine(rows, routes, dx)  # (eq: dx)
+
+
+def output(
+    x: Rows, layer: Layer, routes: Routes, bias_scale: Tensor | None, steps: Steps
+) -> tuple[Tensor, Tensor | None]:
+    """A layer's result for each row, and its adapter's thin product. No merged weight is made."""
+    thin = None if layer.a is None else steps.grouped.product(x, layer.a, routes, scale=layer.scale)
+    extras = Extras(thin, layer.b, layer.bias, bias_scale)
+    return steps.grouped.product(x, layer.weight, routes, extras), thin
+
+
+def thin_gradient(dy: Rows, layer: Layer, routes: Routes, steps: Steps) -> Tensor | None:
+    """The gradient of `x @ a.T`, if there is an adapter."""
+    if layer.b is None:
+        return None
+    return steps.grouped.product(dy, layer.b, routes, transposed=True, scale=layer.scale)
+
+
+def input_gradient(dy: Rows, dthin: Tensor | None, layer: Layer, routes: Routes, steps: Steps) -> Tensor:
+    """`dy @ weight[e] + dthin @ a[e]`, for each row."""
+    extras = Extras(dthin, None if layer.a is None else layer.a.mT)
+    return steps.grouped.product(dy, layer.weight, routes, extras, transposed=True)
+
+
+def layer_gradients(
+    dy: Rows, dthin: Tensor | None, x: Rows | None, thin: Tensor | None, bias_scale: Tensor | None,
+    routes: Routes, out: Gradients, steps: Steps,
+) -> None:  # fmt: skip
+    """Fill `out`. Each gradient is a sum over an expert's rows, of an output's gradient times an input."""
+    if out.weight is not None and x is not None:
+        steps.grouped.weight_gradient(dy, x, routes, out.weight)  # (eq: grouped-dw)
+    if out.a is not None and x is not None and dthin is not None:
+        steps.grouped.weight_gradient(Rows(dthin), x, routes, out.a)
+    if out.b is not None and thin is not None:
+        steps.grouped.weight_gradient(dy, Rows(thin), routes, out.b)
+    if out.bias is not None:  # a bias is a weight whose input is the score, or 1
+        inputs = torch.ones_like(routes.scores) if bias_scale is None else bias_scale
+        column = Rows(inputs.to(dy.values.dtype)[:, None])
+        steps.grouped.weight_gradient(dy, column, routes, out.bias[..., None])  # (eq: dbias)
