@@ -107,16 +107,30 @@ def situ(g: Tensor, gate_cap: float) -> tuple[Tensor, Tensor]:
     return a, capped_slope * s + a * (1 - s)  # (eq: situ-slope)
 
 
+def _clamp_passes_at_its_limit() -> bool:
+    """Whether `torch.clamp` has a slope of 1 at the limit itself, as in torch 2.11, or of 0, as in 2.16."""
+    with torch.inference_mode(False), torch.enable_grad():
+        one = torch.ones((), device="cpu", requires_grad=True)
+        return bool(one.clamp(max=1.0).grad_fn(one))  # type: ignore[misc, operator]
+
+
+PASSES_AT_LIMIT = _clamp_passes_at_its_limit()  # 16-bit values often land on it
+
+
+def is_unclamped(x: Tensor, limit: float) -> Tensor:
+    return x <= limit if PASSES_AT_LIMIT else x < limit
+
+
 def clamped_silu(g: Tensor, limit: float, alpha: float) -> tuple[Tensor, Tensor]:
     c = g.clamp(max=limit)  # (eq: clamped-gate)
     s = torch.sigmoid(alpha * c)  # (eq: clamped-gate)
     a = c * s  # (eq: clamped-gate)
-    return a, torch.where(g > limit, 0, s + alpha * (a * (1 - s)))  # (eq: clamped-gate-slope)
+    return a, torch.where(is_unclamped(g, limit), s + alpha * (a * (1 - s)), 0)  # (eq: clamped-gate-slope)
 
 
 def hard_cap(u: Tensor, limit: float, offset: float) -> tuple[Tensor, Tensor]:
     b = u.clamp(-limit, limit) + offset  # (eq: clamped-up)
-    return b, (u.abs() <= limit).to(u.dtype)  # (eq: clamped-up-slope)
+    return b, is_unclamped(u.abs(), limit).to(u.dtype)  # (eq: clamped-up-slope)
 
 
 def branches(

@@ -65,11 +65,13 @@ def product(
         w = matrix(weight, expert, operands)
         y = x.take(rows) @ (w if transposed else w.T)  # (eq: grouped)
         if scale is not None:
-            y *= scale
+            y = y * scale
         if extras.thin is not None and extras.thin_weight is not None:
-            y += upcast(extras.thin[rows]) @ matrix(extras.thin_weight, expert, operands).T  # (eq: adapter)
+            b = matrix(extras.thin_weight, expert, operands)
+            y = y + upcast(extras.thin[rows]) @ b.T  # (eq: adapter)
         if extras.bias is not None:
-            y += extras.bias[expert] * (1 if extras.bias_scale is None else extras.bias_scale[rows, None])
+            gain = 1 if extras.bias_scale is None else extras.bias_scale[rows, None]
+            y = y + gain * extras.bias[expert]
         out[torch.where(inside, rows, n)] = y.to(out.dtype)
     return out[:n]
 

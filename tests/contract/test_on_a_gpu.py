@@ -65,8 +65,8 @@ def test_a_graph_replays_on_new_data(op):
         results = run(op, inputs, upstream)
     fresh = op.make("cuda", **RAGGED)
     with torch.no_grad():
-        for old, new in zip(inputs, fresh, strict=True):
-            if not new.is_floating_point():  # other tokens are ignored, and another number of them
+        for old, new, kind in zip(inputs, fresh, op.inputs, strict=True):
+            if kind in ("target", "ids"):  # other tokens are ignored, and another number of them
                 new.clamp_(min=1)[1, 100:] = -100
             old.copy_(new)
     graph.replay()

@@ -14,8 +14,10 @@ from torch import Tensor
 from gradbook.fused.elementary import exp, sigmoid, tanh
 from gradbook.fused.matrix import block, count_blocks, load, matrices, rounded, store
 from gradbook.runtime.launch import Tile, card, launch, next_power_of_2
-from gradbook_reference.glu import SWIGLU, Unit, empty_gradients, unpack
+from gradbook_reference.glu import PASSES_AT_LIMIT, SWIGLU, Unit, empty_gradients, unpack
 from gradbook_reference.pieces import ceil_div
+
+_PASSES_AT_LIMIT = tl.constexpr(PASSES_AT_LIMIT)
 
 
 @triton.jit
@@ -58,17 +60,22 @@ def situ(g, gate_cap):
 
 
 @triton.jit
+def is_unclamped(x, limit):
+    return x <= limit if _PASSES_AT_LIMIT else x < limit
+
+
+@triton.jit
 def clamped_silu(g, limit, alpha):
     c = tl.where(g > limit, limit, g)  # NaN stays, which tl.minimum would drop  (eq: clamped-gate)
     s = sigmoid(alpha * c)  # (eq: clamped-gate)
     a = c * s  # (eq: clamped-gate)
-    return a, tl.where(g > limit, 0, s + alpha * (a * (1 - s)))  # (eq: clamped-gate-slope)
+    return a, tl.where(is_unclamped(g, limit), s + alpha * (a * (1 - s)), 0)  # (eq: clamped-gate-slope)
 
 
 @triton.jit
 def hard_cap(u, limit, offset):
     b = tl.where(u > limit, limit, tl.where(u < -limit, -limit, u)) + offset  # (eq: clamped-up)
-    return b, (tl.abs(u) <= limit).to(u.dtype)  # (eq: clamped-up-slope)
+    return b, is_unclamped(tl.abs(u), limit).to(u.dtype)  # (eq: clamped-up-slope)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Random inputs for the ops of the catalogue, by kind and at any size."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,10 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         **dict.fromkeys(["expert_ids", "scores"], (*rows, TOP)),
         "gate_up_stack": (EXPERTS, 2 * s.intermediate, s.hidden),
         "down_stack": (EXPERTS, s.hidden, s.intermediate),
+        "gate_up_codes": (EXPERTS, 2 * s.intermediate, s.hidden // 2),
+        "gate_up_scales": (EXPERTS, 2 * s.intermediate, s.hidden // math.gcd(s.hidden, 64)),
+        "down_codes": (EXPERTS, s.hidden, s.intermediate // 2),
+        "down_exponents": (EXPERTS, s.hidden, s.intermediate // math.gcd(s.intermediate, 32)),
         "gate_up_biases": (EXPERTS, 2 * s.intermediate),
         "down_biases": (EXPERTS, s.hidden),
         "gate_up_a_stack": (EXPERTS, RANK, s.hidden),
@@ -64,6 +69,12 @@ def draw(kind: str, size: Size, dtype: torch.dtype = torch.float32, scale: float
     shape = shapes(size)[kind]
     if kind == "expert_ids":
         return torch.randint(EXPERTS, shape)
+    if kind.endswith("_codes"):
+        return torch.randint(256, shape, dtype=torch.uint8)
+    if kind == "down_exponents":
+        return torch.randint(120, 124, shape, dtype=torch.uint8)
+    if kind == "gate_up_scales":
+        return torch.rand(shape, dtype=dtype).mul_(3 * size.hidden**-0.5)
     if kind.endswith("_stack"):
         scale *= shape[2] ** -0.5
     if kind in ("target", "ids"):

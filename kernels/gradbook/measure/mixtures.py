@@ -1,13 +1,17 @@
 """The catalogue's entries for `experts` and `clamped_swiglu`."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 import gradbook as gb
 from gradbook_reference import experts, glu
 from gradbook_reference.experts import Layer
+from gradbook_reference.four_bit import FourBitStack
 
 _INPUTS = ("x", "expert_ids", "scores", "gate_up_stack", "down_stack")
+_CODES = ("gate_up_codes", "gate_up_scales", "down_codes", "down_exponents")
 _EXTRAS = (
     "gate_up_biases",
     "gate_up_a_stack",
@@ -47,8 +51,24 @@ def _adapted_definition(
     return experts.definition(x, ids, scores, first, second, glu.Unit("geglu"), interleaved=True)
 
 
+def _four_bit(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def call(x: Tensor, ids: Tensor, scores: Tensor, *codes: Tensor) -> Tensor:
+        gate_up, gate_up_scales, down, down_scales = codes
+        stacks = FourBitStack(gate_up, gate_up_scales, "nf4"), FourBitStack(down, down_scales, "mxfp4")
+        return function(x, ids, scores, *stacks)
+
+    return call
+
+
 # Name, inputs, ours, definition and baseline. In a model's dtype, the definition is a model's own loop.
 ENTRIES = [
     ("experts: plain", _INPUTS, gb.experts, experts.definition, experts.definition),
     ("experts: biases, LoRA", (*_INPUTS, *_EXTRAS), _adapted, _adapted_definition, _adapted_definition),
+    (
+        "experts: NF4, MXFP4",
+        (*_INPUTS[:3], *_CODES),
+        _four_bit(gb.experts),
+        _four_bit(experts.definition),
+        _four_bit(experts.definition),
+    ),
 ]

@@ -172,7 +172,7 @@ def clamped_swiglu(
     h = c \, \sigma(\alpha c) \cdot (\operatorname{clamp}(u, \pm L) + o), \qquad c = \min(g, L)
     $$
 
-    An input beyond the limit gets no gradient. One at the limit does, as in `torch.clamp`.
+    An input beyond the limit gets no gradient. At the limit itself, it gets what `torch.clamp` gives.
 
     Args:
         gate: As in `swiglu`.
