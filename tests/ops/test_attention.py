@@ -202,7 +202,7 @@ def test_tiles_that_the_mask_empties_are_never_loaded(small_tiles):
         return (sum(read) - 128) // 2
 
     assert keys_read() == 32 + 64 + 96 + 128
-    assert keys_read(window=9) == 32 + 3 * 40
+    assert keys_read(window=9) == 32 + 48 + 48 + 40  # 40 keys take three steps, unless the row ends
     assert keys_read(cu_seqlens=boundaries("cpu", 64, 64)) == 2 * (32 + 64)
 
 
@@ -289,7 +289,8 @@ def test_every_width_fits_on_every_card(arch, dtype, dim, v_dim):
     compile_for(arch, dtype, dim, v_dim)
 
 
-@pytest.mark.parametrize("dim", [128, *(pytest.param(dim, marks=pytest.mark.slow) for dim in (64, 256, 512))])
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [64, 128, 256, 512])
 def test_an_h100_overlaps_its_products(dim):
     """Where ptxas cannot prove that it may, it silently waits after each one."""
     for compiled in compile_for("sm90", torch.bfloat16, dim, dim):

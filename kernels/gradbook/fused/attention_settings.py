@@ -22,7 +22,7 @@ class Tiles(NamedTuple):
 # For 16-bit heads of up to that width. Where "dk and dv" is missing, the two sums do not fit at once.
 HOPPER: dict[int, dict[Job, Tiles]] = {
     64: {"out": Tiles(128, 64, 8, 3), "dq": Tiles(128, 64, 8, 3), "dk and dv": Tiles(64, 64, 4, 3)},
-    128: {"out": Tiles(128, 64, 8, 3), "dq": Tiles(128, 64, 8, 3), "dk and dv": Tiles(128, 64, 8, 3)},
+    128: {"out": Tiles(128, 64, 8, 3), "dq": Tiles(128, 64, 8, 3), "dk and dv": Tiles(128, 32, 8, 3)},
     256: {
         "out": Tiles(128, 64, 8, 2),
         "dq": Tiles(128, 32, 8, 3),

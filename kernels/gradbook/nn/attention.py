@@ -107,7 +107,7 @@ class Attention(nn.Module):
         Args:
             x: The input.
             tables: `(cos, sin)` for `gradbook.rope`, so that layers can share them, or use other positions
-                or frequencies. By default each sequence counts its positions from 0.
+                or frequencies. Whole heads turn. By default each sequence counts its positions from 0.
             cu_seqlens: The boundaries of packed sequences, as in `gradbook.attention`.
         """
         check_float("Attention", "x", x)
@@ -123,7 +123,7 @@ class Attention(nn.Module):
         if tables is None and self.rotary is not None:
             tables = self.rotary(_positions(x, cu_seqlens))
         if tables is not None:
-            q, k = gb.rope(q, k, *tables, heads_dim=2)
+            q, k = gb.rope(q, k, *tables, heads_dim=2, rotary_dim=self.head_dim)
         out = gb.attention(
             q, k, v, cu_seqlens=cu_seqlens, causal=self.causal, window=self.window, scale=self.scale,
             softcap=self.softcap, sinks=self.sinks,
