@@ -4,7 +4,7 @@ z = q·kᵀ is a raw score, u = scale_and_cap(z) is what softmax sees, and p is 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from gradbook_reference.logsumexp import finite
 from gradbook_reference.pieces import spans
 from gradbook_reference.precision import compute_dtype, upcast
-from gradbook_reference.sequences import sequence_ids
+from gradbook_reference.sequences import is_free_to_read, sequence_ids
 from gradbook_reference.softcap import scale_and_cap, slope
 
 BLOCK = 256  # the queries of a tile, and its keys
@@ -65,12 +65,15 @@ def visible(rows: slice, cols: slice, ids: Tensor, variant: Variant) -> Tensor:
     return (j >= i - behind) & (j <= i + ahead) & (ids[rows, None] == ids[cols])  # (eq: mask)
 
 
-def key_blocks(rows: slice, seq: int, variant: Variant) -> Iterator[slice]:
+def key_blocks(rows: slice, ids: Tensor, variant: Variant) -> list[slice]:
     """The blocks of keys within reach of these queries. The other tiles are empty, and are skipped."""
-    behind, ahead = reach(seq, variant)
-    stop = min(rows.stop + ahead, seq)
-    for start in range(max(rows.start - behind, 0), stop, BLOCK):
-        yield slice(start, min(start + BLOCK, stop))
+    behind, ahead = reach(len(ids), variant)
+    first, stop = max(rows.start - behind, 0), min(rows.stop + ahead, len(ids))  # (eq: skip)
+    blocks = [slice(start, min(start + BLOCK, stop)) for start in range(first, stop, BLOCK)]
+    if not is_free_to_read(ids):
+        return blocks
+    low, high = ids[rows.start], ids[rows.stop - 1]
+    return [cols for cols in blocks if ids[cols.stop - 1] >= low and ids[cols.start] <= high]
 
 
 def mix(weights: Tensor, sees: Tensor, x: Tensor) -> Tensor:
@@ -96,7 +99,7 @@ def forward(inputs: Inputs, variant: Variant) -> tuple[Tensor, Tensor]:
             top[:] = inputs.sinks.reshape(groups, -1, 1, 1)  # (eq: sink)
         total = torch.exp(top - finite(top))  # (eq: sink)
         mixed = q.new_zeros(*q.shape[:-1], out.shape[3])
-        for cols in key_blocks(rows, seq, variant):
+        for cols in key_blocks(rows, ids, variant):
             k, v = _block(inputs.k, cols, groups), _block(inputs.v, cols, groups)
             sees = visible(rows, cols, ids, variant)
             u = scale_and_cap(q @ k.mT, variant.scale, variant.cap).where(sees, -math.inf)  # (eq: scores)
@@ -128,7 +131,7 @@ def backward(
         row_delta = (_block(out, rows, groups) * do).sum(-1, keepdim=True)  # (eq: delta)
         row_lse = lse[:, :, rows].reshape(row_delta.shape)
         delta[:, :, rows] = row_delta.flatten(1, 2).squeeze(-1)
-        for cols in key_blocks(rows, seq, variant) if need_dq or need_dk or need_dv else ():
+        for cols in key_blocks(rows, ids, variant) if need_dq or need_dk or need_dv else ():
             k, v = _block(inputs.k, cols, groups), _block(inputs.v, cols, groups)
             sees = visible(rows, cols, ids, variant)
             u = scale_and_cap(q @ k.mT, variant.scale, variant.cap)  # (eq: recompute)

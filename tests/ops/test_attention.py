@@ -1,5 +1,6 @@
 import itertools
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import gradbook as gb
 from gradbook.measure import attention as baselines
@@ -204,6 +206,17 @@ def test_tiles_that_the_mask_empties_are_never_loaded(small_tiles):
     assert keys_read() == 32 + 64 + 96 + 128
     assert keys_read(window=9) == 32 + 48 + 48 + 40  # 40 keys take three steps, unless the row ends
     assert keys_read(cu_seqlens=boundaries("cpu", 64, 64)) == 2 * (32 + 64)
+
+
+def test_the_reference_skips_them_too_unless_its_ops_are_recorded(small_tiles, monkeypatch):
+    tensors, cu_seqlens = draw("cpu", 32), boundaries("cpu", 16, 16)
+    monkeypatch.setattr(reference, "visible", spy := Mock(wraps=reference.visible))
+    skipping = results(gb.attention, *tensors, cu_seqlens=cu_seqlens)
+    assert spy.call_count == 2 * (3 + 3)
+    with FlopCounterMode(display=False):
+        recorded = results(gb.attention, *tensors, cu_seqlens=cu_seqlens)
+    assert spy.call_count == 2 * (3 + 3) + 2 * 10
+    assert_close(skipping, recorded, rtol=0, atol=0)
 
 
 def test_it_saves_its_inputs_the_output_and_a_number_for_each_row(device):
