@@ -14,6 +14,8 @@ from torch import Tensor
 
 from gradbook.bench import peers
 from gradbook.bench.train import _TINY_MODEL, MODELS
+from gradbook.hf.linear.quantised_stack import QuantisedStack, is_stack, quantised
+from gradbook_reference.four_bit import mxfp4_stack
 
 SMALL = MODELS["llama-3.2-1b"] | {"tie_word_embeddings": True}
 LARGE = SMALL | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
@@ -151,8 +153,9 @@ def _config(recipe: Recipe) -> Any:
 
 
 def _quantise(model: Any, device: str) -> None:
-    """NF4 with double quantisation, as `from_pretrained` would leave it."""
+    """NF4 with double quantisation, as `from_pretrained` would leave it. Experts as by `load_in_4bit`."""
     bnb = peers.load("bitsandbytes")
+    _quantise_stacks(model)
     for name in [name for name, _ in model.named_modules() if name.endswith("_proj")]:
         weight = model.get_submodule(name).weight.data
         layer = bnb.nn.Linear4bit(*weight.shape[::-1], False, weight.dtype, quant_type="nf4", device="meta")
@@ -162,14 +165,37 @@ def _quantise(model: Any, device: str) -> None:
 
 
 @torch.no_grad()
+def _quantise_stacks(model: Any) -> None:
+    """Each is drawn here, since `_initialise` cannot write to it. gpt-oss's are in MXFP4, as published."""
+    for prefix, module in model.named_modules():
+        for name in [name for name, x in module.named_parameters(recurse=False) if is_stack(module, x)]:
+            weight = getattr(module, name)
+            _seed(f"{prefix}.{name}")
+            if model.config.model_type != "gpt_oss":
+                setattr(module, name, quantised(module, weight.normal_(std=0.02)))
+                continue
+            experts, n_in, n_out = weight.shape
+            blocks = torch.randint(256, (experts, n_out, n_in // 32, 16), dtype=torch.uint8)
+            scales = torch.full(blocks.shape[:3], 127 - 7, dtype=torch.uint8)  # a deviation near 0.02
+            stack = QuantisedStack(mxfp4_stack(blocks, scales), weight.dtype, transposed=True)
+            setattr(module, name, torch.nn.Parameter(stack, requires_grad=False))
+
+
+def _seed(name: str) -> None:
+    torch.manual_seed(zlib.crc32(name.rpartition("model.")[2].replace(".base_layer", "").encode()))
+
+
+@torch.no_grad()
 def _initialise(model: Any) -> Any:
     """Each weight is seeded by its name. B is not 0, or A would have no gradient to check."""
     for name, parameter in model.named_parameters():
+        if isinstance(parameter, QuantisedStack):
+            continue
         state = getattr(parameter, "quant_state", None)
         value = (
             parameter.data if state is None else torch.empty(state.shape, device=parameter.device).bfloat16()
         )
-        torch.manual_seed(zlib.crc32(name.rpartition("model.")[2].replace(".base_layer", "").encode()))
+        _seed(name)
         if value.ndim == 1 and not name.endswith("bias"):
             value.fill_(1)
         else:

@@ -4,6 +4,7 @@ from gradbook.hf import stored  # noqa: F401  (it sets how a patched model is pi
 from gradbook.hf.core.record import FusionLostError, FusionLostWarning
 from gradbook.hf.head.logits import LogitsUnavailableError
 from gradbook.hf.head.own_loop import ModelHead, model_head
+from gradbook.hf.linear.loading import load_in_4bit
 from gradbook.hf.memory.budget import MemoryPlan
 from gradbook.hf.patching import patch
 from gradbook.hf.report import Finding, Patch
@@ -17,6 +18,7 @@ __all__ = [
     "MemoryPlan",
     "ModelHead",
     "Patch",
+    "load_in_4bit",
     "model_head",
     "patch",
     "patch_trainer",

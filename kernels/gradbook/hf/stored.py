@@ -24,7 +24,7 @@ from gradbook.hf.head.override import FusedHead
 from gradbook.hf.head.own_loop import ModelHead
 from gradbook.hf.layers import table
 from gradbook.hf.layers.steering import SteeredAttention
-from gradbook.hf.linear.adapter import FusedAdapter
+from gradbook.hf.linear.adapter import override_for
 from gradbook.hf.memory import free_memory
 from gradbook.hf.memory.budget import Budget, MemoryPlan
 from gradbook.hf.memory.layer import BudgetedLayer
@@ -35,7 +35,6 @@ from gradbook.hf.trainers.trl_head import Seam
 
 State = dict[str, Any]
 _OTHERS: tuple[type[Override], ...] = (
-    FusedAdapter,
     FusedHead,
     ModelOverride,
     BudgetedLayer,
@@ -88,6 +87,8 @@ class SavedOverride:
 
 
 def _probed(name: str, module: nn.Module, record: Record, options: State) -> Override:
+    if name == "adapter":
+        return override_for(module)
     (kind,) = [kind for kind in (*table.LAYERS, *_OTHERS) if kind.kind == name]
     if kind in _OTHERS:
         return kind(module, **options)

@@ -18,6 +18,8 @@ class Context(threading.local):
         reader: The loss that the decoder's output goes to.
         attention: The call of an attention layer, for its projections and its rotation.
         tiled_mlp: The MLP that the memory budget wants run in tiles.
+        offers: The adapters that PEFT has around the experts that are about to run.
+        expert_costs: Where experts note what a call costs, while the budget records their layer.
         forward_pass: The budget's count of the layers so far.
         servers: What runs in place of TRL's private heads, by their names.
     """
@@ -25,6 +27,8 @@ class Context(threading.local):
     reader: Reader | None = None
     attention: Any = None
     tiled_mlp: nn.Module | None = None
+    offers: tuple[Any, ...] = ()
+    expert_costs: list[Any] | None = None
     forward_pass: Any = None
     servers: Mapping[str, Callable[..., object]] = MappingProxyType({})
 

@@ -48,12 +48,14 @@ class Override:
     Attributes:
         kind: Its name in the report, and in pickles.
         switch: The argument of `patch` that turns it on. None if it is always on.
+        may_be_wrapped: Whether the op is reached even if another library has wrapped that method.
         visits: How often the method was entered, fused or not.
     """
 
     kind: ClassVar[str]
     switch: ClassVar[str | None] = None
     method: ClassVar[str] = "forward"
+    may_be_wrapped: ClassVar[bool] = False
     record: Record
 
     def __init__(self, module: nn.Module) -> None:

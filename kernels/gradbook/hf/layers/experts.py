@@ -1,92 +1,229 @@
-"""The gated unit of a mixture of experts."""
+"""A mixture of experts, whose weights are stacked.
 
-from typing import Any
+transformers picks the experts' function by a name in their config, each time that they are called. Patched
+experts have a config of their own, which names ours. So the op also runs inside whatever has wrapped their
+forward, as expert parallelism and accelerate do, and no other model sees a change.
+"""
+
+import contextlib
+import copy
+import math
+import operator
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from gradbook.hf.core import probe
-from gradbook.hf.core.decline import Decline
-from gradbook.hf.core.facts import Facts
-from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, sole_input
-from gradbook.hf.core.subclass import stock_class
-from gradbook.hf.layers import units
-from gradbook.ops.layers.glu import glu
-from gradbook.plain import is_plain
-from gradbook_reference.glu import Unit
+from gradbook.hf.core import library
+from gradbook.hf.core.context import context
+from gradbook.hf.core.decline import REPLACED, Decline
+from gradbook.hf.core.hub import has_foreign_forward
+from gradbook.hf.core.override import Arguments, Keywords, Override, Stock
+from gradbook.hf.core.record import Record
+from gradbook.hf.core.subclass import override_of
+from gradbook.hf.layers.experts_probe import dispatch_of, probe_experts
+from gradbook.hf.linear.quantised_stack import QuantisedStack
+from gradbook.hf.linear.stack_adapter import STACKS, Offer, watch_for_wrappers
+from gradbook.ops.experts.experts import mixture
+from gradbook.ops.experts.stack import Stack
+from gradbook.plain import ORDINARY, is_plain, modes
+from gradbook_reference.four_bit import FourBitStack
 
-_SHARDED = Decline("its input is sharded")
+NAME = "gradbook"  # in transformers' `ExpertsInterface`
+_ARGUMENTS = Decline("it is not given just its input, the ids and the scores, by position")
+_SHARDED = Decline("its input or its weights are sharded, of a tensor subclass, or on several devices")
+
+
+_DEQUANTISED_BYTES = 2**28  # the most of a 4-bit stack that the op holds as floats
+
+
+class ExpertsCost(NamedTuple):
+    """What the memory budget cannot tell from the tensors that a call saves.
+
+    Attributes:
+        work: The multiplications of gate and up.
+        scratch_bytes: What backward holds for a moment, beyond the gradients of the saved tensors.
+    """
+
+    work: int
+    scratch_bytes: int
+
+
+def _cost(slots: int, gate_up: Stack, down: Stack, itemsize: int) -> ExpertsCost:
+    _, hidden, width = down.weight.shape
+    scratch_bytes = slots * (hidden + width) * itemsize
+    for stack in gate_up, down:
+        tensors = [stack.weight, *(x for adapter in stack.adapters for x in (adapter.a, adapter.b))]
+        # Each gradient is whole before autograd adds it to an earlier one.
+        scratch_bytes += sum(x.nbytes for x in tensors if isinstance(x, Tensor) and x.requires_grad)
+    if isinstance(down.weight, FourBitStack):
+        scratch_bytes += min(_DEQUANTISED_BYTES, math.prod(gate_up.weight.shape) * itemsize)
+    return ExpertsCost(slots * 2 * width * hidden, scratch_bytes)
+
+
+class _SteeredConfig:
+    """The model's config. Where that names one of `functions`, this names ours."""
+
+    def __init__(self, config: Any, functions: tuple[str | None, ...]) -> None:
+        vars(self).update(_config=config, _functions=functions)
+
+    @property
+    def _experts_implementation(self) -> str | None:
+        name = self._config._experts_implementation
+        return NAME if name in self._functions else name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._config, name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_SteeredConfig":
+        return _SteeredConfig(copy.deepcopy(self._config, memo), self._functions)
+
+    def __reduce__(self) -> Any:
+        """A pickle holds the model's config, since the layer is probed again when it is loaded."""
+        return operator.getitem, ([self._config], 0)
+
+
+def _own_config(module: Any) -> Any:
+    config = getattr(module, "config", None)
+    return config._config if isinstance(config, _SteeredConfig) else config
+
+
+def implementation(module: nn.Module) -> str | None:
+    """The name of the function that runs the experts, in the model's config."""
+    return getattr(_own_config(module), "_experts_implementation", None)
+
+
+def _experts_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    override = override_of(module)
+    if override is None:
+        raise ValueError(f'the "{NAME}" experts cannot be chosen by name; call gradbook.hf.patch(model)')
+    return Override.enter(override, module, override.wiring.functions[implementation(module)], args, kwargs)
 
 
 class FusedExperts(Override):
-    """transformers' batched and grouped experts call `_apply_gate` between their two matmuls."""
+    """Runs the op on float or 4-bit stacks, with the adapters that PEFT's wrappers offer."""
 
     kind = "experts"
     switch = "mlp"
-    method = "_apply_gate"
+    may_be_wrapped = True
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self.unit = _probe(module, self.facts)
-        self.facts.code.add_method(stock_class(module, self.method), self.method)
+        self.wiring = probe_experts(module, self.facts)
+        self.interface = dispatch_of(module).interface
 
     @staticmethod
     def is_candidate(module: nn.Module) -> bool:
-        """Whether `module` offers the hook, or holds a stack of experts' weights."""
+        """Whether `module` goes through the interface, or holds a stack of experts' weights."""
         is_stacked = any(x is not None and x.dim() == 3 for x in module._parameters.values())
         is_named_so = "expert" in type(module).__name__.lower()
         return hasattr(type(module), "_apply_gate") or (is_stacked and is_named_so)
+
+    def install(self, module: Any, record: Record) -> None:
+        self.interface[NAME] = _experts_forward
+        module.config = _SteeredConfig(_own_config(module), tuple(self.wiring.functions))
+        watch_for_wrappers()
+        super().install(module, record)
+
+    def remove(self, module: Any) -> None:
+        super().remove(module)
+        module.config = _own_config(module)
+
+    def enter(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        """The module's own forward, which leads to `_experts_forward`."""
+        return stock(module, *args, **kwargs)
+
+    def detour(self, module: Any) -> Decline | None:
+        """Why a call of `module` may not reach the op."""
+        name = implementation(module)
+        if name not in self.wiring.functions:
+            return Decline(
+                f'the "{name}" experts run their own code; try set_experts_implementation("grouped_mm")'
+            )
+        if not isinstance(module.config, _SteeredConfig):
+            return Decline("its config has been replaced")
+        if has_foreign_forward(module) and library.custom_callable(module.forward) is not None:
+            return REPLACED
+        return None
+
+    def obstacle(self, module: nn.Module) -> Decline | None:
+        return self.detour(module) or self.facts.broken(module)
 
     def make_plan(self, module: nn.Module) -> Decline | None:
         return self.facts.broken(module)
 
     def call(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
-        packed = sole_input(args, kwargs)
-        reason = self.plan(module) if is_plain(packed) else _SHARDED
-        if reason is not None:
-            return self.decline(reason, module, stock, args, kwargs)
+        offers = [] if torch.compiler.is_compiling() else [x for x in context.offers if x.experts is module]
+        for offer in offers:
+            offer.taken = True
+        current = self.interface.get(implementation(module), stock)
+        reason = self.plan(module) if current is stock else Decline("its function has been replaced")
+        y = reason or self._mixture(module, offers, args, kwargs)
+        if isinstance(y, Decline):
+            return self._decline_with(offers, y, module, current, args, kwargs)
         self.count(module)
-        return glu(packed, None, self.unit)
+        for offer in offers:
+            override_of(offer.wrapper).count(offer.wrapper)
+        return y
 
-    def obstacle(self, module: nn.Module) -> Decline | None:
-        if implementation(module) in ("eager", "sonicmoe"):
-            return _no_hook(module)
-        return super().obstacle(module)
+    def _decline_with(
+        self,
+        offers: list[Offer],
+        reason: Decline,
+        module: nn.Module,
+        stock: Stock,
+        args: Arguments,
+        kwargs: Keywords,
+    ) -> Any:
+        """`decline`, with the adapters added to the weights as PEFT would."""
+        with contextlib.ExitStack() as stack:
+            for offer in offers:
+                override_of(offer.wrapper).lose(reason)
+                stack.enter_context(offer.merged())
+            return self.decline(reason, module, stock, args, kwargs)
 
-    def bypassed(self, module: nn.Module) -> None:
-        if not self.is_compiled():
-            self.lose(_no_hook(module))
+    def _mixture(self, module: nn.Module, offers: list[Offer], args: Arguments, kwargs: Keywords) -> Any:
+        """The module's output, or why the op cannot give it."""
+        if len(args) != 3 or kwargs:
+            return _ARGUMENTS
+        x, ids, scores = args
+        if not is_plain(x) or not is_plain(scores) or type(ids) not in ORDINARY:
+            return _SHARDED
+        gate_up, down = (self._stack(module, name, offers, x.device) for name in STACKS)
+        if gate_up is None or down is None:
+            return _SHARDED
+        _, autocast = modes(x)
+        dtype = x.dtype if autocast is not None else getattr(module, STACKS[0]).dtype
+        y = mixture(x.to(dtype), ids, scores, gate_up, down, self.wiring.unit, self.wiring.interleaved)
+        if not torch.compiler.is_compiling() and context.expert_costs is not None:
+            context.expert_costs.append(_cost(ids.numel(), gate_up, down, y.itemsize))
+        return y.to(x.dtype)
+
+    def _stack(self, module: nn.Module, name: str, offers: list[Offer], device: torch.device) -> Stack | None:
+        """That weight as [experts, out, in], with its bias and adapters. None if the op cannot read it."""
+        transposed = self.wiring.transposed
+        stored = getattr(module, name)
+        bias = getattr(module, f"{name}_bias") if self.wiring.has_bias else None
+        if stored.device != device or not (bias is None or is_plain(bias)):
+            return None
+        weight: Tensor | FourBitStack
+        if isinstance(stored, QuantisedStack) and stored.transposed == transposed:
+            weight = stored.stack
+        elif is_plain(stored):
+            weight = stored.mT if transposed else stored
+        else:
+            return None
+        mine = [offer for offer in offers if offer.wrapper.parameter_name == name]
+        return Stack(weight, bias, tuple(each.adapter(transposed) for x in mine for each in x.factors))
 
     def describe(self, module: nn.Module) -> str:
-        return f"packed {self.unit}"
-
-
-def implementation(module: nn.Module) -> str | None:
-    """The name of the function that runs the experts, in the config that `module` holds."""
-    return getattr(getattr(module, "config", None), "_experts_implementation", None)
-
-
-def _no_hook(experts: nn.Module) -> Decline:
-    name = implementation(experts)
-    return Decline(f'the "{name}" experts offer no hook; try set_experts_implementation("grouped_mm")')
-
-
-def _probe(module: Any, facts: Facts) -> Unit:
-    if not hasattr(type(module), "_apply_gate"):
-        raise Decline("these experts offer no hook")
-    if not getattr(module, "has_gate", True):
-        raise Decline("it has no gate")
-    spy = facts.spy(module, {})
-
-    def trial(dtype: torch.dtype) -> Unit | None:
-        packed = units.sample(64, dtype)
-        gated = probe.run(type(module)._apply_gate, spy, packed.clone())
-        probe.check_dtype(dtype, gated)
-        if dtype is not torch.float32:
-            return None
-        unit = units.which(gated, [packed], facts)
-        if unit is None:
-            raise Decline(units.UNKNOWN)
-        return unit
-
-    return units.in_every_mode(spy, trial)
+        unit, interleaved, transposed, has_bias, _ = self.wiring
+        stored = module._parameters.get(STACKS[0])
+        traits = {"interleaved": interleaved, "transposed": transposed, "with biases": has_bias}
+        notes = [name for name, holds in traits.items() if holds]
+        if isinstance(stored, QuantisedStack):
+            notes.append(f"in {stored.kind}")
+        return ", ".join([f"experts of {unit}", *notes])

@@ -32,7 +32,7 @@ def kind_of(module: nn.Module) -> type[Override] | None:
 def probed(kind: type[Override], module: nn.Module, record: Record) -> Override:
     """An override for `module`, or else `Decline`. Layers that are alike share one probe."""
     is_replaced = hub.has_foreign_forward(module) if kind.method == "forward" else kind.method in vars(module)
-    if is_replaced:
+    if is_replaced and not kind.may_be_wrapped:
         raise REPLACED.copy()
     earlier = record.probed.setdefault(stock_class(module), [])
     with probe.declining():

@@ -37,6 +37,18 @@ def in_every_mode(spy: nn.Module, trial: Callable[[torch.dtype], Found | None]) 
     return found.pop()
 
 
+def constants(facts: Facts) -> list[float]:
+    """The positive numbers that the code has read from its layer."""
+    return [float(x) for _, x in facts.values if type(x) in (int, float) and 0 < x < math.inf]
+
+
+def smooth(facts: Facts) -> list[Unit]:
+    """The units without a clamp that the code may compute."""
+    caps = constants(facts)
+    capped = [Unit("situ_glu", gate_cap, up_cap) for gate_cap in caps for up_cap in (*caps, None)]
+    return [*map(Unit, ACTIVATIONS), *capped]
+
+
 def which(gated: Tensor, inputs: list[Tensor], facts: Facts) -> Unit | None:
     """The unit that makes `gated` from gate and up, or from one packed tensor. None if there is none."""
     gate = inputs[0]
@@ -44,10 +56,7 @@ def which(gated: Tensor, inputs: list[Tensor], facts: Facts) -> Unit | None:
     has_two_halves = gate.shape[-1] % 2 == 0 if up is None else gate.shape == up.shape
     if not has_two_halves:
         return None
-    caps = [float(x) for _, x in facts.values if type(x) in (int, float) and 0 < x < math.inf]
-    candidates = [Unit(name) for name in ACTIVATIONS]
-    candidates += [Unit("situ_glu", gate_cap, up_cap) for gate_cap in caps for up_cap in (*caps, None)]
-    for unit in candidates:
+    for unit in smooth(facts):
         if probe.agree([gated], [glu(gate, up, unit)], inputs):
             return unit
     return None

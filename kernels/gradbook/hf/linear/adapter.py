@@ -14,6 +14,7 @@ from gradbook.hf.core.record import Record
 from gradbook.hf.core.subclass import override_of, stock_class
 from gradbook.hf.linear import run
 from gradbook.hf.linear.describe import UNMERGES, describe_forward, describe_lora
+from gradbook.hf.linear.stack_adapter import NOT_A_STACK, StackAdapter
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.projection import matmul_dtype
 from gradbook.plain import is_plain
@@ -67,11 +68,6 @@ class FusedAdapter(Override):
         layer = describe_lora(module, self)
         return layer if isinstance(layer, Decline) and not layer.passing else None
 
-    def state(self, module: nn.Module) -> tuple[bool, str]:
-        if self.obstacle(module) is None and _is_idle(module):
-            return False, _IDLE
-        return super().state(module)
-
     def describe(self, module: nn.Module) -> str:
         base = describe_forward(module.base_layer, of_class=True)
         if isinstance(base, Decline) or base.format.is_dense:
@@ -84,13 +80,18 @@ def _is_idle(layer: Any) -> bool:
     return layer.disable_adapters or layer.merged or layer.lora_A.keys().isdisjoint(layer.active_adapters)
 
 
+def override_for(module: nn.Module) -> Override:
+    """The override for that layer of PEFT's."""
+    return StackAdapter(module) if StackAdapter.is_candidate(module) else FusedAdapter(module)
+
+
 def adopt(modules: Iterable[nn.Module | None], record: Record, late: bool = True) -> None:
     """Patch those of `modules` that are PEFT's and are new. PEFT may add them after the model is patched."""
     if not record.adapters or torch.compiler.is_compiling():
         return
     for module in modules:
         if module is not None and override_of(module) is None and FusedAdapter.is_candidate(module):
-            override = FusedAdapter(module)
+            override = override_for(module)
             override.install(module, record)
             if late:
                 override.reported = None  # no report has shown its obstacle, so it warns
@@ -99,7 +100,11 @@ def adopt(modules: Iterable[nn.Module | None], record: Record, late: bool = True
 def state_of(module: nn.Module) -> tuple[bool, str]:
     """For the report: whether that layer of PEFT's is fused, and the op or the reason why not."""
     override = override_of(module)
-    return (False, _LATE) if override is None else override.state(module)
+    if override is None:
+        return False, NOT_A_STACK.text if StackAdapter.is_candidate(module) else _LATE
+    if override.obstacle(module) is None and _is_idle(module):
+        return False, _IDLE
+    return override.state(module)
 
 
 @functools.cache

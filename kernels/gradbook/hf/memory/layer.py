@@ -14,6 +14,7 @@ from gradbook.hf.core.override import Arguments, Keywords, Override, Stock
 from gradbook.hf.core.record import note_compiled, tell_compiled
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.core.view import view
+from gradbook.hf.layers.experts import ExpertsCost
 from gradbook.hf.layers.mlp import FusedMLP, tiled
 from gradbook.hf.linear.describe import is_projection
 from gradbook.hf.memory import caches, collectives
@@ -42,7 +43,8 @@ class BudgetedLayer(Override):
 
     Attributes:
         mlp_name: The attribute that holds the layer's MLP, if it has one.
-        mlp_weights: The number of weights in gate and up, to estimate the work of recomputing them.
+        mlp_weights: The number of weights in gate and up, to estimate the work of recomputing them. A shared
+            expert counts. Stacked experts tell their own work.
         other_weights: The number of weights outside the MLP, likewise.
     """
 
@@ -58,7 +60,7 @@ class BudgetedLayer(Override):
         others = [child for name, child in module.named_children() if name != self.mlp_name]
         self.other_weights = sum(map(_count_weights, others))
         mlp = module.get_submodule(self.mlp_name) if self.mlp_name else nn.Module()
-        self.mlp_weights = 2 * _count_weights(mlp) // 3 if FusedMLP.is_candidate(mlp) else 0
+        self.mlp_weights = 2 * sum(map(_count_weights, filter(FusedMLP.is_candidate, mlp.modules()))) // 3
 
     def options(self) -> Keywords:
         return {"budget": self.budget, "index": self.index}
@@ -138,7 +140,8 @@ class BudgetedLayer(Override):
         held = forward.hold(x)
         recording = Recording(run, x, held, hooks_below(module))
         watch = None if self.budget.limit is None else collectives.Watch()
-        with recording.hooks():
+        experts: list[ExpertsCost] = []
+        with recording.hooks(), context.having("expert_costs", experts):
             output = run(x, recording)
         if isinstance(held, Offloaded):
             held.leave_device()
@@ -149,11 +152,12 @@ class BudgetedLayer(Override):
             return output
         tile_bytes = mlp_bytes * default_tile(x) // tokens if in_tiles else 0
         workspace = backward_bytes(kept[KEEP], tile_bytes)
+        workspace += max((cost.scratch_bytes for cost in experts), default=0)
         if in_tiles:
             kept[KEEP] = kept[MLP] + mlp_bytes  # what it would have kept without tiles
 
-        mlp_work = tokens * self.mlp_weights
-        if mlp_work == 0:  # experts have no count of weights, but each saved value is about one dot product
+        mlp_work = tokens * self.mlp_weights + sum(cost.work for cost in experts)
+        if mlp_work == 0:  # in an MLP that is not known, each saved value is about one dot product
             mlp_work = (kept[KEEP] - kept[MLP]) // itemsize * x.shape[-1]
         attention_work = tokens * x.shape[-2:].numel()
         layer_work = mlp_work + tokens * self.other_weights + attention_work

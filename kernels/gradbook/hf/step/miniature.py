@@ -16,6 +16,7 @@ from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.layers.experts import FusedExperts
 from gradbook.hf.linear.adapter import FusedAdapter
+from gradbook.hf.linear.stack_adapter import StackAdapter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -103,6 +104,8 @@ class Miniature:
     def _copy(self, module: Any, name: str) -> Any:
         if any(variant.startswith("ALora") for variant in _lora_variants(module)):
             raise Decline("aLoRA treats the positions of each row differently")
+        if StackAdapter.is_candidate(module) and hasattr(module, "lora_A"):  # it only changes a weight
+            return self._copy(module.base_layer, f"{name}.base_layer")
         if _is_tokenwise(module) or FusedExperts.is_candidate(module):
             return _Tokenwise(module, getattr(module, "nf", None) or getattr(module, "out_features", None))
         if module is self._embedding:  # it runs on the padded batch, so what it computes does not matter

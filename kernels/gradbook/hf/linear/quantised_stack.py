@@ -1,0 +1,171 @@
+"""A stack of experts' weights in 4 bits, as a parameter of a model.
+
+PEFT and the model's own code expect a float parameter of the stack's shape. This tensor has that shape and
+dtype, and holds only the packed weights. The patch gives those to the op. Any other code that reads it gets
+the dequantised values, so the model is right without the patch too.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from gradbook_reference.four_bit import FourBitStack, dequantise_stack, quantise_stack
+from gradbook_reference.pieces import spans
+
+aten = torch.ops.aten
+_PIECE = 2**24  # weights that are dequantised at once
+_FROZEN = (
+    "4-bit experts cannot be written to. To merge an adapter, load the base model in 16 bits, and merge it "
+    "there."
+)
+_WHOLE = "4-bit experts cannot be sharded. Give them to fully_shard as ignored_params, or use DDP."
+
+
+class QuantisedStack(Tensor):
+    """[experts, out, in], or [experts, in, out] if `transposed`. One expert's matrix lacks the first size."""
+
+    packed: Tensor
+    scales: Tensor
+    kind: str
+    transposed: bool
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, stack: FourBitStack, dtype: torch.dtype, transposed: bool = False) -> "QuantisedStack":
+        *experts, out, pairs = stack.packed.shape
+        shape = (*experts, 2 * pairs, out) if transposed else (*experts, out, 2 * pairs)
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=stack.packed.device)
+
+    def __init__(self, stack: FourBitStack, dtype: torch.dtype, transposed: bool = False) -> None:
+        self.packed = _as_weight(stack.packed)
+        self.scales = _as_weight(stack.scales)
+        self.kind = stack.kind
+        self.transposed = transposed
+
+    @property
+    def stack(self) -> FourBitStack:
+        """What it holds, as [experts, out, in]."""
+        return FourBitStack(self.packed, self.scales, self.kind)
+
+    def dequantise(self) -> Tensor:
+        """Its values, as an ordinary tensor."""
+        stack = (
+            self.stack if self.ndim == 3 else FourBitStack(self.packed[None], self.scales[None], self.kind)
+        )
+        experts, out, width = stack.shape
+        values = self.packed.new_empty(stack.shape, dtype=self.dtype)
+        for some in spans(experts, _PIECE // max(out * width, 1)):
+            values[some] = dequantise_stack(stack.select(some), self.dtype)
+        values = values if self.ndim == 3 else values[0]
+        return values.mT if self.transposed else values
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.packed.nbytes + self.scales.nbytes
+
+    def element_size(self) -> float:  # type: ignore[override]
+        """A fraction of a byte, so that a model's `get_memory_footprint` is right."""
+        return self.nbytes / max(self.numel(), 1)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """PyTorch's own would take over the dtype and the device, but not the weights."""
+        if not isinstance(other, QuantisedStack):
+            raise RuntimeError(_FROZEN)
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self.packed, self.scales, self.kind = other.stack
+        self.transposed = other.transposed
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"QuantisedStack({self.kind}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
+        return ["packed", "scales"], (self.kind, self.dtype, self.transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], rest: tuple[str, torch.dtype, bool], size: object, stride: object
+    ) -> "QuantisedStack":
+        kind, dtype, transposed = rest
+        return QuantisedStack(FourBitStack(inner["packed"], inner["scales"], kind), dtype, transposed)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if isinstance(args[0], QuantisedStack):
+            with torch.inference_mode(args[0].is_inference()):  # a view must be of its base's kind
+                result = _in_4_bits(op, *args, **kwargs)
+            if result is not None:
+                return result
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+            return op.decompose(*args, **kwargs)  # inference mode leaves these whole
+        for parameter, x in zip(op._schema.arguments, args, strict=False):
+            if isinstance(x, QuantisedStack) and parameter.is_write:
+                raise RuntimeError(_FROZEN)
+        args, kwargs = tree_map_only(QuantisedStack, QuantisedStack.dequantise, (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def _as_weight(x: Tensor) -> Tensor:
+    """Of the tensors that backward keeps, the memory budget and offloaders leave only parameters alone."""
+    return nn.Parameter(x, requires_grad=False) if type(x) is Tensor else x
+
+
+def _in_4_bits(op: Any, w: QuantisedStack, *args: Any, **kwargs: Any) -> Tensor | None:
+    """The result of an operator that need not dequantise all of `w`. None for any other."""
+
+    def like(packed: Tensor, scales: Tensor, dtype: torch.dtype = w.dtype) -> QuantisedStack:
+        return QuantisedStack(FourBitStack(packed, scales, w.kind), dtype, w.transposed)
+
+    if op in (aten.detach.default, aten.alias.default):
+        return like(w.packed, w.scales)
+    if op is aten.clone.default:
+        return like(w.packed.clone(), w.scales.clone())
+    if op is aten._to_copy.default and (kwargs.get("dtype") or w.dtype).is_floating_point:
+        device = kwargs.get("device") or w.device
+        return like(w.packed.to(device), w.scales.to(device), kwargs.get("dtype") or w.dtype)
+    swaps_last_two = op is aten.transpose.int and {dim % w.ndim for dim in args} == {w.ndim - 2, w.ndim - 1}
+    if swaps_last_two or op is aten.t.default:
+        return QuantisedStack(w.stack, w.dtype, not w.transposed)
+    if op in (aten.select.int, aten.slice.Tensor) and w.ndim == 3 and args[:1] == (0,):
+        return like(op(w.packed, *args), op(w.scales, *args))
+    if op is aten.index.Tensor and w.ndim == 3 and len(args[0]) == 1 and args[0][0].ndim == 1:
+        return like(op(w.packed, *args), op(w.scales, *args)).dequantise()
+    if op is aten.copy_.default:
+        return _copy(w, args[0])
+    if op is aten.split.Tensor:
+        raise RuntimeError(_WHOLE)
+    return None
+
+
+def _copy(w: QuantisedStack, source: Tensor) -> Tensor:
+    """`load_state_dict` copies another such stack. DDP copies the first rank's values, which are the same."""
+    if isinstance(source, QuantisedStack) and _form(source) == _form(w):
+        w.packed.copy_(source.packed)
+        w.scales.copy_(source.scales)
+    elif not torch.equal(w.dequantise(), source.to(w.device, w.dtype)):
+        raise RuntimeError(_FROZEN)
+    return w
+
+
+def _form(w: QuantisedStack) -> object:
+    return w.kind, w.shape, w.transposed, w.scales.dtype
+
+
+def is_stack(module: nn.Module, weight: Tensor) -> bool:
+    """Whether that parameter of `module` is a stack of experts' matrices, which can be quantised."""
+    is_of_experts = hasattr(type(module), "_apply_gate") or "expert" in type(module).__name__.lower()
+    return is_of_experts and weight.ndim == 3 and all(size % 2 == 0 for size in weight.shape[1:])
+
+
+def quantised(module: nn.Module, weight: Tensor) -> nn.Parameter:
+    """That stack of `module` in NF4. Its blocks lie along the input, if `module` tells where that is."""
+    transposed = getattr(module, "is_transposed", False)
+    stack = quantise_stack(weight.mT if transposed else weight)
+    return nn.Parameter(QuantisedStack(stack, weight.dtype, transposed), requires_grad=False)

@@ -1,0 +1,125 @@
+"""What `load_in_4bit` gives transformers: bitsandbytes' quantiser, extended to stacks of experts.
+
+With a quantiser, transformers reads the tensors of one parameter, joins them, and has them quantised before
+it reads the next. A pickled model names `StacksQuantizer`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers.auto import register_quantizer
+from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from gradbook.hf.linear.quantised_stack import QuantisedStack, is_stack, quantised
+from gradbook_reference.four_bit import mxfp4_stack
+
+_METHOD = "gradbook_4bit"
+_MX_BLOCK = 32
+
+
+class StacksConfig(QuantizationConfigMixin):
+    """It lasts only until the quantiser is made. The model then has `linear` as its config's."""
+
+    def __init__(self, linear: Any, is_mxfp4: bool) -> None:
+        self.quant_method = _METHOD  # type: ignore[assignment]
+        self.linear = linear
+        self.is_mxfp4 = is_mxfp4
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _METHOD, "linear": self.linear.to_dict(), "is_mxfp4": self.is_mxfp4}
+
+
+@register_quantizer(_METHOD)
+class StacksQuantizer(Bnb4BitHfQuantizer):
+    """`stacks` has the name of each stack that is to be in 4 bits, with its shape and dtype."""
+
+    def __init__(self, config: StacksConfig, **keywords: Any) -> None:
+        super().__init__(config.linear, **keywords)
+        self.is_mxfp4 = config.is_mxfp4
+        self.stacks: dict[str, tuple[torch.Size, torch.dtype]] = {}
+
+    def _process_model_before_weight_loading(self, model: Any, device_map: Any, **keywords: Any) -> None:
+        super()._process_model_before_weight_loading(model, device_map, **keywords)
+        for prefix, module in model.named_modules():
+            if not self.is_mxfp4 and not should_convert_module(prefix, self.modules_to_not_convert):
+                continue
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if is_stack(module, weight):
+                    self.stacks[f"{prefix}.{name}"] = weight.shape, weight.dtype
+                    if self.is_mxfp4:
+                        _expect_mxfp4(module, name)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **keywords: Any) -> bool:
+        return param_name in self.stacks or super().param_needs_quantization(model, param_name, **keywords)
+
+    def get_quantize_ops(self) -> Any:
+        return _Quantise(self, super().get_quantize_ops())
+
+    def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> Any:
+        for path, (shape, dtype) in self.stacks.items():
+            prefix, _, name = path.rpartition(".")
+            module = model.get_submodule(prefix)
+            weight = _take_mxfp4(module, name, dtype) if self.is_mxfp4 else getattr(module, name)
+            if not isinstance(weight, QuantisedStack) or weight.shape != shape:
+                raise ValueError(f"load_in_4bit: the checkpoint has no {path} of shape {tuple(shape)}")
+            setattr(module, name, nn.Parameter(weight, requires_grad=False))
+        return super()._process_model_after_weight_loading(model, **keywords)
+
+    def is_serializable(self) -> bool:
+        """`save_pretrained` asks this first, and would give no reason."""
+        if self.stacks:
+            raise ValueError(
+                "a model with gradbook's 4-bit experts cannot be saved. Save its adapter, and load the "
+                "original checkpoint again with gradbook.hf.load_in_4bit."
+            )
+        return True
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if isinstance(weight, QuantisedStack):
+                    setattr(module, name, nn.Parameter(weight.dequantise().to(dtype).contiguous()))
+        return super()._dequantize(model, dtype)
+
+
+class _Quantise:
+    """The last step of loading a parameter. `linear` is bitsandbytes' own."""
+
+    def __init__(self, quantizer: StacksQuantizer, linear: Any) -> None:
+        self.stacks = quantizer.stacks
+        self.linear = linear
+
+    def convert(self, tensors: dict[str, Any], model: Any, **keywords: Any) -> dict[str, Tensor]:
+        result = {}
+        for path, loaded in tensors.items():
+            if path not in self.stacks:
+                result |= self.linear.convert({path: loaded}, model=model, **keywords)
+                continue
+            module = model.get_submodule(path.rpartition(".")[0])
+            result[path] = quantised(module, loaded[0] if isinstance(loaded, list) else loaded)
+        return result
+
+
+def _expect_mxfp4(module: Any, name: str) -> None:
+    """Give `module` the checkpoint's two tensors in place of that weight."""
+    weight = module._parameters[name]
+    experts, n_out, n_in = weight.mT.shape if getattr(module, "is_transposed", False) else weight.shape
+    scales = torch.empty(experts, n_out, n_in // _MX_BLOCK, dtype=torch.uint8, device="meta")
+    blocks = scales.new_empty(*scales.shape, _MX_BLOCK // 2)
+    module._parameters[name] = None  # it keeps its place in the order, by which PEFT nests its wrappers
+    module.register_parameter(f"{name}_blocks", nn.Parameter(blocks, requires_grad=False))
+    module.register_parameter(f"{name}_scales", nn.Parameter(scales, requires_grad=False))
+
+
+def _take_mxfp4(module: Any, name: str, dtype: torch.dtype) -> QuantisedStack | None:
+    """The weight that those two tensors make. None if the checkpoint lacked one."""
+    blocks = module._parameters.pop(f"{name}_blocks")
+    scales = module._parameters.pop(f"{name}_scales")
+    is_loaded = all(getattr(x, "_is_hf_initialized", False) for x in (blocks, scales))
+    if not is_loaded or blocks.shape != (*scales.shape, _MX_BLOCK // 2):
+        return None
+    stack = mxfp4_stack(blocks.data, scales.data)
+    return QuantisedStack(stack, dtype, getattr(module, "is_transposed", False))

@@ -1,0 +1,205 @@
+"""`load_in_4bit`, against a stock model that holds the same values in floats."""
+
+import copy
+import io
+import json
+import weakref
+
+import bitsandbytes as bnb
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch.testing import assert_close
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import gradbook as gb
+import gradbook.hf
+from gradbook.hf.linear import quantizer
+from gradbook.hf.linear.quantised_stack import QuantisedStack
+from tiny_experts import experts_of, save_in_mxfp4, with_expert_lora
+from tiny_models import assert_same, batch, step, tiny
+
+pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WIDTHS = {"hidden_size": 64, "moe_intermediate_size": 128}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    found = {name: tmp_path_factory.mktemp(name) for name in ("nf4", "mxfp4")}
+    tiny("qwen3_moe", **WIDTHS).save_pretrained(found["nf4"])
+    save_in_mxfp4(found["mxfp4"])
+    return found
+
+
+def load(folder, **keywords):
+    return gb.hf.load_in_4bit(folder, dtype=torch.float32, **keywords).train()
+
+
+def in_floats(model):
+    """A copy whose experts are ordinary parameters."""
+    model = copy.deepcopy(model)
+    for experts in experts_of(model):
+        for name in "gate_up_proj", "down_proj":
+            weight = getattr(experts, name).dequantise().contiguous()
+            setattr(experts, name, torch.nn.Parameter(weight, requires_grad=False))
+    return model
+
+
+def test_nf4_is_bitsandbytes_own(folders):
+    model = load(folders["nf4"])
+    original = tiny("qwen3_moe", **WIDTHS).to(DEVICE)
+    assert type(model.model.layers[0].self_attn.q_proj) is bnb.nn.Linear4bit
+    for ours, theirs in zip(experts_of(model), experts_of(original), strict=True):
+        for name in "gate_up_proj", "down_proj":
+            packed, state = bnb.functional.quantize_4bit(getattr(theirs, name).data, quant_type="nf4")
+            expected = bnb.functional.dequantize_4bit(packed, state)
+            assert ((getattr(ours, name) - expected).abs() > 1e-6).float().mean() < 1e-3  # ties may differ
+    assert model.get_memory_footprint() < 0.3 * original.get_memory_footprint()
+
+
+def test_mxfp4_stays_as_it_was_published(folders):
+    stored = safetensors.torch.load_file(folders["mxfp4"] / "model.safetensors")
+    model = gb.hf.load_in_4bit(folders["mxfp4"], dtype="bfloat16").cpu()
+    stacks = {name: x for name, x in model.named_parameters() if isinstance(x, QuantisedStack)}
+    assert len(stacks) == 4
+    for name, weight in stacks.items():
+        blocks, scales = stored[f"{name}_blocks"], stored[f"{name}_scales"]
+        assert torch.equal(weight.packed.view_as(blocks), blocks) and torch.equal(weight.scales, scales)
+        assert torch.equal(weight.dequantise(), convert_moe_packed_tensors(blocks, scales).cpu())
+        assert torch.equal(model.get_parameter(f"{name}_bias"), stored[f"{name}_bias"].bfloat16())
+
+
+def test_one_stack_at_a_time_is_in_floats(folders, monkeypatch):
+    from transformers import core_model_loading
+
+    read, alive = [], []
+    materialise, quantised = core_model_loading._materialize_copy, quantizer.quantised
+
+    def reading(*args, **kwargs):
+        x = materialise(*args, **kwargs)
+        read.append(weakref.ref(x))
+        return x
+
+    def counting(module, weight):
+        read.append(weakref.ref(weight))
+        matrices = [x() for x in read if x() is not None and x().ndim > 1 and 128 in x().shape[-2:]]
+        alive.append(sum(x.nbytes for x in matrices if x is not weight) + weight.nbytes)
+        return quantised(module, weight)
+
+    monkeypatch.setattr(core_model_loading, "_materialize_copy", reading)
+    monkeypatch.setattr(quantizer, "quantised", counting)
+    model = load(folders["nf4"])
+    layer = sum(x.numel() * 4 for x in experts_of(model)[0].parameters())
+    assert len(alive) == 4 and max(alive) < layer
+
+
+@pytest.mark.parametrize("kind", ["nf4", "mxfp4"])
+def test_lora_is_right_with_and_without_the_patch(folders, kind):
+    base = load(folders[kind])
+    expected = step(with_expert_lora(in_floats(base)))
+    model = with_expert_lora(peft.prepare_model_for_kbit_training(base))
+    assert_same(step(model), expected)
+    patch = gb.hf.patch(model, strict=True)
+    assert_same(step(model), expected)
+    assert patch.calls["experts"] >= 2 and f"in {kind}" in str(patch)
+    assert all(isinstance(experts.down_proj, QuantisedStack) for experts in experts_of(model))
+
+
+@pytest.mark.parametrize("kind", ["nf4", "mxfp4"])
+@pytest.mark.parametrize("how", ["eager", "grouped_mm", "batched_mm", "patched"])
+def test_generation(folders, kind, how):
+    model = load(folders[kind], experts_implementation=None if how == "patched" else how).eval()
+    stock = in_floats(model)
+    if how == "patched":
+        gb.hf.patch(model, strict=True)
+    settings = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    with torch.inference_mode():
+        ours, theirs = (m.generate(batch(device=DEVICE)["input_ids"], **settings) for m in (model, stock))
+    assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "nemotron_h", "llama"])
+def test_models_whose_experts_are_not_fused_or_that_have_none(family, tmp_path):
+    original = tiny(family)
+    original.save_pretrained(tmp_path)
+    model = load(tmp_path)
+    stacks = [name for name, x in original.named_parameters() if x.ndim == 3 and "experts" in name]
+    assert all(isinstance(model.get_parameter(name), QuantisedStack) for name in stacks)
+    assert bool(stacks) == (family != "llama")
+    loss = model(**batch(device=DEVICE)).loss
+    assert_close(loss, model.dequantize()(**batch(device=DEVICE)).loss, atol=1e-3, rtol=1e-3)
+    assert not any(isinstance(x, QuantisedStack) for x in model.parameters())
+
+
+def test_the_adapter_loads_on_a_stock_model(folders, tmp_path):
+    model = with_expert_lora(load(folders["nf4"]))
+    gb.hf.patch(model)
+    model.save_pretrained(tmp_path)
+    assert "gradbook" not in (tmp_path / "adapter_config.json").read_text()
+    loaded = peft.PeftModel.from_pretrained(in_floats(load(folders["nf4"])), tmp_path, is_trainable=True)
+    assert_same(step(loaded.train()), step(model))
+
+
+def test_what_would_lose_the_weights_is_refused(folders, tmp_path):
+    model = load(folders["nf4"])
+    with pytest.raises(ValueError, match="cannot be saved"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(RuntimeError, match="cannot be written to"):
+        experts_of(model)[0].down_proj.data[0] = 0
+    with pytest.raises(RuntimeError, match="To merge an adapter"):
+        with_expert_lora(model).merge_and_unload()
+
+
+def test_casts_copies_and_pickles_keep_4_bits(folders):
+    model = load(folders["mxfp4"])
+    experts = experts_of(model)[0]
+    values = experts.down_proj.dequantise()
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    restored = copy.deepcopy(experts)
+    restored.down_proj.packed.zero_()
+    restored.load_state_dict(experts.state_dict())
+    unpickled = experts_of(torch.load(file, weights_only=False))[0]
+    for other in restored, unpickled, copy.deepcopy(experts).bfloat16():
+        assert isinstance(other.down_proj, QuantisedStack)
+        assert torch.equal(other.down_proj.dequantise().float(), values)
+    assert experts.to("meta").down_proj.packed.is_meta
+
+
+def test_the_budget_does_not_count_the_packed_weights(folders):
+    base = load(folders["nf4"])
+    kept = []
+    for model in with_expert_lora(in_floats(base)), with_expert_lora(base):
+        patch = gb.hf.patch(model, activation_bytes=10**9)
+        step(model)
+        kept.append(patch.memory.kept)
+    assert kept[0] == kept[1]
+
+
+def test_keywords_reach_the_config_and_bitsandbytes(folders):
+    linear = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, llm_int8_skip_modules=["lm_head", "model.layers.1.mlp.experts"]
+    )
+    model = load(folders["nf4"], quantization_config=linear, use_cache=False, attn_implementation="eager")
+    assert (model.config.use_cache, model.config._attn_implementation) == (False, "eager")
+    assert model.model.layers[0].self_attn.q_proj.weight.quant_type == "fp4"
+    assert [isinstance(x.down_proj, QuantisedStack) for x in experts_of(model)] == [True, False]
+
+
+@pytest.mark.parametrize("fault", ["missing scales", "another method"])
+def test_a_bad_checkpoint_is_refused(tmp_path, fault):
+    tensors = save_in_mxfp4(tmp_path)
+    if fault == "missing scales":
+        del tensors["model.layers.1.mlp.experts.down_proj_scales"]
+        safetensors.torch.save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    else:
+        config = json.loads((tmp_path / "config.json").read_text())
+        config["quantization_config"]["quant_method"] = "gptq"
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts\.down_proj|quantised with gptq"):
+        load(tmp_path)
