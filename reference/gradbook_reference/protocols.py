@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradbook_reference import divergence, soft_targets
+from gradbook_reference import attention, divergence, soft_targets
 from gradbook_reference.four_bit import FourBit
 from gradbook_reference.glu import Unit
 from gradbook_reference.labels import Labels
@@ -36,6 +36,21 @@ class RMSNorm(Protocol):
                  round_before_weight: bool, dtotal: Tensor | None, needs: Sequence[bool]) -> Pair: ...
 
 
+class GatedRMSNorm(Protocol):
+    def forward(self, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float,
+                activation: str) -> tuple[Tensor, Tensor]: ...
+    def backward(self, dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor | None, rstd: Tensor,
+                 activation: str, dgate: Tensor | None, needs: Sequence[bool]) -> Pair: ...
+
+
+class CausalConv1d(Protocol):
+    def positions(self, x: Tensor, cu_seqlens: Tensor | None) -> Tensor: ...
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, position: Tensor,
+                activation: str | None) -> Tensor: ...
+    def backward(self, dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, position: Tensor,
+                 activation: str | None, dx: Tensor | None, needs: Sequence[bool]) -> Pair: ...
+
+
 class RoPE(Protocol):
     def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, heads_dim: int,
                 rotary_dim: int | None) -> tuple[Tensor, Tensor]: ...
@@ -48,6 +63,16 @@ class RMSNormRoPE(Protocol):
                 v: Variant) -> tuple[Tensor, Tensor]: ...
     def backward(self, dq_out: Tensor | None, dk_out: Tensor | None, inputs: Sequence[Tensor], v: Variant,
                  needs: Sequence[bool]) -> list[Tensor | None]: ...
+
+
+class Sequences(Protocol):
+    def is_valid(self, cu_seqlens: Tensor, tokens: int) -> Tensor: ...
+
+
+class Attention(Protocol):
+    def forward(self, inputs: attention.Inputs, variant: attention.Variant) -> tuple[Tensor, Tensor]: ...
+    def backward(self, dout: Tensor, inputs: attention.Inputs, out: Tensor, lse: Tensor,
+                 variant: attention.Variant, needs: Sequence[bool]) -> list[Tensor | None]: ...
 
 
 class LoRA(Protocol):
