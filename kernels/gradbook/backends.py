@@ -114,6 +114,9 @@ class Implementation(NamedTuple):
     attention: protocols.Attention
     causal_conv1d: protocols.CausalConv1d
     gated_rms_norm: protocols.GatedRMSNorm
+    routing: protocols.Routing
+    grouped: protocols.Grouped
+    scored_glu: protocols.ScoredGLU
 
 
 @functools.cache
@@ -127,10 +130,12 @@ def implementation(fused: bool) -> Implementation:
             f.labels, f.scaling, f.loss.Loss, f.divergence, f.sparse, f.soft_targets, f.lora, f.four_bit,
             f.sequences, r.attention,
             f.causal_conv1d, f.gated_rms_norm,
+            f.routing, f.grouped, f.scored_glu,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
         r.labels, r.scaling, r.loss.Loss, r.divergence, r.sparse, r.soft_targets, r.lora, r.four_bit,
         r.sequences, r.attention,
         r.causal_conv1d, r.gated_rms_norm,
+        r.routing, r.grouped, r.scored_glu,
     )  # fmt: skip
