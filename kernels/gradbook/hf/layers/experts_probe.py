@@ -130,9 +130,9 @@ def probe_experts(module: Any, facts: Facts) -> Wiring:
     if "eager" in wiring.functions:
         wiring.functions[None] = dispatch.eager
     automatic = dispatch.interface.get("auto")  # it chooses one of the other two
-    if {"grouped_mm", "batched_mm"} <= wiring.functions.keys() and automatic is not None:
-        if library.custom_callable(automatic) is None:
-            wiring.functions["auto"] = automatic
+    has_both = {"grouped_mm", "batched_mm"} <= wiring.functions.keys()
+    if has_both and automatic is not None and library.custom_callable(automatic) is None:
+        wiring.functions["auto"] = automatic
     return wiring
 
 

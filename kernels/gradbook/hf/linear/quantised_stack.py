@@ -83,7 +83,7 @@ class QuantisedStack(Tensor):
         self.transposed = other.transposed
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"QuantisedStack({self.kind}, shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+        return f"QuantisedStack({self.kind}, {tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[str, torch.dtype, bool]]:
         return ["packed", "scales"], (self.kind, self.dtype, self.transposed)

@@ -110,12 +110,14 @@ def _expect_mxfp4(module: Any, name: str) -> None:
     scales = torch.empty(experts, n_out, n_in // _MX_BLOCK, dtype=torch.uint8, device="meta")
     blocks = scales.new_empty(*scales.shape, _MX_BLOCK // 2)
     module._parameters[name] = None  # it keeps its place in the order, by which PEFT nests its wrappers
+    vars(module)[name] = torch.empty(0, device="cpu")  # for the model's `_init_weights`
     module.register_parameter(f"{name}_blocks", nn.Parameter(blocks, requires_grad=False))
     module.register_parameter(f"{name}_scales", nn.Parameter(scales, requires_grad=False))
 
 
 def _take_mxfp4(module: Any, name: str, dtype: torch.dtype) -> QuantisedStack | None:
     """The weight that those two tensors make. None if the checkpoint lacked one."""
+    del vars(module)[name]
     blocks = module._parameters.pop(f"{name}_blocks")
     scales = module._parameters.pop(f"{name}_scales")
     is_loaded = all(getattr(x, "_is_hf_initialized", False) for x in (blocks, scales))
