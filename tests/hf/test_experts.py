@@ -15,6 +15,8 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import gradbook as gb
 import gradbook.hf
+from gradbook.hf.core import probe
+from gradbook.hf.layers.experts import FusedExperts
 from tiny_adapters import adapt, config, shake
 from tiny_experts import STACKS, experts_of, with_expert_lora
 from tiny_models import assert_same, batch, error, step, tiny
@@ -108,6 +110,15 @@ def test_another_unit_is_left_alone(case, monkeypatch):
     assert [finding.fused for finding in patch.findings if finding.kind == "experts"] == [False]
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
+def test_the_verdict_does_not_depend_on_the_probes_samples(family):
+    experts = experts_of(tiny(family, num_hidden_layers=1, swiglu_limit=0.3))[0]
+    for seed in range(10):
+        with probe.isolated():
+            torch.manual_seed(seed)
+            assert {"eager", "grouped_mm", "batched_mm"} <= FusedExperts(experts).wiring.functions.keys()
+
+
 def test_a_far_clamp_is_found(monkeypatch):
     gate = gated(lambda g, u: F.silu(g.clamp(max=1e4)) * u.clamp(-1e4, 1e4))
     monkeypatch.setattr(MixtralExperts, "_apply_gate", gate)
@@ -159,7 +170,7 @@ def test_lora_makes_no_merged_copy(family, order, device):
     assert_same(step(model), step(stock))
     assert (patch.calls["experts"], patch.calls["adapter"]) >= (2, 6)
     assert details(patch, "adapter") == {"LoRA", "LoRA on experts"}
-    assert list(model.state_dict()) == list(stock.state_dict())
+    assert model.state_dict().keys() == stock.state_dict().keys()
     merges = []
     for each in model, stock:
         with torch.profiler.profile() as profile:

@@ -58,7 +58,9 @@ def train(base, lines, folder, four_bit, patched):
     load = gb.hf.load_in_4bit if four_bit else transformers.AutoModelForCausalLM.from_pretrained
     model = load(base, dtype=torch.float32, device_map="cpu")
     torch.manual_seed(0)
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], target_parameters=STACKS)
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], target_parameters=STACKS
+    )
     arguments = trl.SFTConfig(
         folder,
         max_steps=STEPS,

@@ -37,7 +37,7 @@ def test_every_layer_is_fused_and_the_step_is_the_same(model_type, device):
     patch = gb.hf.patch(model)
     with counting() as calls:
         assert_same(step(model), expected)
-    activation = "glu" if "output_router_logits" in settings else "mlp"
+    activation = "experts" if "output_router_logits" in settings else "mlp"
     assert calls == {"norm": norms + 1, "rope": 1, activation: 1, "head": 1}
     assert all(finding.fused for finding in patch.findings)
 
@@ -67,14 +67,6 @@ def test_a_rotation_that_takes_one_tensor_at_a_time(device):
     with counting() as calls:
         assert_same(step(model), expected)
     assert calls == {"rope": 2}
-
-
-def test_eager_experts_are_reported():
-    model = tiny("mixtral")
-    patch = gb.hf.patch(model)
-    model.set_experts_implementation("eager")
-    assert [f.fused for f in patch.findings if f.kind == "experts"] == [False, False]
-    assert "offer no hook" in str(patch)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -134,6 +134,17 @@ def test_models_whose_experts_are_not_fused_or_that_have_none(family, tmp_path):
     assert not any(isinstance(x, QuantisedStack) for x in model.parameters())
 
 
+@pytest.mark.parametrize("fuse_compiled", [False, True])
+def test_under_the_compiler(folders, fuse_compiled):
+    model = load(folders["nf4"])
+    gb.hf.patch(model, fuse_compiled=fuse_compiled)
+    block = model.model.layers[0].mlp
+    x = torch.randn(2, 5, WIDTHS["hidden_size"], device=DEVICE, requires_grad=True)
+    torch.compiler.reset()
+    results = [f(x) for f in (torch.compile(block, backend="aot_eager"), block)]
+    assert_close(*[(y, *torch.autograd.grad(y.square().sum(), x)) for y in results], atol=1e-4, rtol=1e-4)
+
+
 def test_the_adapter_loads_on_a_stock_model(folders, tmp_path):
     model = with_expert_lora(load(folders["nf4"]))
     gb.hf.patch(model)

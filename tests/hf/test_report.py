@@ -92,7 +92,7 @@ def test_only_training_through_the_logits_loses_the_head():
     assert fused(patch, "head") == [True]
 
 
-def test_experts_that_never_call_the_hook():
+def test_experts_that_run_another_function():
     from transformers.integrations import moe
 
     patch = gb.hf.patch(tiny("mixtral"))

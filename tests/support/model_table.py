@@ -119,7 +119,7 @@ class Result(NamedTuple):
 
     def idle(self):
         """The kinds of layer that are reported as fused, though their op never ran."""
-        ran = set(self.calls) | ({"mlp", "experts"} if "glu" in self.calls else set())
+        ran = set(self.calls) | ({"mlp"} if "glu" in self.calls else set())
         return {f.kind for f in self.findings if f.fused} - ran
 
 

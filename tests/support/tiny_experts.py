@@ -23,7 +23,7 @@ def experts_of(model):
 
 def save_in_mxfp4(folder):
     """A gpt-oss with random experts, in the published format."""
-    tiny("gpt_oss", intermediate_size=64).save_pretrained(folder)
+    tiny("gpt_oss", hidden_size=64, intermediate_size=96, head_dim=32).save_pretrained(folder)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
     for name in [name for name in tensors if name.endswith(tuple(STACKS))]:
         experts, n_in, n_out = tensors.pop(name).shape

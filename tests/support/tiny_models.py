@@ -11,6 +11,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import gradbook as gb
+from gradbook.ops.experts import node
 from gradbook.ops.layers import glu
 from gradbook.ops.linear import call, projection
 
@@ -144,6 +145,7 @@ def counting():
     with (
         mock.patch.multiple(gb, **{name: counted(getattr(gb, name), kind) for name, kind in OPS.items()}),
         mock.patch.object(glu, "GLU", counted(glu.GLU, "glu")),
+        mock.patch.object(node, "EXPERTS", counted(node.EXPERTS, "experts")),
         mock.patch.object(projection, "gather", gather),
     ):
         yield counts

@@ -4,6 +4,7 @@ The unit is found from the module's gate alone. Then each of transformers' own f
 hollow module, whose sizes all differ, and must give what the op gives.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from gradbook.hf.core.facts import Facts
 from gradbook.hf.core.override import Stock
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.layers import units
-from gradbook.hf.linear.stack_adapter import STACKS
+from gradbook.hf.linear.stack_adapter import STACKS, exact_matmuls
 from gradbook.ops.experts.experts import mixture
 from gradbook.ops.experts.stack import Stack
 from gradbook.ops.layers.glu import glu
@@ -119,12 +120,14 @@ def probe_experts(module: Any, facts: Facts) -> Wiring:
         try:
             if code.custom_in_function(function) is not None:  # it may drop tokens, which no sample need show
                 raise Decline(f"its {name} function is not one of transformers' own")
-            _check(module, facts, wiring, NamedConfig(gate.config, name))
+            with probe.declining(), exact_matmuls():
+                _check(module, facts, wiring, NamedConfig(gate.config, name))
         except Decline as reason:
             reasons.append(reason.copy())
         else:
             facts.code.add_function(function)
             wiring.functions[name] = function
+    facts.code.globals = [entry for entry in facts.code.globals if _is_worth_watching(entry[2])]
     if not wiring.functions:
         raise reasons[0]
     if "eager" in wiring.functions:
@@ -134,6 +137,11 @@ def probe_experts(module: Any, facts: Facts) -> Wiring:
     if has_both and automatic is not None and library.custom_callable(automatic) is None:
         wiring.functions["auto"] = automatic
     return wiring
+
+
+def _is_worth_watching(value: object) -> bool:
+    """Loggers and cached checks of versions change no result, and PyTorch 2.11 cannot trace their check."""
+    return not isinstance(value, logging.Logger) and not hasattr(value, "cache_info")
 
 
 def _unit(spy: Any, facts: Facts, dtype: torch.dtype) -> tuple[Unit, bool] | None:
@@ -183,5 +191,14 @@ def _check(module: nn.Module, facts: Facts, wiring: Wiring, config: NamedConfig)
     for training in True, False:
         spy.training = training
         theirs, bounds = _run(_OF_EXPERTS, spy.forward, x.clone(), ids.clone(), scores.clone())
-        if bounds != limits or not probe.agree([theirs], [ours], [x, scores, *tensors.values()]):
+        if bounds != limits or not _agree(theirs, ours, [x, scores, *tensors.values()]):
             raise Decline("it does not compute a sum of gated MLPs, weighted by their scores")
+
+
+def _agree(theirs: Tensor, ours: Tensor, inputs: list[Tensor]) -> bool:
+    """`probe.agree`, by whole tensors: a short row of sums may hold nothing but rounding."""
+    if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
+        return False
+    upstream = torch.randn_like(ours)
+    results = [(y, *torch.autograd.grad(y, inputs, upstream, retain_graph=True)) for y in (theirs, ours)]
+    return all((a - b).norm() <= 1e-5 * b.norm() for a, b in zip(*results, strict=True))

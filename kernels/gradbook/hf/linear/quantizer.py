@@ -39,6 +39,7 @@ class StacksQuantizer(Bnb4BitHfQuantizer):
     def __init__(self, config: StacksConfig, **keywords: Any) -> None:
         super().__init__(config.linear, **keywords)
         self.is_mxfp4 = config.is_mxfp4
+        self.refuses_saving = False
         self.stacks: dict[str, tuple[torch.Size, torch.dtype]] = {}
 
     def _process_model_before_weight_loading(self, model: Any, device_map: Any, **keywords: Any) -> None:
@@ -66,11 +67,13 @@ class StacksQuantizer(Bnb4BitHfQuantizer):
             if not isinstance(weight, QuantisedStack) or weight.shape != shape:
                 raise ValueError(f"load_in_4bit: the checkpoint has no {path} of shape {tuple(shape)}")
             setattr(module, name, nn.Parameter(weight, requires_grad=False))
-        return super()._process_model_after_weight_loading(model, **keywords)
+        super()._process_model_after_weight_loading(model, **keywords)  # it may call `is_serializable`
+        self.refuses_saving = bool(self.stacks)
+        return model
 
     def is_serializable(self) -> bool:
         """`save_pretrained` asks this first, and would give no reason."""
-        if self.stacks:
+        if self.refuses_saving:
             raise ValueError(
                 "a model with gradbook's 4-bit experts cannot be saved. Save its adapter, and load the "
                 "original checkpoint again with gradbook.hf.load_in_4bit."

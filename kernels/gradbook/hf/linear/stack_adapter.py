@@ -165,6 +165,11 @@ def _adopt(module: nn.Module, name: str, child: nn.Module | None) -> None:
         attach(module, override)  # `install` would read the wrapper, which is not whole yet
 
 
+def exact_matmuls() -> Any:
+    """A context for a probe. `set_float32_matmul_precision` lets oneDNN round a CPU's float32 operands."""
+    return torch.backends.mkldnn.flags(enabled=False)
+
+
 class _Shows(nn.Module):
     """In place of the experts: it gives its weight, as the wrapper has left that."""
 
@@ -182,7 +187,8 @@ def _probe(kind: type, *methods: Callable[..., Any] | None) -> Decline | None:
     owner = next(base for base in kind.__mro__ if "forward" in vars(base))
     if f"{owner.__module__}.{owner.__name__}" != _WRAPPER:
         return Decline(f"{owner.__module__}.{owner.__name__} is not LoRA, so PEFT's own code runs")
-    with probe.isolated(), torch.no_grad():  # this may be inside a checkpoint, which counts what is saved
+    # This may be inside a checkpoint, which counts what is saved.
+    with probe.isolated(), torch.no_grad(), exact_matmuls():
         try:
             for transposed in False, True:
                 for active in ["one"], ["one", "two"]:
