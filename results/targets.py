@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gradbook.bench import distil, head, layers, memory
+from gradbook.bench import distil, experts, head, layers, memory
 from gradbook.bench.targets import Verdict
 from gradbook.measure.accuracy import PATHS
 from gradbook.measure.catalogue import ops
@@ -306,6 +306,16 @@ def _distil(judge: _Judge) -> Iterator[Verdict]:
             )
 
 
+def _experts(judge: _Judge) -> Iterator[Verdict]:
+    shapes = [str(shape) for shape in experts.SHAPES]
+    for case in ("trained", "frozen"):
+        over_floor = judge.figure(case, "times_floor")
+        yield from judge(f"{case}: time / bare grouped matmuls", shapes, over_floor, "≤ 1.25")
+    yield from judge("MiB kept for backward", shapes[:1], judge.figure("trained", "kept_mib"), "≤ 200")
+    over_frozen = judge.over("lora", "gradbook", peer_case="frozen")
+    yield from judge("rank 16: time / frozen", shapes, over_frozen, "≤ 1.25")
+
+
 def _ladder(judge: _Judge) -> Iterator[Verdict]:
     shipped = judge.over("rungs", "gradbook_7_own_sum", ours="gradbook_8_shipped")
     yield from judge("shipped RMSNorm: time / the last plain rung's", _shapes("rms_norm")[:1], shipped, "≤ 1")
@@ -356,6 +366,7 @@ _BY_SUITE = {
     "ladder": _ladder,
     "accuracy": _accuracy,
     "distil": _distil,
+    "experts": _experts,
     "train": _train,
     "adapters": _adapters,
     "host": _host,

@@ -88,12 +88,28 @@ def forward(
     steps: Steps = REFERENCE,
 ) -> tuple[Tensor, Kept]:  # fmt: skip
     """y, in the shape and dtype of x."""
-    z, gate_up_thin = output(Rows(as_rows(x), routes.tokens), gate_up, routes, None, steps)  # (eq: z)
-    m = steps.scored_glu.forward(z, routes, unit, interleaved)  # (eq: scored)
-    rows, down_thin = output(Rows(m), down, routes, routes.scores, steps)  # (eq: down)
+    m, kept = first_half(x, routes, gate_up, down, unit, interleaved, steps)
     y = x.new_empty(x.shape)
+    second_half(m, kept, routes, down, y, steps)
+    return y, kept
+
+
+def first_half(
+    x: Tensor, routes: Routes, gate_up: Layer, down: Layer, unit: Unit, interleaved: bool, steps: Steps
+) -> tuple[Tensor, Kept]:
+    """Down's input, and all that backward needs."""
+    rows = Rows(as_rows(x), routes.tokens)
+    thin = thin_output(rows, gate_up, routes, steps)
+    z = steps.grouped.product(rows, gate_up.weight, routes, Extras(thin, gate_up.b, gate_up.bias))  # (eq: z)
+    m = steps.scored_glu.forward(z, routes, unit, interleaved)  # (eq: scored)
+    return m, Kept(z, thin, thin_output(Rows(m), down, routes, steps))
+
+
+def second_half(m: Tensor, kept: Kept, routes: Routes, down: Layer, y: Tensor, steps: Steps) -> None:
+    """Fill y. The score is in m already, but must still multiply down's bias."""
+    extras = Extras(kept.down_thin, down.b, down.bias, routes.scores)  # (eq: down)
+    rows = steps.grouped.product(Rows(m), down.weight, routes, extras)  # (eq: down)
     steps.routing.combine(rows, routes, y)  # (eq: combine)
-    return y, Kept(z, gate_up_thin, down_thin)
 
 
 def backward(
@@ -133,13 +149,11 @@ def backward(
             steps.routing.combine(rows, routes, dx)  # (eq: dx)
 
 
-def output(
-    x: Rows, layer: Layer, routes: Routes, bias_scale: Tensor | None, steps: Steps
-) -> tuple[Tensor, Tensor | None]:
-    """A layer's result for each row, and its adapter's thin product. No merged weight is made."""
-    thin = None if layer.a is None else steps.grouped.product(x, layer.a, routes, scale=layer.scale)
-    extras = Extras(thin, layer.b, layer.bias, bias_scale)
-    return steps.grouped.product(x, layer.weight, routes, extras), thin
+def thin_output(x: Rows, layer: Layer, routes: Routes, steps: Steps) -> Tensor | None:
+    """`scale * x @ a[e].T`, if there is an adapter. The wide product multiplies it by b."""
+    if layer.a is None:
+        return None
+    return steps.grouped.product(x, layer.a, routes, scale=layer.scale)
 
 
 def thin_gradient(dy: Rows, layer: Layer, routes: Routes, steps: Steps) -> Tensor | None:

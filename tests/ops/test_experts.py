@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import gradbook as gb
 from gradbook.ops.experts.experts import mixture
 from gradbook.ops.experts.stack import Stack
 from gradbook.ops.linear.description import Adapter
+from gradbook_reference import experts
 from gradbook_reference.experts import Layer, definition
 from gradbook_reference.four_bit import dequantise_stack, mxfp4_stack, quantise_stack
 from gradbook_reference.glu import SWIGLU, UNITS, Unit, clamped
@@ -193,6 +195,15 @@ def test_what_is_kept_and_what_frozen_experts_cost(monkeypatch):
     inputs = {x.data_ptr() for x in t.values()}
     z = ids.numel() * 2 * 64 * 2
     assert z < sum(x.nbytes for x in kept if x.data_ptr() not in inputs) < z + 18 * ids.numel()
+
+
+def test_a_checkpoint_does_not_repeat_down(monkeypatch):
+    ids, t = draw("cpu", rank=2)
+    want, calls = results(ours, ids, t), []
+    monkeypatch.setattr(experts, "second_half", lambda *xs, f=experts.second_half: calls.append(f(*xs)))
+    got = results(lambda *xs: checkpoint(ours, *xs, use_reentrant=False), ids, t)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ _COLUMNS = {
     "layers": _COPIES,
     "awkward": _COPIES,
     "ladder": _COPIES,
+    "experts": [*_MATMULS, _column("kept", "kept_mib", ",.0f")],
     "adapters": _STEPS,
     "host": _STEPS,
     "models": [*_STEPS, _column("reserved", "reserved_gib", ".1f")],

@@ -8,6 +8,7 @@ from gradbook.bench import (
     accuracy,
     adapters,
     distil,
+    experts,
     head,
     host,
     ladder,
@@ -63,6 +64,7 @@ BY_NAME = {
         "relative error of the norm, the error's projection on the true gradient, and the worst row's error.",
     ),
     "distil": Suite(distil.distil, _TIMED + _DISTIL),
+    "experts": Suite(experts.experts, _TIMED + experts.METHOD),
     "train": Suite(
         train.train,
         "Forward, backward and fused AdamW on a randomly initialised bf16 model. The candidates take turns, "

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradbook.backends import implementation
 from gradbook.ops.core.autocast import AutocastOff
-from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.core.binding import Flags, Op, Tensors, as_stored, is_tracing
 from gradbook_reference import experts
 from gradbook_reference.experts import Gradients, Kept, Layer, Steps
 from gradbook_reference.four_bit import FourBitStack
@@ -18,6 +18,7 @@ from gradbook_reference.routing import Routes, empty_routes
 
 class Settings(NamedTuple):
     fused: bool
+    halfway: bool  # forward leaves y unwritten, and returns m
     unit: Unit
     interleaved: bool
     gate_up_kind: str | None  # of a 4-bit stack
@@ -44,6 +45,7 @@ class Inputs(NamedTuple):
 
 class Outputs(NamedTuple):
     y: Tensor
+    m: Tensor | None
     kept: Kept
     routes: Routes
 
@@ -58,15 +60,28 @@ def run(
     fused: bool, x: Tensor, ids: Tensor, scores: Tensor, gate_up: Layer, down: Layer, unit: Unit,
     interleaved: bool,
 ) -> Tensor:  # fmt: skip
-    """y, from checked arguments."""
+    """y, from checked arguments.
+
+    A checkpoint's recomputation stops once its last tensor is saved, and a `Function` saves after its
+    forward. So an eager call leaves autograd halfway, and a recomputation never reaches down's matmul.
+    """
     gate_up_weight, gate_up_scales, gate_up_kind = _parts(gate_up.weight)
     down_weight, down_scales, down_kind = _parts(down.weight)
-    settings = Settings(fused, unit, interleaved, gate_up_kind, gate_up.scale, down_kind, down.scale)
+    settings = Settings(
+        fused, not is_tracing(), unit, interleaved, gate_up_kind, gate_up.scale, down_kind, down.scale
+    )
     inputs = Inputs(
         x, scores, gate_up_weight, gate_up.bias, gate_up.a, gate_up.b, down_weight, down.bias, down.a, down.b,
         gate_up_scales, down_scales, ids,
     )  # fmt: skip
-    return EXPERTS(settings, inputs).y
+    if not settings.halfway:
+        return EXPERTS(settings, inputs).y
+    inputs = Inputs(*as_stored(inputs))
+    y, m, kept, routes = EXPERTS(settings, inputs)
+    assert m is not None
+    with torch.no_grad(), AutocastOff():
+        experts.second_half(m, kept, routes, _layers(settings, inputs)[1], y, _steps(fused))
+    return y
 
 
 def _parts(weight: Tensor | FourBitStack) -> tuple[Tensor, Tensor | None, str | None]:
@@ -115,9 +130,12 @@ class _Experts(Op[Settings, Inputs, Outputs, Saved]):
         steps, count = _steps(s.fused), len(inputs.down)
         routes, valid = steps.routing.route(as_rows(inputs.ids), as_rows(inputs.scores), count)
         _check_ids(inputs.ids, valid, count)
+        arguments = inputs.x, routes, *_layers(s, inputs), s.unit, s.interleaved, steps
         with AutocastOff():
-            y, kept = experts.forward(inputs.x, routes, *_layers(s, inputs), s.unit, s.interleaved, steps)
-        return Outputs(y, kept, routes)
+            if s.halfway:
+                return Outputs(inputs.x.new_empty(inputs.x.shape), *experts.first_half(*arguments), routes)
+            y, kept = experts.forward(*arguments)
+        return Outputs(y, None, kept, routes)
 
     def save(self, inputs: Inputs, outputs: Outputs) -> Saved:
         return Saved(inputs._replace(ids=None), outputs.kept, outputs.routes)
@@ -140,7 +158,8 @@ class _Experts(Op[Settings, Inputs, Outputs, Saved]):
             None if a is None else x.new_empty(rows, a.shape[1]) for a in (inputs.gate_up_a, inputs.down_a)
         ]
         kept = Kept(x.new_empty(rows, inputs.gate_up.shape[1]), *thin)
-        return Outputs(x.new_empty(x.shape), kept, empty_routes(as_rows(inputs.scores), inputs.down.shape[0]))
+        routes = empty_routes(as_rows(inputs.scores), inputs.down.shape[0])
+        return Outputs(x.new_empty(x.shape), None, kept, routes)
 
     def fake_backward(self, s: Any, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
         return _room(needs, saved.inputs)
