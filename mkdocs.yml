@@ -29,6 +29,7 @@ nav:
       - Glossary: glossary.md
   - API:
       - Layers: api/layers.md
+      - Experts: api/experts.md
       - Losses: api/losses.md
       - Modules: api/modules.md
       - Backends and integrations: api/integrations.md
