@@ -9,6 +9,7 @@ from gradbook.bench import (
     adapters,
     attention,
     distil,
+    experts,
     head,
     host,
     ladder,
@@ -65,6 +66,7 @@ BY_NAME = {
     ),
     "distil": Suite(distil.distil, _TIMED + _DISTIL),
     "attention": Suite(attention.attention, _TIMED + attention.METHOD),
+    "experts": Suite(experts.experts, _TIMED + experts.METHOD),
     "train": Suite(
         train.train,
         "Forward, backward and fused AdamW on a randomly initialised bf16 model. The candidates take turns, "
