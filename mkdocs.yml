@@ -29,6 +29,8 @@ nav:
       - Glossary: glossary.md
   - API:
       - Layers: api/layers.md
+      - Attention: api/attention.md
+      - Experts: api/experts.md
       - Losses: api/losses.md
       - Modules: api/modules.md
       - Backends and integrations: api/integrations.md

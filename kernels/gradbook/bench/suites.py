@@ -4,7 +4,22 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, adapters, distil, head, host, ladder, layers, memory, sft, train, trl
+from gradbook.bench import (
+    accuracy,
+    adapters,
+    attention,
+    distil,
+    experts,
+    head,
+    host,
+    ladder,
+    layers,
+    memory,
+    models,
+    sft,
+    train,
+    trl,
+)
 from gradbook.bench.job import Job, Settings
 from gradbook.measure.results import Row
 
@@ -50,6 +65,8 @@ BY_NAME = {
         "relative error of the norm, the error's projection on the true gradient, and the worst row's error.",
     ),
     "distil": Suite(distil.distil, _TIMED + _DISTIL),
+    "attention": Suite(attention.attention, _TIMED + attention.METHOD),
+    "experts": Suite(experts.experts, _TIMED + experts.METHOD),
     "train": Suite(
         train.train,
         "Forward, backward and fused AdamW on a randomly initialised bf16 model. The candidates take turns, "
@@ -61,6 +78,7 @@ BY_NAME = {
     "adapters": Suite(adapters.adapters, adapters.METHOD, adapters.checked),
     "memory": Suite(memory.memory, memory.METHOD, memory.checked),
     "host": Suite(host.host, host.METHOD, host.checked),
+    "models": Suite(models.models, models.METHOD, models.checked),
     "sft": Suite(sft.sft, sft.METHOD, sft.checked),
 }
 

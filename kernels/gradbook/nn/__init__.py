@@ -1,5 +1,7 @@
 """The ops as `torch.nn` modules."""
 
+from gradbook.nn.attention import Attention
+from gradbook.nn.experts import Experts
 from gradbook.nn.layers import GatedMLP, RMSNorm, RotaryEmbedding
 from gradbook.nn.losses import (
     CrossEntropyLoss,
@@ -10,7 +12,9 @@ from gradbook.nn.losses import (
 from gradbook.nn.losses import Reduction as Reduction
 
 __all__ = [
+    "Attention",
     "CrossEntropyLoss",
+    "Experts",
     "GatedMLP",
     "LinearCrossEntropyLoss",
     "LinearDivergenceLoss",
