@@ -112,6 +112,7 @@ class Implementation(NamedTuple):
     four_bit: protocols.Dequantiser
     sequences: protocols.Sequences
     attention: protocols.Attention
+    delta_rule: protocols.DeltaRule
     causal_conv1d: protocols.CausalConv1d
     gated_rms_norm: protocols.GatedRMSNorm
     routing: protocols.Routing
@@ -129,6 +130,7 @@ def implementation(fused: bool) -> Implementation:
             f.glu, f.rms_norm, f.rope, f.rms_norm_rope, f.logsumexp, f.cross_entropy, f.linear_cross_entropy,
             f.labels, f.scaling, f.loss.Loss, f.divergence, f.sparse, f.soft_targets, f.lora, f.four_bit,
             f.sequences, f.attention,
+            f.delta_rule,
             f.causal_conv1d, f.gated_rms_norm,
             f.routing, f.grouped, f.scored_glu,
         )  # fmt: skip
@@ -136,6 +138,7 @@ def implementation(fused: bool) -> Implementation:
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
         r.labels, r.scaling, r.loss.Loss, r.divergence, r.sparse, r.soft_targets, r.lora, r.four_bit,
         r.sequences, r.attention,
+        r.delta_rule,
         r.causal_conv1d, r.gated_rms_norm,
         r.routing, r.grouped, r.scored_glu,
     )  # fmt: skip

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradbook_reference import attention, divergence, soft_targets
+from gradbook_reference import attention, delta_rule, divergence, soft_targets
 from gradbook_reference.four_bit import FourBit, FourBitStack
 from gradbook_reference.glu import Unit
 from gradbook_reference.grouped import Extras, Rows
@@ -94,6 +94,12 @@ class Attention(Protocol):
     def forward(self, inputs: attention.Inputs, variant: attention.Variant) -> tuple[Tensor, Tensor]: ...
     def backward(self, dout: Tensor, inputs: attention.Inputs, out: Tensor, lse: Tensor,
                  variant: attention.Variant, needs: Sequence[bool]) -> list[Tensor | None]: ...
+
+
+class DeltaRule(Protocol):
+    def forward(self, x: delta_rule.Inputs, scale: float, normalize_qk: bool) -> Tensor: ...
+    def backward(self, do: Tensor, x: delta_rule.Inputs, scale: float, normalize_qk: bool,
+                 needs: Sequence[bool]) -> list[Tensor | None]: ...
 
 
 class LoRA(Protocol):
