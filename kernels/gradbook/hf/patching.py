@@ -11,11 +11,12 @@ from gradbook.hf.core import probe
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Override
 from gradbook.hf.core.record import Record
-from gradbook.hf.core.subclass import refuse_data_parallel
+from gradbook.hf.core.subclass import override_of, refuse_data_parallel
 from gradbook.hf.head.model import Seam
 from gradbook.hf.head.override import FusedHead
 from gradbook.hf.head.probe import find_head
 from gradbook.hf.layers import table
+from gradbook.hf.layers.attention import SteeredAttention
 from gradbook.hf.layers.norm_readers import mark_norms
 from gradbook.hf.linear import adapter as adapters
 from gradbook.hf.memory.install import DecoderLayers
@@ -59,8 +60,8 @@ def patch(
         mlp: Fuse the activation of gated MLPs and of experts.
         head: Fuse the output projection with the loss, in training mode when the model is given labels.
             Such a step has no logits: using `output.logits` raises `LogitsUnavailableError`.
-        attention: Run `gradbook.attention` where PyTorch has no fast kernel: for sinks, a cap, a window, heads
-            wider than 256, and rows that hold several sequences. `pack` needs it.
+        attention: Run `gradbook.attention` where PyTorch has no fast kernel: for sinks, a cap, a window,
+            heads wider than 256, and rows that hold several sequences. `pack` needs it.
         linear_attention: Fuse gated delta-rule layers and short convolutions.
         adapter: Fuse PEFT's LoRA layers, on float or 4-bit weights, whether added before or after this call.
         fuse_evaluation: Fuse the head in evaluation too, which then has a loss but no logits.
@@ -130,7 +131,7 @@ def new_patch(model: nn.Module, settings: Settings) -> Patch:
         result = _patches[id(model)] = Patch(model)
     result.undo()
     result._lines = settings.lines
-    result._record = Record(settings.strict, settings.adapter, settings.fuse_compiled)
+    result._record = Record(settings.strict, settings.adapter, settings.fuse_compiled, settings.attention)
     return result
 
 
@@ -173,6 +174,10 @@ def fuse(
         if isinstance(outcome, Override) or kind.is_expected(module):
             patch._layers.append(Entry(kind.kind, prefix + name, outcome))
     adapters.adopt(model.modules(), record, late=False)
+    if settings.attention:
+        for module in model.modules():
+            if override_of(module) is None and SteeredAttention.may_gain(module):
+                SteeredAttention(module).install(module, record)
     if settings.step_options:
         for name, outcome in override_decoders(model, record, settings.step_options, settings.trust_code):
             patch._steps += [Entry(option, prefix + name, outcome) for option in settings.step_options]

@@ -11,6 +11,7 @@ from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Override
 from gradbook.hf.core.record import Record
 from gradbook.hf.core.subclass import override_of, refuse_data_parallel
+from gradbook.hf.layers.attention_op import AttentionOverride
 from gradbook.hf.linear import adapter
 from gradbook.hf.memory.budget import MemoryPlan
 from gradbook.hf.memory.layer import BudgetedLayer
@@ -24,7 +25,7 @@ class Finding(NamedTuple):
 
     Attributes:
         kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`; or `"memory"`, under a
-            budget. In `Patch.step_findings` it is `"pack"` or `"replay"`.
+            budget; or `"attention"`, once a call has needed that op. In `Patch.step_findings` it is `"pack"` or `"replay"`.
         name: The layer's name in the model when it was patched.
         fused: Whether it runs a gradbook op. Once the model has run, that is what its latest call did.
         detail: The op, or the reason why not.
@@ -85,11 +86,13 @@ class Patch:
         """Each layer that was considered, as things stand now: an adapter added after patching shows here."""
         modules = self._modules()
         found = [entry.finding(modules) for entry in self._layers]
-        if not self._record.adapters:
-            return found
         for prefix, model in self._models.items():
             for name, module in model.named_modules():
-                if adapter.FusedAdapter.is_candidate(module):
+                override = override_of(module)
+                state = override.attention_state() if isinstance(override, AttentionOverride) else None
+                if state is not None:
+                    found.append(Finding("attention", prefix + name, *state))
+                elif self._record.adapters and adapter.FusedAdapter.is_candidate(module):
                     found.append(Finding("adapter", prefix + name, *adapter.state_of(module)))
         return found
 

@@ -57,7 +57,7 @@ class Settings(NamedTuple):
     def lines(self) -> dict[str, bool]:
         """The kinds that the report lists, in its order, and whether each is on."""
         lines = {kind.kind: kind.switch is None or getattr(self, kind.switch) for kind in table.LAYERS}
-        lines |= {"adapter": self.adapter, "head": self.head}
+        lines |= {"attention": self.attention, "adapter": self.adapter, "head": self.head}
         lines |= dict.fromkeys(self.step_options, True)
         if self.has_budget:
             lines["memory"] = True

@@ -23,7 +23,7 @@ from gradbook.hf.head.model import ModelOverride
 from gradbook.hf.head.override import FusedHead
 from gradbook.hf.head.own_loop import ModelHead
 from gradbook.hf.layers import table
-from gradbook.hf.layers.steering import SteeredAttention
+from gradbook.hf.layers.attention import SteeredAttention
 from gradbook.hf.linear.adapter import FusedAdapter
 from gradbook.hf.memory import free_memory
 from gradbook.hf.memory.budget import Budget, MemoryPlan
@@ -101,13 +101,15 @@ class SavedRecord:
     def state_of(record: Record) -> State:
         return {
             name: getattr(record, name)
-            for name in ("strict", "adapters", "fuse_compiled", "calls", "trained")
+            for name in ("strict", "adapters", "fuse_compiled", "attention", "calls", "trained")
         }
 
     def __setstate__(self, state: State) -> None:
         record: Any = self
         record.__class__ = Record
-        record.__init__(state["strict"], state["adapters"], state["fuse_compiled"])
+        record.__init__(
+            state["strict"], state["adapters"], state["fuse_compiled"], state.get("attention", True)
+        )
         record.calls.update(state["calls"])
         record.trained = state["trained"]
 

@@ -9,7 +9,6 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -101,22 +100,8 @@ class TapePool:
         return 2**62
 
 
-def _masked(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, dropout: float, scale: float | None, window: int | None
-) -> Tensor:
-    """Attention that reads the boundaries from memory, as a GPU's kernel does."""
-    token = torch.ones(len(q), dtype=torch.int64).cumsum(0) - 1  # the probe tampers with arange
-    sequence, back = torch.searchsorted(starts, token, right=True), token[:, None] - token
-    mask = (sequence[:, None] == sequence) & (back >= 0) & (back < (window or len(q)))
-    q, k, v = (x.transpose(0, 1) for x in (q, k.nan_to_num(), v.nan_to_num()))  # masks let a NaN through
-    return F.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale).transpose(0, 1)
-
-
 @contextmanager
 def tapes_for_graphs() -> Iterator[None]:
     """In the block, `hf.patch(model, replay=True)` captures tapes on a CPU."""
-    with (
-        mock.patch.multiple(graphs, has_graphs=lambda device: device.type == "cpu", pool_for=TapePool),
-        mock.patch("gradbook.hf.step.attention.one_by_one", _masked),
-    ):
+    with mock.patch.multiple(graphs, has_graphs=lambda device: device.type == "cpu", pool_for=TapePool):
         yield

@@ -52,7 +52,7 @@ class Record:
     """What all the layers of one patch share.
 
     Attributes:
-        strict, adapters, fuse_compiled: As `strict`, `adapter` and `fuse_compiled` in `patch`.
+        strict, adapters, fuse_compiled, attention: As in `patch`.
         calls: The fused calls, by kind.
         trained: Whether a fused call has been part of a training step.
         compiled: For each kind of layer that torch.compile has traced, its count at that moment.
@@ -60,10 +60,17 @@ class Record:
         key: How compiled code refers to this record. A graph can hold a string, but no object.
     """
 
-    def __init__(self, strict: bool = False, adapters: bool = False, fuse_compiled: bool = False) -> None:
+    def __init__(
+        self,
+        strict: bool = False,
+        adapters: bool = False,
+        fuse_compiled: bool = False,
+        attention: bool = True,
+    ) -> None:
         self.strict = strict
         self.adapters = adapters
         self.fuse_compiled = fuse_compiled
+        self.attention = attention
         self.calls: Counter[str] = Counter()
         self.trained = False
         self.compiled: dict[str, int] = {}

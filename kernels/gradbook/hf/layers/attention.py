@@ -1,19 +1,23 @@
-"""Attention layers. Their own code runs, with the op in place of its rotation and of its projections."""
+"""Attention layers. Their own code runs, with ops in place of its projections, its rotation and its attention."""
 
+import contextlib
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 
+from gradbook.hf.core import code, hub
 from gradbook.hf.core.context import context
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.deferred import real
-from gradbook.hf.core.override import Arguments, Keywords, Override, Stock
+from gradbook.hf.core.override import Arguments, Keywords, Stock
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.core.view import view
 from gradbook.hf.layers.attention_call import AttentionCall, Views, norm_views, projection_views
 from gradbook.hf.layers.attention_forward import forward_of, rotary_functions
+from gradbook.hf.layers.attention_op import WIDEST_FOR_PYTORCH, AttentionOverride
 from gradbook.hf.layers.attention_probe import probe_attention
+from gradbook.hf.layers.attention_unpacked import REGISTRY
 from gradbook.hf.layers.deferred_norm import fused_norm
 from gradbook.hf.layers.steering import steered
 from gradbook.hf.linear import adapter
@@ -25,7 +29,7 @@ class Plan(NamedTuple):
     norms: Views
 
 
-class FusedAttention(Override):
+class FusedAttention(AttentionOverride):
     """Runs the layer's own code, on a view of the layer in which some children answer differently."""
 
     kind = switch = "rope"
@@ -97,3 +101,30 @@ class FusedAttention(Override):
         if norms and all(fused_norm(module._modules.get(norm)) for norm in norms):
             name += f", which takes in {' and '.join(norms)} if whole heads turn"
         return name
+
+
+class SteeredAttention(AttentionOverride):
+    """For an attention layer whose rotation is not fused. It changes only the attention function."""
+
+    kind = "steering"
+
+    @staticmethod
+    def may_gain(module: nn.Module) -> bool:
+        """Whether `module` is a causal attention layer that may need the op in a call that is not packed."""
+        forward = stock_class(module).forward
+        if vars(module).get("is_causal") is not True or REGISTRY not in code.globals_read(forward):
+            return False
+        has_terms = code.mentions(forward, "sliding_window", "attn_logit_softcapping", "sinks")
+        is_wide = getattr(module, "head_dim", 0) > WIDEST_FOR_PYTORCH
+        return (has_terms or is_wide) and not hub.has_foreign_forward(module)
+
+    def enter(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        layer = steered(module, kwargs)
+        kind = stock_class(module)
+        if layer is module and not torch.compiler.is_compiling() and stock is kind.forward:
+            with contextlib.suppress(Decline):
+                stock = forward_of(kind, rotates=False).function
+        return stock(layer, *args, **kwargs)
+
+    def bypassed(self, module: nn.Module) -> None:
+        """The decoder notices that, before it packs."""

@@ -1,4 +1,4 @@
-"""A copy of an attention class's forward, in which the rotary functions mean the op."""
+"""A copy of an attention class's forward, in which the rotary functions and the attention function are ours."""
 
 import functools
 import re
@@ -12,6 +12,7 @@ from gradbook.hf.core.context import context
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.deferred import real
 from gradbook.hf.core.override import Arguments, Keywords
+from gradbook.hf.layers.attention_unpacked import REGISTRY, Registry
 from gradbook.hf.layers.rotation import Rotation
 
 _ROTARY = re.compile(r"rotary|(^|_)rope|rotate_?q", re.IGNORECASE)
@@ -24,7 +25,7 @@ def rotary_functions(forward: Callable[..., Any]) -> dict[str, Callable[..., Any
 
 
 class Forward:
-    """The layers of one class share it, so that it compiles once.
+    """The layers of one class share it, so that it compiles once. Without `rotates`, its rotation stays.
 
     Attributes:
         function: The copy.
@@ -32,20 +33,23 @@ class Forward:
         refused: Why it does not take the place of each of the others.
     """
 
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: Any, rotates: bool) -> None:
         self.code = code.Code()
         self.code.add_method(kind, "forward", deep=False)  # the copy holds its globals as they are now
         self.rotations: dict[str, Rotation] = {}
         self.refused: dict[str, Decline] = {}
-        swapped = {}
-        for name, function in rotary_functions(kind.forward).items():
+        swapped: dict[str, object] = {}
+        registry = code.globals_read(kind.forward).get(REGISTRY)
+        if registry is not None:
+            swapped[REGISTRY] = Registry(registry)
+        for name, function in rotary_functions(kind.forward).items() if rotates else ():
             self.code.add_function(function)
             try:
                 self.rotations[name] = Rotation(function)
             except Decline as reason:
                 self.refused[name] = Decline(f"{name}: {reason}", warns=False)
             swapped[name] = functools.partial(self._rotate, name, function)
-        if not self.rotations:
+        if rotates and not self.rotations:
             raise Decline("; ".join(map(str, self.refused.values())))
         copy = code.with_globals(kind.forward, swapped)
         if copy is None:
@@ -72,12 +76,13 @@ class Forward:
         return Decline(f"{name} is called in a way that the op does not take", warns=False)
 
 
-_forwards: dict[type, Forward] = {}
+_forwards: dict[tuple[type, bool], Forward] = {}
 
 
-def forward_of(kind: type) -> Forward:
+def forward_of(kind: type, rotates: bool = True) -> Forward:
     """The copy for that class, or else `Decline`."""
-    if kind not in _forwards or _forwards[kind].code.replaced() is not None:
+    key = kind, rotates
+    if key not in _forwards or _forwards[key].code.replaced() is not None:
         with probe.isolated():
-            _forwards[kind] = Forward(kind)
-    return _forwards[kind]
+            _forwards[key] = Forward(kind, rotates)
+    return _forwards[key]

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradbook.hf.core.override import Arguments, Keywords, Override, Stock
+from gradbook.hf.core.override import Keywords
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.core.view import view
 
@@ -31,7 +31,7 @@ class Rows:
 
 
 def rows_of(kwargs: Keywords) -> Rows | None:
-    """The boundaries among a layer's keywords, if its call is packed. Some layers are given only `seq_idx`."""
+    """The boundaries among a layer's keywords, if its call is packed. Some layers get only `seq_idx`."""
     rows = kwargs.get(KEYWORD, kwargs.get("seq_idx"))
     return rows if isinstance(rows, Rows) else None
 
@@ -48,27 +48,14 @@ def is_mixer(module: nn.Module) -> bool:
 class PackedConfig:
     """A layer's config, but for the name of its attention function."""
 
-    _attn_implementation = NAME
-
-    def __init__(self, config: object) -> None:
-        self._config = config
+    def __init__(self, stock: object, name: str = NAME) -> None:
+        self.stock = stock
+        self._attn_implementation = name
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
+        return getattr(self.stock, name)
 
 
 def steered(module: nn.Module, kwargs: Keywords) -> nn.Module:
     """The attention layer that a call with these keywords must run on."""
     return view(module, {"config": PackedConfig(module.config)}) if KEYWORD in kwargs else module
-
-
-class SteeredAttention(Override):
-    """For an attention layer that is not fused. `FusedAttention` steers its own."""
-
-    kind = "steering"
-
-    def enter(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
-        return stock(steered(module, kwargs), *args, **kwargs)
-
-    def bypassed(self, module: nn.Module) -> None:
-        """The decoder notices that, before it packs."""

@@ -1,38 +1,47 @@
-"""Causal attention within each sequence of a packed batch, by PyTorch's kernels."""
+"""Causal attention within each sequence of a packed batch."""
 
-import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gradbook.hf.core import code
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Keywords
-from gradbook.hf.layers.steering import KEYWORD
-from gradbook.hf.step.packing import Rows
+from gradbook.hf.core.subclass import stock_class
+from gradbook.hf.layers import attention_op
+from gradbook.hf.layers.attention_terms import TERMS, terms_of
+from gradbook.hf.layers.steering import KEYWORD, Rows
 from gradbook.ops.core.autocast import product_dtype
 
 # Keywords that a model may pass to its attention function, and that transformers' functions ignore
-_UNUSED = ("position_ids", "use_cache", "cache_position", "position_embeddings", "output_hidden_states")
+_UNUSED = (
+    "position_ids",
+    "use_cache",
+    "cache_position",
+    "position_embeddings",
+    "output_hidden_states",
+    "output_router_logits",
+    "seq_idx",
+)
 NO_KEYWORDS = "its layers do not pass keywords on to attention"
 OWN_MASK = "its attention makes a mask of its own"
 NOT_CAUSAL = "its attention is not causal"
 
 
-def arguments(x: Tensor, positions: Tensor, rows: Rows) -> Keywords:
-    """The arguments for a decoder's call on packed embeddings.
+def arguments(positions: Tensor, rows: Rows) -> Keywords:
+    """The arguments for a decoder's call on packed tokens, beside those tokens.
 
     The mask is empty. So transformers builds no mask of its own, and any attention function but ours raises.
     """
-    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=x.device)
+    mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=positions.device)
     return {
-        "inputs_embeds": x,
         "position_ids": positions,
         "attention_mask": mask,
         "use_cache": False,
         KEYWORD: rows,
+        "seq_idx": rows,
     }
 
 
@@ -52,77 +61,47 @@ def packed_attention(
     rows = kwargs.pop(KEYWORD, None)
     if rows is None:
         raise Decline(NO_KEYWORDS)
-    unknown = [name for name, x in kwargs.items() if x is not None and x is not False and name not in _UNUSED]
-    if unknown:
-        raise Decline(f"its attention takes {unknown[0]}, which PyTorch's kernels for packed rows do not")
+    given = {
+        name: x for name, x in kwargs.items() if x is not None and x is not False and name not in _UNUSED
+    }
+    for name in given.keys() - TERMS.keys():
+        raise Decline(f"its attention takes {name}, which the op does not")
     if attention_mask is not None and attention_mask.numel():
         raise Decline(OWN_MASK)
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     if not is_causal:
         raise Decline(NOT_CAUSAL)
-    q, k, v = (x.transpose(1, 2).flatten(0, 1).to(product_dtype(x)) for x in (query, key, value))
-    out = attend(q, k, v, rows, dropout, scaling, sliding_window)
-    return out.unflatten(0, (len(query), -1)), None
+    attention_op.check_call(query, value, dropout)
+    terms = _terms(module, (query, key, value), given | {"scaling": scaling}) if given else {}
+    window = attention_op.window_of(sliding_window, rows.longest)
+    is_narrow = query.shape[3] <= attention_op.WIDEST_FOR_PYTORCH
+    if rows.starts is None and window is None and is_narrow and not terms:
+        return _by_pytorch(query, key, value, scaling), None
+    options = {"cu_seqlens": rows.starts, "window": window, "scale": scaling, **terms}
+    return attention_op.attend(module, query, key, value, **options), None
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, rows: Rows, dropout: float, scale: float | None, window: int | None
-) -> Tensor:
-    """All tensors are [tokens, heads, width]. A token sees the last `window` tokens, itself included."""
-    starts = rows.starts
-    longest = rows.longest
-    if window is not None and window >= longest:
-        window = None
-    if starts is None and (window is None or not q.is_cuda):
-        return _equal_lengths(q, k, v, longest, dropout, scale, window)
-    if starts is None:
-        starts = torch.arange(0, len(q) + 1, longest, dtype=torch.int32, device=q.device)
+def _terms(module: Any, qkv: tuple[Tensor, ...], kwargs: Keywords) -> Keywords:
+    """The cap and the sinks that the stock layer applies. Flash and flex attention do as the eager one."""
+    found = code.globals_read(stock_class(module).forward)
+    if module.config.stock._attn_implementation == "sdpa":
+        return terms_of(found["ALL_ATTENTION_FUNCTIONS"]["sdpa"], module, qkv, torch.bool, kwargs)
+    return terms_of(found["eager_attention_forward"], module, qkv, torch.float32, kwargs)
+
+
+def _by_pytorch(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    """Rows of equal length, where cuDNN is faster than the op."""
+    q, k, v = (x.to(product_dtype(x)) for x in (q, k, v))
+    group = q.shape[1] // k.shape[1]
     cuda = torch.backends.cuda
-    sizes = starts, starts, longest, longest  # of the queries and of the keys
-    if _runs(cuda.can_use_flash_attention, q, k, v, dropout):
-        sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-        flash = torch.ops.aten._flash_attention_forward
-        return flash(q, k, v, *sizes, dropout, True, False, scale=scale, **sides)[0]
-    k, v = _for_each_head(q, k, v)
-    if dropout == 0 and window is None and _runs(cuda.can_use_efficient_attention, q, k, v, dropout):
-        efficient = torch.ops.aten._efficient_attention_forward  # its mask 1 is the causal one
-        return efficient(q[None], k[None], v[None], None, *sizes, 0.0, 1, True, scale=scale)[0].squeeze(0)
-    return one_by_one(q, k, v, starts, dropout, scale, window)
-
-
-def _runs(can_use: Callable[..., bool], q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
-    """Whether this card has that kernel for those tensors. SDPA would pad a narrow head, and we do not."""
-    if not q.is_cuda or q.shape[2] % 8 or v.shape[2] % 8:
-        return False
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return can_use(torch.backends.cuda.SDPAParams(q, k, v, None, dropout, True, q.shape[1] != k.shape[1]))
-
-
-def _for_each_head(q: Tensor, *shared: Tensor) -> list[Tensor]:
-    """k and v with as many heads as q. Only FlashAttention and cuDNN share them."""
-    return [
-        x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in shared
-    ]
-
-
-def one_by_one(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, dropout: float, scale: float | None, window: int | None
-) -> Tensor:
-    """One attention call for each sequence. It reads `starts` on the host, so it cannot be captured."""
-    lengths = [b - a for a, b in itertools.pairwise(starts.tolist()) if b > a]
-    sequences = zip(q.split(lengths), k.split(lengths), v.split(lengths), lengths, strict=True)
-    return torch.cat([_equal_lengths(*sequence, dropout, scale, window) for sequence in sequences])
-
-
-def _equal_lengths(
-    q: Tensor, k: Tensor, v: Tensor, length: int, dropout: float, scale: float | None, window: int | None
-) -> Tensor:
-    mask = None
-    if window is not None and window < length:
-        mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
-    if q.is_cuda and not _runs(torch.backends.cuda.can_use_flash_attention, q, k, v, dropout):
-        k, v = _for_each_head(q, k, v)
-    q, k, v = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
-    return out.transpose(1, 2).flatten(0, 1)
+    if (
+        group > 1
+        and q.is_cuda
+        and not cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0, True, True))
+    ):
+        k = k.repeat_interleave(group, 1)  # only FlashAttention and cuDNN share keys
+        v = v.repeat_interleave(group, 1)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True).transpose(
+        1, 2
+    )

@@ -1,5 +1,6 @@
 """Reads a batch as the stock model would: which tokens are padding, and where each sequence starts."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +9,14 @@ from torch import Tensor
 
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.reader import Reader
+from gradbook.hf.layers.attention_mask import Spans, spans_of
 from gradbook.hf.step.call import CUMULATIVE, LONGEST, Call
 from gradbook.hf.step.packing import Array, Packing, packing_of, whole_rows
 
 _JOINED = "the model's own attention would let the sequences of a flattened row see each other"
+_CARRIED = "the model's own recurrent layers would carry each sequence of a flattened row into the next"
+
+Masks = Mapping[str, Tensor | None]
 
 
 class Splitting(NamedTuple):
@@ -20,10 +25,14 @@ class Splitting(NamedTuple):
     Attributes:
         flash: Whether it uses FlashAttention, which takes boundaries in place of a mask.
         by_positions: Whether its attention, or the mask for it, is given `position_ids`.
+        windows: The window of each type of attention layer.
+        mixers: The `splits_by` of its other layers that mix tokens.
     """
 
     flash: bool
-    by_positions: bool
+    by_positions: bool = False
+    windows: Mapping[str | None, int | None] = {}
+    mixers: frozenset[tuple[str, ...] | None] = frozenset()
 
 
 def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed: bool) -> Packing:
@@ -34,16 +43,24 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
     shape = call.batch.shape[:2]
     device = call.batch.device
     positions = torch.arange(shape[1], device=device) if call.positions is None else call.positions
-    positions = positions.expand(shape)
-    if not call.layout():
+    positions = positions.expand(*positions.shape[:-2], *shape)
+    if not (call.layout() or call.masks):
         return whole_rows(shape, positions, bucketed and pack)
-    real, scored, on_host = _to_host(call.mask, reader, positions)
-    if real.all():
-        first = _starts_in_full_rows(call, on_host, splitting)
-        if not first[:, 1:].any():
-            return whole_rows(shape, positions, bucketed and pack)
-    else:
+    mask = _real_tokens(call.masks, shape) if call.masks else call.mask
+    real, scored, on_host = _to_host(mask, reader, positions)
+    if not real.all():
         first = _starts_in_padded_rows(call, real, scored, reader)
+    elif call.masks:
+        first = _starts_in_masks(call.masks, shape)
+        _check_boundaries(call, first)
+    else:
+        first = _starts_in_full_rows(call, on_host, splitting)
+    if call.masks:
+        _check_masks(call.masks, real, first, splitting)
+    if splitting.mixers:
+        _check_mixers(call, real, first, splitting)
+    if real.all() and not first[:, 1:].any():
+        return whole_rows(shape, positions, bucketed and pack)
     if not pack:
         raise Decline("pack is off", warns=False)
     return packing_of(real, first, on_host, bucketed, device)
@@ -52,13 +69,50 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
 def _to_host(mask: Tensor | None, reader: Reader, positions: Tensor) -> tuple[Array, Array, Array]:
     """Which tokens are real, which are scored, and their positions."""
     if mask is None:
-        everywhere = np.ones(positions.shape, bool)
+        everywhere = np.ones(positions.shape[-2:], bool)
         return everywhere, everywhere, positions.cpu().numpy()
     levels = mask != 0 if mask.is_floating_point() else mask
-    levels, scored, on_host = torch.stack([levels, reader.scored(mask), positions]).cpu().numpy()
-    if levels.max() > 1:  # some libraries number a row's sequences there, and change attention to read that
+    arrays = torch.stack([levels, reader.scored(mask), *positions.reshape(-1, *mask.shape)]).cpu().numpy()
+    if arrays[0].max() > 1:  # some libraries number a row's sequences there, and make attention read that
         raise Decline("attention_mask has other values than 0 and 1")
-    return levels != 0, scored != 0, on_host
+    return arrays[0] != 0, arrays[1] != 0, arrays[2:].reshape(positions.shape)
+
+
+def _real_tokens(masks: Masks, shape: torch.Size) -> Tensor:
+    """True at each token that sees itself."""
+    diagonal = _any_built(masks)[:, 0].diagonal(dim1=1, dim2=2)
+    return (diagonal if diagonal.dtype == torch.bool else diagonal == 0).expand(shape)
+
+
+def _any_built(masks: Masks) -> Tensor:
+    return next(x for x in masks.values() if x is not None)
+
+
+def _starts_in_masks(masks: Masks, shape: torch.Size) -> Array:
+    return spans_of(_any_built(masks), shape[0]).starts()
+
+
+def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) -> None:
+    """Raise unless each mask shows the real tokens what packed attention does."""
+    for kind, window in splitting.windows.items():
+        if kind not in masks:
+            raise Decline("its masks are not named after its types of layer")
+        mask = masks[kind]
+        is_causal = np.ones_like(real)
+        spans = Spans(np.zeros(real.shape, int), is_causal) if mask is None else spans_of(mask, len(real))
+        if not spans.agree_with(first, window)[real].all():
+            raise Decline("a mask is not causal, as among the tokens of an image", warns=False)
+
+
+def _check_mixers(call: Call, real: Array, first: Array, splitting: Splitting) -> None:
+    """Raise unless the layers that mix tokens without attention would start afresh with each sequence."""
+    if not real.all():
+        if first[:, 1:].any():  # a bias would make something of it, even where it is zeroed
+            raise Decline("left padding passes through its recurrent layers", warns=False)
+    elif first[:, 1:].any():
+        for needed in splitting.mixers:
+            if needed is None or not call.boundaries.keys() >= set(needed):
+                raise Decline(_CARRIED + (f"; pass {' and '.join(needed)}" if needed else ""))
 
 
 def _starts_in_padded_rows(call: Call, real: Array, scored: Array, reader: Reader) -> Array:
@@ -83,8 +137,10 @@ def _starts_in_padded_rows(call: Call, real: Array, scored: Array, reader: Reade
 
 def _starts_in_full_rows(call: Call, positions: Array, splitting: Splitting) -> Array:
     """True where a sequence starts. A collator may have joined several: the positions restart with each."""
+    if positions.ndim == 3:
+        positions = positions[0]
     first = np.ones(positions.shape, bool)
-    reads_positions = splitting.flash or call.mask is None  # otherwise the mask alone counts
+    reads_positions = call.text_positions is not None and (splitting.flash or call.mask is None)
     first[:, 1:] = reads_positions & (np.diff(positions) != 1)
     if first[:, 1:].any():
         if (positions[:, 1:][first[:, 1:]] != positions.min()).any():

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from gradbook.hf.core.decline import Decline
 from gradbook.ops.core.autocast import is_autocasting
 from gradbook.runtime.graphs import Pool
 
-Function = Callable[..., Tensor]
+Function = Callable[..., Sequence[Tensor]]
 Slot = tuple[dict[str, Any], str, nn.Parameter]  # a module's `_parameters`, a name in it, and that weight
 
 
@@ -47,7 +47,7 @@ class Shared:
 class Captured:
     """One function of some tensors, for one set of their shapes. Making one captures it, and runs nothing.
 
-    It owns no tensor. Its inputs, output and gradients lie in the pool, where other graphs write too, so each
+    It owns no tensor. Its inputs, outputs and gradients lie in the pool, where other graphs write too, so each
     is copied in just before a replay or out just after it.
     """
 
@@ -57,9 +57,9 @@ class Captured:
         generators = _host_generators()
         try:
             with _fresh_leaves(shared.slots) as weights:
-                leaves, output, upstream = self._capture_forward(function, inputs)
+                leaves, outputs, upstreams = self._capture_forward(function, inputs)
                 self.forward_calls = shared.calls - before
-                grads = self._capture_backward([*leaves, *weights.values()], output, upstream)
+                grads = self._capture_backward([*leaves, *weights.values()], outputs, upstreams)
                 self.backward_calls = shared.calls - before - self.forward_calls
         finally:
             shared.calls.clear()  # nothing has run
@@ -68,8 +68,8 @@ class Captured:
             raise Decline("it draws random numbers on the host")
         borrow = shared.pool.borrow
         self.inputs = list(map(borrow, leaves))
-        self.output = borrow(output)
-        self.upstream = borrow(upstream)
+        self.outputs = list(map(borrow, outputs))
+        self.upstreams = list(map(borrow, upstreams))
         input_grads = grads[: len(leaves)]
         weight_grads = grads[len(leaves) :]
         self.weights = [x for x, grad in zip(weights, weight_grads, strict=True) if grad is not None]
@@ -81,41 +81,44 @@ class Captured:
 
     def _capture_forward(
         self, function: Function, inputs: Sequence[Tensor]
-    ) -> tuple[list[Tensor], Tensor, Tensor]:
+    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         leaves: list[Tensor] = []
-        ends: list[Tensor] = []
+        outputs: list[Tensor] = []
+        upstreams: list[Tensor] = []
         place_for = self.shared.pool.place_for
 
         def work() -> None:
             leaves.extend(place_for(x).requires_grad_(x.requires_grad) for x in inputs)
-            output = function(*leaves).contiguous()
-            ends.extend((output, place_for(output)))
+            outputs.extend(y.contiguous() for y in function(*leaves))
+            upstreams.extend(map(place_for, outputs))
 
         # Autocast's cache would hand later eager calls a cast that only a replay makes.
         with torch.autocast(inputs[0].device.type, None, is_autocasting(inputs[0]), cache_enabled=False):
             self._forward = self.shared.pool.capture(work)
-        return leaves, ends[0], ends[1]
+        return leaves, outputs, upstreams
 
     def _capture_backward(
-        self, leaves: list[Tensor], output: Tensor, upstream: Tensor
+        self, leaves: list[Tensor], outputs: list[Tensor], upstreams: list[Tensor]
     ) -> list[Tensor | None]:
-        if not output.requires_grad:
+        roots = {y: dy for y, dy in zip(outputs, upstreams, strict=True) if y.requires_grad}
+        if not roots:
             raise Decline("nothing in it is trained")
-        if not _leaves_of(output) <= set(leaves):
+        if not _leaves_of(roots) <= set(leaves):
             raise Decline("it trains a tensor that is not among its parameters")
+        device = outputs[0].device
         grads: list[Tensor | None] = []
 
-        def work() -> None:
-            output.backward(upstream)  # not `autograd.grad`, which a reentrant checkpoint refuses
+        def work() -> None:  # not by `autograd.grad`, which a reentrant checkpoint refuses
+            torch.autograd.backward(list(roots), list(roots.values()))
             grads.extend(x.grad if x.grad is None else x.grad.contiguous() for x in leaves)
-            torch.rand((), device=output.device)  # or the graph, ending where it began, would read no seed
+            torch.rand((), device=device)  # or the graph, ending where it began, would read no seed
 
-        with torch.autocast(output.device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False):
             self._backward = self.shared.pool.capture(work)
         return grads
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        """The function's result, by a replay."""
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """The function's results, by a replay."""
         return _apply_replayed(self, *inputs, *self.weights)
 
     def forward(self, step: object, inputs: Sequence[Tensor]) -> None:
@@ -125,8 +128,9 @@ class Captured:
         self.shared.holder = step
         self.shared.calls.update(self.forward_calls)
 
-    def backward(self, upstream: Tensor) -> list[Tensor | None]:
-        self.upstream.copy_(upstream)
+    def backward(self, upstreams: Sequence[Tensor]) -> list[Tensor | None]:
+        for place, dy in zip(self.upstreams, upstreams, strict=True):
+            place.copy_(dy)
         self._backward()
         self.shared.holder = None  # backward reuses the activations' memory
         self.shared.calls.update(self.backward_calls)
@@ -138,7 +142,7 @@ class Captured:
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, captured: Captured, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, captured: Captured, *inputs: Tensor) -> tuple[Tensor, ...]:
         inputs = inputs[: len(captured.inputs)]  # the weights follow
         random_state = captured.shared.pool.generator.get_state()
         step = object()
@@ -147,10 +151,10 @@ class _Replayed(torch.autograd.Function):
         ctx.save_for_backward(random_state, *inputs)
         ctx.step = step
         ctx.stamp = captured.shared.stamp()
-        return captured.output.clone()
+        return tuple(y.clone() for y in captured.outputs)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "gradbook.hf.patch: a replayed step has no second derivative (create_graph=True); patch the "
@@ -169,7 +173,7 @@ class _Replayed(torch.autograd.Function):
             generator.set_state(random_state)
             captured.forward(ctx.step, inputs)
         generator.set_state(random_state)  # a checkpoint counts its dropout's offsets from forward's start
-        grads = captured.backward(upstream)
+        grads = captured.backward(upstreams)
         generator.set_state(now)
         return None, *grads
 
@@ -191,10 +195,10 @@ def _fresh_leaves(slots: Sequence[Slot]) -> Iterator[dict[Tensor, Tensor]]:
             parameters[name] = x
 
 
-def _leaves_of(output: Tensor) -> set[Tensor]:
-    """The leaves that a backward from `output` would reach."""
+def _leaves_of(outputs: Iterable[Tensor]) -> set[Tensor]:
+    """The leaves that a backward from `outputs` would reach."""
     seen: set[Node] = set()
-    waiting: list[Node | None] = [output.grad_fn]
+    waiting: list[Node | None] = [y.grad_fn for y in outputs]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:

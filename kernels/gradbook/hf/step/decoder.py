@@ -8,7 +8,6 @@ embedding's hooks still run and the head still skips ignored tokens.
 """
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -22,10 +21,11 @@ from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, is_t
 from gradbook.hf.core.reader import Reader
 from gradbook.hf.core.record import History, note_compiled, tell_compiled
 from gradbook.hf.core.subclass import stock_class
-from gradbook.hf.step import attention, batch, obstacles
+from gradbook.hf.layers.steering import Rows
+from gradbook.hf.step import attention, batch, obstacles, tokens
 from gradbook.hf.step.cache import with_no_cache
 from gradbook.hf.step.call import Call, understand
-from gradbook.hf.step.packing import Packing, Rows
+from gradbook.hf.step.packing import Packing
 from gradbook.hf.step.proof import Proof
 from gradbook.hf.step.replay import Replay
 from gradbook.hf.step.state import State
@@ -61,6 +61,7 @@ class DecoderOverride(Override):
     def _reset(self) -> None:
         super()._reset()
         self.replay = Replay()
+        self._forms: dict[Hashable, tokens.Form] = {}  # of the graphs' outputs
         self._padded_in_a_row = 0
         self._proof: Proof | None = None
         self._state: State | None = None
@@ -133,6 +134,8 @@ class DecoderOverride(Override):
             call = understand(module, arguments)
             reader = self._vouched(reader, call)
             proof = self._proved(module, is_training(module))  # before reading the batch waits for the GPU
+            for name in set(call.extras) - proof.extras:
+                raise Decline(f"the call has {name}")
         except Decline as reason:
             self._note(module, [*self.steps], reason)
             return None
@@ -195,70 +198,70 @@ class DecoderOverride(Override):
         reason = self._obstacle_to_replay(call.batch) or call.obstacle_to_replay(
             is_packed=packing is not None
         )
+        if reason is None and self._state is not None:
+            reason = self._state.trained.obstacle(
+                call.batch.shape[:2].numel() if packing is None else packing.real
+            )
         if reason is not None:
             self._note(module, ["replay"], reason)
         return reason is None
 
     def _packed(self, module: nn.Module, stock: Stock, call: Call, packing: Packing, replays: bool) -> Any:
         longest = packing.rows.longest
-
-        def layers(x: Tensor, positions: Tensor, starts: Tensor | None = None) -> Any:
-            arguments = attention.arguments(x, positions, Rows(starts, longest)) | call.switches
-            return stock(module, **arguments, return_dict=True, output_hidden_states=call.hidden_states)
-
-        inputs = [packing.pack(call.embeddings(module)), packing.positions]
+        inputs = {name: packing.pack(x) for name, x in tokens.inputs_of(module, call.tokens).items()}
+        names = list(inputs)
+        inputs["positions"] = packing.positions
         if packing.rows.starts is not None:
-            inputs.append(packing.rows.starts)
-        settings = longest, *call.switches
-        output = self._replayed(module, layers, inputs, settings) if replays else layers(*inputs)
-        unpack = functools.partial(packing.unpack, check=self.trust_code)
-        output.last_hidden_state = unpack(output.last_hidden_state)
-        if output.get("hidden_states") is not None:
-            output.hidden_states = tuple(x if x is None else unpack(x) for x in output.hidden_states)
-        return output
+            inputs["starts"] = packing.rows.starts
+
+        def layers(inputs: dict[str, Tensor]) -> Any:
+            arguments = attention.arguments(inputs["positions"], Rows(inputs.get("starts"), longest))
+            arguments |= call.switches | {"return_dict": True, "output_hidden_states": call.hidden_states}
+            return tokens.call_with(stock, module, {name: inputs[name] for name in names}, **arguments)
+
+        settings = longest, *call.switches.items()
+        output = self._replayed(module, layers, inputs, settings) if replays else layers(inputs)
+        return tokens.unpacked(output, packing, self.trust_code)
 
     def _as_it_is(self, module: nn.Module, stock: Stock, call: Call) -> Any:
         """With its padding and its boundaries, so that a graph serves this one shape."""
         tensors = {name: x for name, x in call.layout().items() if isinstance(x, Tensor)}
         constants = {name: x for name, x in call.layout().items() if name not in tensors} | call.switches
+        constants |= {"use_cache": False, "return_dict": True, "output_hidden_states": False}
 
-        def layers(x: Tensor, *rest: Tensor) -> Any:
-            named = dict(zip(tensors, rest, strict=True)) | constants
-            return stock(
-                module,
-                inputs_embeds=x,
-                **named,
-                use_cache=False,
-                return_dict=True,
-                output_hidden_states=False,
-            )
+        def layers(inputs: dict[str, Tensor]) -> Any:
+            return tokens.call_with(stock, module, inputs, **constants)
 
-        inputs = [call.embeddings(module), *tensors.values()]
-        return self._replayed(module, layers, inputs, (*tensors, *constants.items()))
+        inputs = tokens.inputs_of(module, call.tokens) | tensors
+        return self._replayed(module, layers, inputs, tuple(constants.items()))
 
     def _replayed(
-        self, module: nn.Module, layers: Callable[..., Any], inputs: list[Tensor], settings: Hashable
+        self,
+        module: nn.Module,
+        layers: Callable[[dict[str, Tensor]], Any],
+        inputs: dict[str, Tensor],
+        settings: Hashable,
     ) -> Any:
-        """`layers(*inputs)`, from a graph if there is one."""
-
-        def hidden(*inputs: Tensor) -> Tensor:
-            output = layers(*inputs)
-            if list(output) != ["last_hidden_state"]:
-                raise Decline(f"it also returns {list(output)[-1]}")
-            self._output_class = type(output)
-            return output.last_hidden_state
-
+        """`layers(inputs)`, from a graph if there is one."""
         state = self._state
         assert state is not None
-        settings = settings, obstacles.global_settings(inputs[0])
+        key = settings, *inputs, obstacles.global_settings(inputs["inputs_embeds"])
+
+        def tensors(*values: Tensor) -> list[Tensor]:
+            output = layers(dict(zip(inputs, values, strict=True)))
+            self._forms[key] = tokens.Form(output)
+            return tokens.tensors_of(output)
+
         try:
-            y = self.replay.run(hidden, inputs, settings, [module, *state.modules], self.record.calls)
+            outputs = self.replay.run(
+                tensors, [*inputs.values()], key, [module, *state.modules], self.record.calls
+            )
         except Decline as reason:
             self._note(module, ["replay"], reason)
         else:
             self._note(module, ["replay"], None)
-            return self._output_class(last_hidden_state=y)
-        output = layers(*inputs)
+            return self._forms[key].filled(*outputs)
+        output = layers(inputs)
         if self.replay.is_rehearsing:
             self.replay.rehearsed(state.guard.change(module))
         return output

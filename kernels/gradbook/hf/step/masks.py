@@ -6,7 +6,7 @@ asks the rule behind each mask which keys a far query sees.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,23 +21,30 @@ _KEYWORD = "gradbook_seen"
 _FAR = 2**20 + 3  # beyond any window, and no multiple of a chunk
 
 
-def check(miniature: Miniature, embeddings: Tensor, mask: Tensor) -> bool:
-    """Raise `Decline` unless every mask is what packed attention does.
+class Seen(NamedTuple):
+    """What an attention function is given.
 
-    Returns:
-        Whether every attention function is given `position_ids`, as FlashAttention needs to split a row.
+    Attributes:
+        layer_type: The config's name for its layer, if it has one.
+        has_positions: Whether it is given `position_ids`, as FlashAttention needs to split a row.
     """
+
+    layer_type: str | None
+    window: int | None
+    has_positions: bool
+
+
+def check(miniature: Miniature, inputs: dict[str, Tensor], mask: Tensor) -> list[Seen]:
+    """What each attention layer is given. Raises `Decline` unless every mask is what packed attention does."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, _mask)
-    has_positions: list[bool] = []
+    seen: list[Seen] = []
     miniature.set_attention(_NAME)
-    miniature.model(
-        inputs_embeds=embeddings, attention_mask=mask, use_cache=False, **{_KEYWORD: has_positions}
-    )
+    miniature.model(**inputs, attention_mask=mask, use_cache=False, **{_KEYWORD: seen})
     miniature.set_attention(None)
-    return all(has_positions)
+    return seen
 
 
 def _mask(mask_function: Callable[..., Tensor], use_vmap: bool = False, **kwargs: object) -> Tensor:
@@ -61,10 +68,12 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **kwargs: Any
 ) -> tuple[Tensor, None]:
     """An attention function that checks its mask's window, and returns zeros."""
-    has_positions = kwargs.pop(_KEYWORD, None)
-    if has_positions is None:
+    seen = kwargs.pop(_KEYWORD, None)
+    if seen is None:
         raise Decline(attention.NO_KEYWORDS)
-    has_positions.append(kwargs.get("position_ids") is not None)
+    types = getattr(module.config, "layer_types", None)
+    layer_type = types[module.layer_idx] if types and hasattr(module, "layer_idx") else None
+    seen.append(Seen(layer_type, kwargs.get("sliding_window"), kwargs.get("position_ids") is not None))
     _check_window(attention_mask, kwargs)
     return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
 

@@ -99,10 +99,16 @@ def uses_flash(decoder: nn.Module) -> bool:
     return getattr(_attention_function(decoder), "__name__", None) == "flash_attention_forward"
 
 
-def to_packing(attentions: list[nn.Module]) -> Decline | None:
-    """Each attention layer must still lead to the override that steers it."""
-    if any(override_of(layer) is None or not is_ours(type(layer).forward) for layer in attentions):
+def to_packing(attentions: list[nn.Module], mixers: list[nn.Module]) -> Decline | None:
+    """Each layer that mixes tokens must still lead to an override that keeps the sequences apart."""
+    if any(
+        override_of(layer) is None or not is_ours(type(layer).forward) for layer in (*attentions, *mixers)
+    ):
         return Decline("another library has replaced the forward of its attention")
+    for layer in mixers:
+        reason = override_of(layer).obstacle(layer)
+        if reason is not None and not reason.passing:
+            return Decline(f"a recurrent layer is not fused, as {reason}")
     return None
 
 

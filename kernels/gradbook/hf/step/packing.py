@@ -17,7 +17,6 @@ Array = np.ndarray
 # The buckets from 32 to 64, which are scaled by powers of two. Each is within about 6% of the one before.
 _RUNGS = (34, 36, 38, 40, 42, 44, 46, 48, 51, 54, 57, 60, 64)
 MOST_TOKENS = 8192  # in a graph: beyond this the host waits for the GPU, and a pool would only take memory
-_LONGEST = 2048  # FlashAttention sizes its grid by a bound on a row's length; a graph bakes that bound in
 
 
 def bucket(tokens: int) -> int:
@@ -36,11 +35,11 @@ class Packing(NamedTuple):
     shape: torch.Size  # of the batch: [rows, length]
     real: int  # how many tokens are not padding
     source: Tensor | None  # where each packed token was in the flattened batch; None if nothing moves
-    positions: Tensor  # [1, tokens]; or [rows, length], if nothing moves
+    positions: Tensor  # [1, tokens]; or [rows, length], if nothing moves. Axes, if there are any, come first.
     rows: Rows
 
     def pack(self, x: Tensor) -> Tensor:
-        """From [rows, length, width] to [1, tokens, width]."""
+        """From [rows, length, ...] to [1, tokens, ...]."""
         return x if self.source is None else x.flatten(0, 1).index_select(0, self.source)[None]
 
     def unpack(self, x: Tensor, check: bool = False) -> Tensor:
@@ -59,7 +58,7 @@ def whole_rows(shape: torch.Size, positions: Tensor, bucketed: bool) -> Packing:
         return Packing(shape, rows * length, None, positions, Rows(None, length))
     # One row needs no boundary: attention is causal, so no real token sees the filler after it.
     index = F.pad(torch.arange(length, device=positions.device), (0, bucket(length) - length))
-    return Packing(shape, length, index, positions[:, index], Rows(None, len(index)))
+    return Packing(shape, length, index, positions[..., index], Rows(None, len(index)))
 
 
 def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, device: torch.device) -> Packing:
@@ -68,11 +67,11 @@ def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, devi
     Args:
         real: True where a token is not padding.
         first: True where a sequence starts.
-        positions: Each token's position, which it keeps.
+        positions: Each token's position, which it keeps. Several axes of them are one more dimension, in front.
     """
     index = np.flatnonzero(real)
     count = len(index)
-    kept = positions.take(index)
+    kept = positions.reshape(-1, real.size)[:, index]
     furthest = int(positions.max())
     if count == 0:
         raise Decline("the batch is all padding", warns=False)
@@ -82,22 +81,22 @@ def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, devi
     if bucketed:
         size = bucket(size)
     starts = np.append(np.flatnonzero(first.take(index)), count)
-    longest = max(int(np.diff(starts).max()), size - count)
     slots = len(starts) if size > count else len(starts) - 1  # the filler is one more sequence
-    if bucketed:  # empty sequences and a loose bound let more batches share a graph
+    if bucketed:  # empty sequences let more batches share a graph
         slots = 1 + _power_of_two(max(len(starts) - 1, len(real)))
-        longest = min(size, max(_LONGEST, _power_of_two(longest)))
-    filled = (  # three arrays, each followed by its filler, so that one copy sends them all
+    places = np.full((len(kept), size), furthest)
+    places[:, :count] = kept
+    filled = (  # three arrays with their filler, so that one copy sends them all
         index,
         np.full(size - count, index[0]),
-        kept,
-        np.full(size - count, furthest),
+        places.ravel(),
         starts,
         np.full(slots + 1 - len(starts), size),
     )
     sent = torch.from_numpy(np.concatenate(filled, dtype=np.int64)).to(device, non_blocking=True)
-    source, places, ends = sent.split_with_sizes([size, size, slots + 1])
-    return Packing(torch.Size(real.shape), count, source, places[None], Rows(ends.int(), longest))
+    source, moved, ends = sent.split_with_sizes([size, places.size, slots + 1])
+    moved = moved.view(*positions.shape[:-2], 1, size)
+    return Packing(torch.Size(real.shape), count, source, moved, Rows(ends.int(), size))
 
 
 def _power_of_two(n: int) -> int:
@@ -135,7 +134,7 @@ def _refuse_stray_gradient(grad: Tensor, index: Tensor) -> None:
         if 0 < stray() < math.inf:  # an overflow in loss scaling gives NaN everywhere
             raise RuntimeError(
                 "gradbook.hf.patch: the loss depends on padded positions, which packing left out, so these "
-                "gradients are wrong; mask them, or patch without trust_code"
+                "gradients are wrong; mask them, or patch with pack=False"
             )
 
     torch.autograd.Variable._execution_engine.queue_callback(check)  # once the rest has been launched

@@ -4,7 +4,7 @@ The decoder's own code runs, on a `Miniature`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,16 +13,19 @@ from torch import Tensor, nn
 from gradbook.hf.core import probe
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.layers import steering
-from gradbook.hf.step import attention, masks
-from gradbook.hf.step.miniature import Miniature
-from gradbook.hf.step.packing import Rows, packing_of
+from gradbook.hf.step import attention, call, masks, tokens
+from gradbook.hf.step.miniature import Miniature, MixerStandIn
+from gradbook.hf.step.packing import packing_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _MASK = ((1, 1, 1, 1, 1, 1, 1, 1, 1), (0, 0, 1, 1, 1, 1, 1, 1, 1), (1, 1, 1, 1, 1, 1, 1, 0, 0))
 _NOT_ATTENTION = ("conv", "linear", "mamba", "recurrent", "hybrid")  # in a config's `layer_types`
+_NAME = "gradbook_probed"  # in transformers' `AttentionInterface`
 _DIFFERS = "packed rows give other results than padded ones"
+
+Inputs = dict[str, Tensor]
 
 
 class _NoNumbering(torch.overrides.TorchFunctionMode):
@@ -43,6 +46,12 @@ class _NoNumbering(torch.overrides.TorchFunctionMode):
         return result
 
 
+def _attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """Packed attention, out of the reach of `_NoNumbering`: the op's reference does number the tokens."""
+    with torch._C.DisableTorchFunction():
+        return attention.packed_attention(*args, **kwargs)
+
+
 @contextmanager
 def _probing() -> Iterator[None]:
     with probe.declining(), probe.isolated(), torch.no_grad():
@@ -53,23 +62,25 @@ class Trial:
     """Making one shows that the decoder may be given embeddings in place of ids, or raises `Decline`.
 
     Attributes:
-        attention_has_positions: After `packed`, whether its attention function is given `position_ids`.
+        seen: After `packed`, what each of its attention functions is given.
         mask_has_positions: After `packed`, whether its masks keep a flattened row's sequences apart.
+        extras: After `packed`, those of `Call.extras` that move with the tokens.
     """
 
-    attention_has_positions = False
     mask_has_positions = False
 
     def __init__(self, decoder: "PreTrainedModel") -> None:
+        self.seen: list[masks.Seen] = []
+        self.extras: set[str] = set()
         with _probing():
             self.miniature = Miniature(decoder)
             self.model = self.miniature.model
             self.real = torch.tensor(_MASK, dtype=torch.bool)
+            self.positions = torch.arange(self.real.shape[1]).expand(self.real.shape)
             pad = getattr(decoder.config, "pad_token_id", None) or 0  # RoBERTa's positions skip that id
             ids = torch.randint(3, 16, self.real.shape).masked_fill(~self.real, pad)
-            self.embeddings = self.model.get_input_embeddings()(ids)
-            expected = self.model(input_ids=ids, attention_mask=self.real.long(), use_cache=False)[0]
-            if not self._agree(self._run_padded(), expected):
+            self.inputs = tokens.inputs_of(self.model, {"input_ids": ids})
+            if not self._agree(self._run_padded(self.inputs), self._run_padded({"input_ids": ids})):
                 raise Decline("it needs the token ids, and not only their embeddings")
 
     def packed(self) -> list[str]:
@@ -77,40 +88,64 @@ class Trial:
         from transformers import AttentionInterface
 
         AttentionInterface.register(steering.NAME, attention.packed_attention)
-        self._check_mixers()
+        AttentionInterface.register(_NAME, _attention)
+        mixers = [module for module in self.model.modules() if isinstance(module, MixerStandIn)]
+        self._check_mixers(are_fused=bool(mixers))
         names = self.miniature.names
         layers = [m for m, name in names.items() if name and "config" in vars(m) and hasattr(m, "is_causal")]
         if not layers:
             raise Decline("it has no attention layer that transformers' interface serves")
         with _probing():
-            self.attention_has_positions = masks.check(
-                self.miniature, self.embeddings.clone(), self.real.long()
-            )
+            self.seen = masks.check(self.miniature, _cloned(self.inputs), self.real.long())
             self.miniature.shorten_windows()
-            expected = self._run_padded()
+            expected = self._run_padded(self.inputs)
+            with_extras = list(self._run_with_extras())
             self.mask_has_positions = self._splits_a_flattened_row()
             for layer in layers:
-                vars(layer)["config"] = steering.PackedConfig(layer.config)
+                vars(layer)["config"] = steering.PackedConfig(layer.config, _NAME)
             self._check_packed(expected)
+            if any(mixer.rows is None for mixer in mixers):
+                raise Decline("its layers do not pass the boundaries on to its recurrent layers")
+            for name, inputs, positions, padded in with_extras:
+                with suppress(Decline), probe.declining():
+                    if self._agree(self._run_packed(inputs, positions), padded):
+                        self.extras.add(name)
             self._check_training()
         return [names[layer] for layer in layers]
 
-    def _check_mixers(self) -> None:
-        """Decline layers that mix tokens without attention. They would fail later, with an unclear error."""
+    def _check_mixers(self, are_fused: bool) -> None:
+        """Decline other layers that mix tokens. They would fail later, with an unclear error."""
         for kind in getattr(self.model.config, "layer_types", None) or ():
-            if any(word in kind for word in _NOT_ATTENTION):
+            if not are_fused and any(word in kind for word in _NOT_ATTENTION):
                 raise Decline(f"its {kind} layers would carry each row into the next")
         if any(isinstance(module, nn.Conv1d) for module in self.miniature.names):
             raise Decline("its convolutions would carry each row into the next")
 
+    def _run_with_extras(self) -> Iterator[tuple[str, Inputs, Tensor, Tensor]]:
+        """For each extra that the decoder takes: its name, the inputs, the positions and the stock result."""
+        has_axes = "mrope" in str(getattr(self.model.config, "rope_parameters", ""))
+        if has_axes or any(hasattr(module, "mrope_section") for module in self.miniature.names):
+            for count in 3, 4:
+                positions = torch.randint(9, (count, *self.real.shape))
+                with suppress(Decline), probe.declining():
+                    padded = self._run_padded(self.inputs | {"position_ids": positions})
+                    yield call.axes(count), self.inputs, positions, padded
+        if hasattr(self.model, "_deepstack_process"):
+            where = self.real & (torch.rand(self.real.shape) < 0.5)
+            features = list(torch.randn(2, int(where.sum()), self.inputs["inputs_embeds"].shape[2]).float())
+            given = self.inputs | {tokens.IMAGE_TOKENS: where, tokens.IMAGE_FEATURES: features}
+            with suppress(Decline), probe.declining():
+                padded = self._run_padded(given)
+                yield tokens.IMAGE_FEATURES, tokens.inputs_of(self.model, given), self.positions, padded
+
     def _check_packed(self, expected: Tensor) -> None:
         if self._leaks():
             raise Decline("its rows leak into each other when they are packed")
-        if not self._agree(self._run_packed(self.embeddings), expected):
+        if not self._agree(self._run_packed(self.inputs, self.positions), expected):
             raise Decline(_DIFFERS)
-        row = self.embeddings[:1].repeat(2, 1, 1)  # rows without padding are not joined
-        positions = torch.arange(row.shape[1]).expand(row.shape[:2])
-        whole = self.model(**attention.arguments(row, positions, Rows(None, row.shape[1])))[0]
+        twice = {name: x[[0, 0]] for name, x in self.inputs.items()}  # rows without padding are not joined
+        rows = steering.Rows(None, self.real.shape[1])
+        whole = self.model(**twice, **attention.arguments(self.positions[:2], rows))[0]
         if not _close(whole[1], expected[0]):
             raise Decline(_DIFFERS)
 
@@ -124,36 +159,39 @@ class Trial:
 
     def _splits_a_flattened_row(self) -> bool:
         """Whether a sequence gives the same results after another one as alone."""
-        row = self.embeddings[:1]
-        positions = torch.arange(self.real.shape[1])[None]
-        alone = self.model(inputs_embeds=row.clone(), position_ids=positions, use_cache=False)[0]
-        both = torch.cat([row.flip(1), row], 1)
-        after = self.model(inputs_embeds=both, position_ids=positions.repeat(1, 2), use_cache=False)[0]
-        return _close(after[:, row.shape[1] :], alone)
+        row = {name: x[:1] for name, x in self.inputs.items()}
+        both = {name: torch.cat([x.flip(1), x], 1) for name, x in row.items()}
+        positions = self.positions[:1]
+        alone = self.model(**_cloned(row), position_ids=positions, use_cache=False)[0]
+        after = self.model(**both, position_ids=positions.repeat(1, 2), use_cache=False)[0]
+        return _close(after[:, positions.shape[1] :], alone)
 
     def _agree(self, hidden: Tensor, expected: Tensor) -> bool:
         return _close(hidden[self.real], expected[self.real])
 
     def _leaks(self) -> bool:
         """Whether NaN in the middle row reaches a neighbour. Even the faintest leak carries it."""
-        poisoned = self.embeddings.index_fill(0, torch.tensor([1]), torch.nan)
-        return not self._run_packed(poisoned)[::2].isfinite().all()
+        poisoned = self.inputs["inputs_embeds"].index_fill(0, torch.tensor([1]), torch.nan)
+        output = self._run_packed(self.inputs | {"inputs_embeds": poisoned}, self.positions)
+        return not output[::2].isfinite().all()
 
-    def _run_padded(self) -> Tensor:
-        return self.model(
-            inputs_embeds=self.embeddings.clone(), attention_mask=self.real.long(), use_cache=False
-        )[0]
+    def _run_padded(self, arguments: dict[str, Any]) -> Tensor:
+        return self.model(**_cloned(arguments), attention_mask=self.real.long(), use_cache=False)[0]
 
-    def _run_packed(self, embeddings: Tensor) -> Tensor:
+    def _run_packed(self, inputs: Inputs, positions: Tensor) -> Tensor:
         real = self.real
-        positions = torch.arange(real.shape[1]).expand(real.shape)
         first = real & (real.cumsum(1) == 1)
-        packing = packing_of(real.numpy(), first.numpy(), positions.numpy(), False, embeddings.device)
+        packing = packing_of(real.numpy(), first.numpy(), positions.numpy(), False, real.device)
+        packed = {name: packing.pack(x) for name, x in inputs.items()}
+        arguments = attention.arguments(packing.positions, packing.rows)
         with _NoNumbering(packing.real):
-            output = self.model(
-                **attention.arguments(packing.pack(embeddings), packing.positions, packing.rows)
-            )
+            output = tokens.call_with(type(self.model).forward, self.model, packed, **arguments)
         return packing.unpack(output[0])
+
+
+def _cloned(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Some decoders write over their input."""
+    return {name: x.clone() if isinstance(x, Tensor) else x for name, x in arguments.items()}
 
 
 def _close(x: Tensor, expected: Tensor) -> bool:

@@ -6,7 +6,8 @@ from gradbook.hf.core import code
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.record import Record
 from gradbook.hf.core.subclass import override_of, stock_class
-from gradbook.hf.layers.steering import SteeredAttention
+from gradbook.hf.layers.attention import SteeredAttention
+from gradbook.hf.layers.steering import is_mixer
 from gradbook.hf.linear.describe import is_projection
 from gradbook.hf.step import obstacles
 from gradbook.hf.step.batch import Splitting
@@ -22,19 +23,30 @@ class Proof:
         failure: Why the decoder cannot run on packed rows, if it cannot.
         takes_embeddings: Whether it may be given embeddings in place of ids. A replay needs only that.
         splitting: How the stock decoder finds the sequences of a flattened row.
+        extras: Those of `Call.extras` that may be packed.
     """
 
     def __init__(self, decoder: nn.Module, record: Record) -> None:
         self.failure: Decline | None = None
         self.takes_embeddings = False
         self.attentions: list[nn.Module] = []
-        self.splitting = Splitting(obstacles.uses_flash(decoder), by_positions=False)
+        self.mixers = [module for module in decoder.modules() if is_mixer(module)]
+        self.extras: set[str] = set()
+        flash = obstacles.uses_flash(decoder)
+        self.splitting = Splitting(flash)
         try:
             trial = Trial(decoder)
             self.takes_embeddings = True
+            if not record.attention:
+                raise Decline("it needs gradbook's attention, which is switched off")
             self.attentions = [decoder.get_submodule(name) for name in trial.packed()]
-            by_positions = trial.attention_has_positions if self.splitting.flash else trial.mask_has_positions
-            self.splitting = self.splitting._replace(by_positions=by_positions)
+            self.extras = trial.extras
+            self.splitting = Splitting(
+                flash,
+                all(each.has_positions for each in trial.seen) if flash else trial.mask_has_positions,
+                {each.layer_type: each.window for each in trial.seen},
+                frozenset(override_of(module).splits_by for module in self.mixers),
+            )
         except Decline as reason:
             self.failure = reason.copy()
         for layer in self.attentions:
@@ -43,7 +55,7 @@ class Proof:
         self._outline = _outline(decoder)
 
     def obstacle_to_packing(self) -> Decline | None:
-        return self.failure or obstacles.to_packing(self.attentions)
+        return self.failure or obstacles.to_packing(self.attentions, self.mixers)
 
     def holds(self, decoder: nn.Module) -> bool:
         """Whether the decoder has the same layers, settings and code."""
@@ -64,9 +76,11 @@ def _outline(decoder: nn.Module) -> object:
 
 
 def _settings(module: nn.Module) -> dict[str, object]:
-    """Its plain attributes, such as a window. Floats are left out: a schedule may change one at each step."""
+    """Its plain attributes, such as a window. A schedule may change a float at each step, so all that counts
+    of one is whether it is 0, as a dropout must be.
+    """
     return {
-        name: x
+        name: x == 0 if isinstance(x, float) else x
         for name, x in vars(module).items()
-        if isinstance(x, int | str | None) and name not in _SWITCHED_OFTEN
+        if isinstance(x, int | float | str | None) and name not in _SWITCHED_OFTEN
     }

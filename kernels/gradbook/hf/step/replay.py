@@ -82,7 +82,7 @@ class Replay:
         settings: Hashable,
         modules: Sequence[nn.Module],
         calls: Counter[str],
-    ) -> Tensor:
+    ) -> Sequence[Tensor]:
         """`function(*inputs)` by a replay, or else `Decline`.
 
         Args:
