@@ -25,7 +25,8 @@ class Finding(NamedTuple):
 
     Attributes:
         kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`; or `"memory"`, under a
-            budget; or `"attention"`, once a call has needed that op. In `Patch.step_findings` it is `"pack"` or `"replay"`.
+            budget; or `"attention"`, once a call has needed that op. In
+            `Patch.step_findings` it is `"pack"` or `"replay"`.
         name: The layer's name in the model when it was patched.
         fused: Whether it runs a gradbook op. Once the model has run, that is what its latest call did.
         detail: The op, or the reason why not.

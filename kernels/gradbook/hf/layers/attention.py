@@ -1,4 +1,4 @@
-"""Attention layers. Their own code runs, with ops in place of its projections, its rotation and its attention."""
+"""Attention layers. Their own code runs, with ops for its projections, its rotation and its attention."""
 
 import contextlib
 from typing import Any, NamedTuple, Self

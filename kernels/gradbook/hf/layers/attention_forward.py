@@ -1,4 +1,4 @@
-"""A copy of an attention class's forward, in which the rotary functions and the attention function are ours."""
+"""A copy of an attention class's forward, whose rotary functions and attention function are ours."""
 
 import functools
 import re

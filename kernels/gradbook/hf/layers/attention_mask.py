@@ -52,7 +52,7 @@ def is_square(mask: object, rows: int, length: int) -> bool:
 
 
 def spans_of(mask: Tensor, rows: int) -> Spans:
-    """It waits for the GPU. A mask of floats has 0 for a visible key, and its dtype's least value for others."""
+    """It waits for the GPU. A mask of floats has 0 for a visible key, and else its dtype's least value."""
     mask = mask[:, 0]
     sees = mask if mask.dtype == torch.bool else mask == 0
     keys = torch.arange(mask.shape[-1], device=mask.device)

@@ -98,9 +98,9 @@ def _fused(
     q, k, v = qkv
     window = None if mask is None else _window(q, kwargs)
     layout = _layout(mask, q, window)
-    if is_sdpa and q.shape[3] <= attention_op.WIDEST_FOR_PYTORCH:
-        if layout.others is not None or (layout.cu_seqlens is None and window is None):
-            return None
+    is_plain_causal = layout.cu_seqlens is None and window is None
+    if is_sdpa and q.shape[3] <= attention_op.WIDEST_FOR_PYTORCH and (is_plain_causal or layout.others):
+        return None
     if not is_sdpa:
         _check_weights_unread(module, kwargs)
     attention_op.check_call(q, v, kwargs.get("dropout", 0.0))

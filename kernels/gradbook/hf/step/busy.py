@@ -18,7 +18,7 @@ _HOST_SECONDS = 3e-3  # to launch a layer's forward and backward, on a slow host
 
 
 class Trained(NamedTuple):
-    """The trained weights of an average layer. Each token meets all the `dense` ones, but few of the experts'."""
+    """The trained weights of an average layer. A token meets all the `dense` ones, but few experts."""
 
     dense: float
     total: float

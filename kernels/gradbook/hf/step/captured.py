@@ -47,8 +47,8 @@ class Shared:
 class Captured:
     """One function of some tensors, for one set of their shapes. Making one captures it, and runs nothing.
 
-    It owns no tensor. Its inputs, outputs and gradients lie in the pool, where other graphs write too, so each
-    is copied in just before a replay or out just after it.
+    It owns no tensor. Its inputs, outputs and gradients lie in the pool, where other graphs write too, so
+    each is copied in just before a replay or out just after it.
     """
 
     def __init__(self, shared: Shared, function: Function, inputs: Sequence[Tensor]) -> None:

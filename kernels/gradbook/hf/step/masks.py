@@ -35,7 +35,7 @@ class Seen(NamedTuple):
 
 
 def check(miniature: Miniature, inputs: dict[str, Tensor], mask: Tensor) -> list[Seen]:
-    """What each attention layer is given. Raises `Decline` unless every mask is what packed attention does."""
+    """What each attention layer is given. Raises `Decline` unless each mask is what packed attention does."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(_NAME, _attention)

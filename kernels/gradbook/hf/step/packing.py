@@ -35,7 +35,7 @@ class Packing(NamedTuple):
     shape: torch.Size  # of the batch: [rows, length]
     real: int  # how many tokens are not padding
     source: Tensor | None  # where each packed token was in the flattened batch; None if nothing moves
-    positions: Tensor  # [1, tokens]; or [rows, length], if nothing moves. Axes, if there are any, come first.
+    positions: Tensor  # [1, tokens]; or [rows, length], if nothing moves. Any axes come first.
     rows: Rows
 
     def pack(self, x: Tensor) -> Tensor:
