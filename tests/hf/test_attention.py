@@ -264,3 +264,12 @@ def test_a_checkpoint_does_not_repeat_a_lone_projection():
         y = checkpoint(lambda x: attention(x, tables, None)[0], x, use_reentrant=False)
         y.sum().backward()
     assert watch.matmuls.count(attention.o_proj.weight.data_ptr()) == 2  # y and dx
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite"])
+def test_a_rotation_that_regroups_its_pairs(family):
+    model = tiny(family, num_key_value_heads=2)
+    stock = copy.deepcopy(model)
+    patch = gb.hf.patch(model)
+    assert_same(step(model), step(stock))
+    assert patch.calls["rope"] == 2

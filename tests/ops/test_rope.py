@@ -189,3 +189,12 @@ Q, TABLE = torch.ones(2, 4, 3, 8), torch.ones(3, 8)
 def test_bad_input(changes, error, message):
     with pytest.raises(error, match=message):
         gb.rope(**{"q": Q, "k": Q, "cos": TABLE, "sin": TABLE} | changes)
+
+
+def test_tokens_without_a_batch():
+    q, k = torch.randn(5, 4, 8, requires_grad=True), torch.randn(5, 2, 8, requires_grad=True)
+    cos, sin = torch.randn(2, 5, 8)
+    got = gb.rope(q, k, cos, sin)
+    expected = [x[0] for x in definition(q[None], k[None], cos, sin, heads_dim=2)]
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, (q, k), (q, k)) for y in (got, expected)))

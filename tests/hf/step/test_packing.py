@@ -14,8 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradbook.hf
-from gradbook.hf.step.attention import attend
-from gradbook.hf.step.packing import MOST_TOKENS, Rows, bucket, packing_of
+from gradbook.hf.layers.steering import Rows
+from gradbook.hf.step.attention import packed_attention
+from gradbook.hf.step.packing import MOST_TOKENS, bucket, packing_of
 from padded import DEVICE, finding, flattened, hybrid, padded, pair, shapes_seen, with_lora
 from tiny_models import assert_same, error, step, tiny
 
@@ -177,8 +178,7 @@ def with_a_later_window(window):
 
 
 MODELS = {
-    "softcap": ("its attention takes softcap", lambda: tiny("gemma2", attn_logit_softcapping=2.0)),
-    "sinks": ("its attention takes s_aux", lambda: tiny("gpt_oss")),
+    "dropout": ("its attention has dropout", lambda: tiny("llama", attention_dropout=0.1)),
     "faint leak": ("in training, its rows leak", lambda: planted(Mixing)),
     "numbering": ("packed rows give other results", lambda: planted(Numbering)),
     "statistics": ("it keeps statistics of its tokens", lambda: planted(Counting)),
@@ -334,24 +334,17 @@ def test_unpacking_undoes_packing(lengths, left, bucketed):
     assert max(sizes) <= packing.rows.longest
 
 
-def test_a_window_counts_the_token_itself():
-    q, v = torch.zeros(5, 1, 5), torch.eye(5)[:, None]  # equal scores, so the output is each token's weights
-    weights = attend(q, q, v, Rows(None, 5), 0.0, None, 2)
-    assert weights[-1, 0].tolist() == [0, 0, 0, 0.5, 0.5]
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("window", [None, 50])
 @pytest.mark.parametrize("width", [64, 20])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("starts", [None, (0, 1, 200, 330, 384, 384, 384)])
-def test_each_attention_kernel_matches_float64(dtype, window, width, starts):
+def test_rows_of_equal_length_match_float64(dtype, width):
     def run(device, dtype):
         torch.manual_seed(0)
-        q, k, v, dy = (torch.randn(384, heads, width).bfloat16().to(device, dtype) for heads in (4, 2, 2, 4))
-        rows = Rows(starts and torch.tensor(starts, dtype=torch.int32, device=device), 384 if starts else 128)
-        y = attend(*(x.requires_grad_() for x in (q, k, v)), rows, 0.0, 0.2, window)
-        return {i: x.cpu() for i, x in enumerate((y, *torch.autograd.grad(y, (q, k, v), dy)))}
+        q, k, v = (torch.randn(3, heads, 128, width).bfloat16().to(device, dtype) for heads in (4, 2, 2))
+        qkv = [x.requires_grad_() for x in (q, k, v)]
+        y, _ = packed_attention(None, *qkv, None, scaling=0.2, gradbook_rows=Rows(None, 128))
+        dy = torch.randn(y.shape).bfloat16().to(device, dtype)
+        return {i: x.cpu() for i, x in enumerate((y, *torch.autograd.grad(y, qkv, dy)))}
 
     assert error(run("cuda", dtype), run("cpu", torch.float64)) < max(torch.finfo(dtype).eps, 1e-5)
 

@@ -52,7 +52,7 @@ def test_one_capture_serves_a_bucket_and_runs_no_python():
             assert_same(step(model, inputs), expected)
         assert_same(step(model, flattened(inputs)), step(stock, inputs))
     assert finding(patch, "replay").detail == "6 of 7 steps, after 1 capture; not 1, as its shape was new"
-    assert patch.calls == {"norm": 35, "rope": 14, "mlp": 14, "head": 7}
+    assert patch.calls == {"norm": 35, "rope": 14, "attention": 14, "mlp": 14, "head": 7}
 
 
 def test_a_model_that_numbers_its_tokens_by_their_ids_is_given_those():
@@ -131,7 +131,7 @@ def test_a_replay_counts_what_a_checkpoint_repeats():
     model = tiny("llama")
     model.gradient_checkpointing_enable()
     model, stock, patch = replayed(model)
-    eager = gradbook.hf.patch(stock)
+    eager = gradbook.hf.patch(stock, pack=True)
     for _ in range(3):
         step(stock, padded())
     assert patch.calls == eager.calls

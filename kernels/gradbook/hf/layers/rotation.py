@@ -30,17 +30,20 @@ class Convention(NamedTuple):
         columns: The tables have one column for each of the "features", or for each of the "pairs". With
             "half", they have one for each pair, and as many again that are unused.
         interleaved: Whether a pair is two neighbouring features, or one from each half.
+        regroups: Whether interleaved pairs come out in two halves, as in DeepSeek's and GLM's models.
     """
 
     columns: Literal["features", "pairs", "half"]
     interleaved: bool
+    regroups: bool = False
 
     def apply(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int) -> tuple[Tensor, Tensor]:
         rotary_dim = self.rotary_dim(cos)
         cos, sin = self._tables(cos, sin)
-        return gb.rope(
+        q, k = gb.rope(
             q, k, cos, sin, interleaved=self.interleaved, heads_dim=heads_dim, rotary_dim=rotary_dim
         )
+        return (_in_halves(q), _in_halves(k)) if self.regroups else (q, k)
 
     def apply_with_norms(
         self, q: DeferredNorm, k: DeferredNorm, cos: Tensor, sin: Tensor, heads_dim: int
@@ -77,7 +80,12 @@ _CONVENTIONS = [
     Convention(columns, interleaved)
     for columns in ("features", "pairs", "half")
     for interleaved in (False, True)
-]
+] + [Convention("half", interleaved=True, regroups=True)]
+
+
+def _in_halves(x: Tensor) -> Tensor:
+    """The even features, and then the odd ones."""
+    return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
 
 
 class Rotation:
@@ -172,6 +180,7 @@ class Rotation:
         q, k, cos, sin = args
         return (
             all(isinstance(x, DeferredNorm) and x.is_pending() for x in (q, k))
+            and not self.convention.regroups
             and override_of(q.norm).variant == override_of(k.norm).variant
             and self._fits((q.x, k.x, cos, sin), heads_dim)
             and self.convention.rotary_dim(cos) == q.x.shape[3] <= WIDEST

@@ -217,7 +217,8 @@ class DecoderOverride(Override):
         def layers(inputs: dict[str, Tensor]) -> Any:
             arguments = attention.arguments(inputs["positions"], Rows(inputs.get("starts"), longest))
             arguments |= call.switches | {"return_dict": True, "output_hidden_states": call.hidden_states}
-            return tokens.call_with(stock, module, {name: inputs[name] for name in names}, **arguments)
+            decoder, given = tokens.for_forward(module, {name: inputs[name] for name in names})
+            return stock(decoder, **given, **arguments)
 
         settings = longest, *call.switches.items()
         output = self._replayed(module, layers, inputs, settings) if replays else layers(inputs)
@@ -230,7 +231,8 @@ class DecoderOverride(Override):
         constants |= {"use_cache": False, "return_dict": True, "output_hidden_states": False}
 
         def layers(inputs: dict[str, Tensor]) -> Any:
-            return tokens.call_with(stock, module, inputs, **constants)
+            decoder, given = tokens.for_forward(module, inputs)
+            return stock(decoder, **given, **constants)
 
         inputs = tokens.inputs_of(module, call.tokens) | tensors
         return self._replayed(module, layers, inputs, tuple(constants.items()))

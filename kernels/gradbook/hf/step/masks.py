@@ -79,6 +79,8 @@ def _attention(
 
 
 def _check_window(mask: object, kwargs: Keywords) -> None:
+    if isinstance(mask, Tensor) and mask._base is not None:  # Gemma 4 slices it, and keeps every row
+        mask = mask._base
     if not hasattr(mask, "window"):
         raise Decline(attention.OWN_MASK)
     if mask.window != min(kwargs.get("sliding_window") or _FAR + 1, _FAR + 1):

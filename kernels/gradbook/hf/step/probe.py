@@ -184,8 +184,9 @@ class Trial:
         packing = packing_of(real.numpy(), first.numpy(), positions.numpy(), False, real.device)
         packed = {name: packing.pack(x) for name, x in inputs.items()}
         arguments = attention.arguments(packing.positions, packing.rows)
+        decoder, given = tokens.for_forward(self.model, packed)
         with _NoNumbering(packing.real):
-            output = tokens.call_with(type(self.model).forward, self.model, packed, **arguments)
+            output = decoder(**given, **arguments)
         return packing.unpack(output[0])
 
 

@@ -1,13 +1,13 @@
 """The inputs and outputs of a decoder that have an entry for each token, and so move when it is packed."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradbook.hf.core.decline import Decline
-from gradbook.hf.core.override import Keywords, Stock
+from gradbook.hf.core.override import Keywords
 from gradbook.hf.core.view import view
 from gradbook.hf.step.packing import Packing
 
@@ -23,7 +23,7 @@ ARGUMENTS = ("input_ids", "inputs_embeds", PER_LAYER, IMAGE_TOKENS, IMAGE_FEATUR
 
 
 def inputs_of(decoder: "PreTrainedModel", given: Keywords) -> dict[str, Tensor]:
-    """What `call_with` takes in place of the given `ARGUMENTS`. Each is [rows, length, ...].
+    """What `for_forward` takes in place of the given `ARGUMENTS`. Each is [rows, length, ...].
 
     The embeddings run here, so that no graph holds a table's gradient.
     """
@@ -42,13 +42,13 @@ def inputs_of(decoder: "PreTrainedModel", given: Keywords) -> dict[str, Tensor]:
     return inputs
 
 
-def call_with(stock: Stock, decoder: "PreTrainedModel", inputs: dict[str, Tensor], **kwargs: Any) -> Any:
-    """The decoder's own forward on those inputs."""
+def for_forward(decoder: nn.Module, inputs: dict[str, Tensor]) -> tuple[nn.Module, Keywords]:
+    """The `self` and the keywords with which the decoder's own forward takes those inputs."""
     if IMAGE_FEATURES not in inputs:
-        return stock(decoder, **inputs, **kwargs)
+        return decoder, inputs
     # Its own method indexes by the mask, and so waits for the GPU.
     adding = view(decoder, {"_deepstack_process": lambda hidden, mask, x: hidden + x.to(hidden.dtype)})
-    return stock(adding, **inputs | {IMAGE_FEATURES: inputs[IMAGE_FEATURES].unbind(2)}, **kwargs)
+    return adding, {**inputs, IMAGE_FEATURES: inputs[IMAGE_FEATURES].unbind(2)}
 
 
 def unpacked(output: "ModelOutput", packing: Packing, check: bool) -> "ModelOutput":

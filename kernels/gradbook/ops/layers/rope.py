@@ -106,7 +106,8 @@ def rope(
     Both are read through their strides, in one launch. Backward keeps only the tables.
 
     Args:
-        q: `[batch, heads, seq, dim]`, or `[batch, seq, heads, dim]` with `heads_dim=2`.
+        q: `[batch, heads, seq, dim]`, or `[batch, seq, heads, dim]` with `heads_dim=2`; or
+            `[tokens, heads, dim]`, which is one row of `seq` tokens.
         k: The same, with any number of heads.
         cos: `[seq, w]` or `[1 or batch, seq, w]`, in any float dtype. `w` is `rotary_dim`, a column for each
             feature as in Hugging Face models, or half of it, a column for each pair.
@@ -137,6 +138,9 @@ def rope(
         >>> gb.rope(q, q, freqs_cis.real, freqs_cis.imag, interleaved=True, heads_dim=2, rotary_dim=4)[0]
         tensor([[[[-2.,  1., -4.,  3.]]]])
     """
+    if isinstance(q, Tensor) and isinstance(k, Tensor) and q.dim() == k.dim() == 3 and heads_dim == 1:
+        q, k = rope(q[None], k[None], cos, sin, interleaved=interleaved, heads_dim=2, rotary_dim=rotary_dim)
+        return q.squeeze(0), k.squeeze(0)
     heads_dim = check_operands("rope", q, k, cos, sin, heads_dim)
     dim = q.shape[3]
     width = cos.shape[-1]

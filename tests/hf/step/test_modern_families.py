@@ -1,0 +1,184 @@
+"""Sinks, caps, per-layer embeddings, routers' logits and vision towers: packed and replayed, as stock."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import gradbook.hf
+from gradbook.hf.step.busy import Trained
+from padded import DEVICE, finding, flattened, padded, pair, with_lora
+from tiny_models import assert_same, step, tiny, tiny_config
+
+pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
+
+SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+SHARED_KEYS = {
+    "sliding_window": 5,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": 2 * SLIDING["layer_types"],
+}
+IMAGE = 95
+
+
+def eager(model):
+    model.set_attn_implementation("eager")
+    return model
+
+
+def with_tower(name, text, vision=None, **settings):
+    """A `ForConditionalGeneration` model."""
+    kind = getattr(transformers, f"{name}ForConditionalGeneration")
+    default = kind.config_class()
+    configs = {"text_config": tiny_config(type(default.text_config), **text).to_dict()}
+    if vision is not None:
+        configs["vision_config"] = tiny_config(type(default.vision_config), **vision).to_dict()
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**configs, **settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model.train()
+
+
+def gemma3():
+    vision = {"image_size": 8, "patch_size": 4}
+    return with_tower("Gemma3", SLIDING, vision, mm_tokens_per_image=4, image_token_index=IMAGE)
+
+
+def qwen3_vl():
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "mrope_section": [4, 2, 2],
+        "mrope_interleaved": True,
+    }
+    vision = {"depth": 2, "out_hidden_size": 32, "patch_size": 2, "deepstack_visual_indexes": [0, 1]}
+    return with_tower("Qwen3VL", {"rope_parameters": rope}, vision, image_token_id=IMAGE)
+
+
+# Gemma 4 does not scale its scores. With random weights, stock float32 is then 1e-4 from float64.
+MODELS = {
+    "gpt_oss": lambda: tiny("gpt_oss", **SLIDING),
+    "gemma2": lambda: eager(tiny("gemma2", attn_logit_softcapping=0.5, **SLIDING)),
+    "gemma4_text": lambda: tiny("gemma4_text", **SHARED_KEYS).double(),
+    "gemma3": gemma3,
+    "gemma3, eager": lambda: eager(gemma3()),
+    "gemma4": lambda: with_tower("Gemma4", SHARED_KEYS).double(),
+    "qwen3_vl": qwen3_vl,
+}
+
+
+def text(lengths=(12, 7, 9), **options):
+    inputs = padded(lengths, **options)
+    return {name: x.masked_fill(x == IMAGE, 3) for name, x in inputs.items()}
+
+
+def assert_packed_and_replayed(model, batches, **kwargs):
+    model, stock, patch = pair(model, pack=True, replay=True, strict=True)
+    for inputs in batches:
+        assert_same(step(model, inputs, **kwargs), step(stock, inputs, **kwargs))
+    assert finding(patch, "pack").detail.startswith(f"{len(batches)} of {len(batches)} steps")
+    assert finding(patch, "replay").fused, finding(patch, "replay").detail
+    assert patch.calls["attention"] >= 2 * len(batches)
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize("name", MODELS)
+def test_text(name):
+    batches = [text(), text(left=True, seed=1), text((3, 12, 10), seed=2)]
+    assert_packed_and_replayed(MODELS[name](), batches)
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text", "gemma3", "gemma4"])
+def test_flattened_rows(name):
+    assert_packed_and_replayed(MODELS[name](), [flattened(text(seed=i)) for i in range(3)], use_cache=False)
+
+
+@pytest.mark.usefixtures("graphs")
+def test_shared_keys_under_lora_and_checkpointing():
+    model = MODELS["gemma4_text"]()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_packed_and_replayed(with_lora(model), [text(seed=i) for i in range(3)])
+
+
+def with_images(inputs, places):
+    """Four image tokens in each of those rows, from that position."""
+    for row, start in places:
+        inputs["input_ids"][row, start : start + 4] = IMAGE
+        inputs["labels"][row, start : start + 4] = -100
+    return (inputs["input_ids"] == IMAGE).long()
+
+
+@pytest.mark.usefixtures("graphs")
+def test_images_with_three_axes_of_positions():
+    batches = []
+    for seed, places in enumerate([[(0, 2)], [(0, 5), (2, 1)], [(1, 1), (2, 3)]]):
+        inputs = text(seed=seed)
+        inputs["mm_token_type_ids"] = with_images(inputs, places)
+        inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]] * len(places), device=DEVICE)
+        inputs["pixel_values"] = torch.randn(16 * len(places), 3 * 2 * 2 * 2, device=DEVICE)
+        batches.append(inputs)
+    assert_packed_and_replayed(qwen3_vl(), batches)
+
+
+def test_an_image_whose_tokens_see_each_other_is_not_packed():
+    model, stock, patch = pair(gemma3(), pack=True)
+    inputs = text()
+    inputs["token_type_ids"] = with_images(inputs, [(0, 2)])
+    inputs["pixel_values"] = torch.randn(1, 3, 8, 8, device=DEVICE)
+    assert_same(step(model, inputs), step(stock, inputs))
+    assert finding(patch, "pack")[2:] == (False, "a mask is not causal, as among the tokens of an image")
+    inputs = text() | {"token_type_ids": torch.zeros_like(inputs["token_type_ids"])}
+    assert_same(step(model, inputs), step(stock, inputs))
+    assert finding(patch, "pack").fused
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("rows", [text, lambda seed: flattened(text(seed=seed))], ids=["padded", "flattened"])
+def test_the_balancing_loss_counts_no_padding_and_no_filler(name, rows):
+    model = tiny(name, router_aux_loss_coef=1.0, use_cache=False)
+    assert_packed_and_replayed(model, [rows(seed=i) for i in range(4)], output_router_logits=True)
+
+
+def test_a_loss_on_the_paddings_router_logits_raises():
+    model, _, _ = pair(tiny("qwen3_moe", output_router_logits=True), pack=True)
+    output = model(**text())
+    with pytest.raises(RuntimeError, match="depends on padded positions"):
+        (output.loss + output.router_logits[0].logsumexp(-1).square().mean()).backward()
+
+
+def test_dropout_that_is_set_later_stops_packing():
+    model, stock, patch = pair(pack=True)
+    step(model, text())
+    for each in model, stock:
+        each.model.layers[1].self_attn.attention_dropout = 0.5
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="its attention has dropout"):
+        assert_same(step(model, text()), step(stock, text()))
+    assert not finding(patch, "pack").fused
+
+
+def test_packing_needs_the_op():
+    model, stock, patch = pair(pack=True, attention=False)
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="attention, which is switched off"):
+        assert_same(step(model, text()), step(stock, text()))
+    assert patch.calls["attention"] == 0
+
+
+@pytest.mark.parametrize(
+    ("config", "tokens", "replays"),
+    [
+        (transformers.Qwen3MoeConfig(num_hidden_layers=2), 8192, False),
+        (transformers.Qwen3Config(hidden_size=1024, intermediate_size=3072, num_hidden_layers=2), 2048, True),
+    ],
+    ids=["Qwen3-30B-A3B", "Qwen3-0.6B"],
+)
+def test_large_trained_layers_are_not_replayed(config, tokens, replays):
+    with torch.device("meta"):
+        layers = transformers.AutoModel.from_config(copy.deepcopy(config)).layers
+    assert (Trained.of(layers.modules(), 2).obstacle(tokens) is None) == replays
+    assert Trained.of(layers.requires_grad_(False).modules(), 2).obstacle(tokens) is None
