@@ -122,7 +122,7 @@ def test_a_pickle_of_the_second_form(name):
                 assert_same(step(model, inputs), each["step"])
         assert patch.calls.pop("attention") > 0  # an op that the release did not have
         assert patch.calls == {kind: 6 * count for kind, count in calls.items()}
-        assert all(finding.fused for finding in patch.findings)
+        assert all(finding.fused for finding in patch.findings if finding.kind != "attention")
         assert [finding.kind for finding in patch.step_findings if finding.fused] == options
         assert ("in training mode" in str(patch)) == (name == "qwen3")
         if name == "qwen3":

@@ -77,7 +77,8 @@ def text(lengths=(12, 7, 9), **options):
 
 
 def assert_packed_and_replayed(model, batches, **kwargs):
-    model, stock, patch = pair(model, pack=True, replay=True, strict=True)
+    norm = model.dtype == torch.float32  # the stock norms round float64 to float32
+    model, stock, patch = pair(model, norm=norm, pack=True, replay=True, strict=True)
     for inputs in batches:
         assert_same(step(model, inputs, **kwargs), step(stock, inputs, **kwargs))
     assert finding(patch, "pack").detail.startswith(f"{len(batches)} of {len(batches)} steps")
