@@ -15,7 +15,7 @@ from gradbook.lab.clauses import Trial, _expanded
 from gradbook.lab.exercises import attempt
 from own_op import definition, make_inputs, op
 
-CHECKS = [*contract._VALUES, "memory", "compilation"]
+CHECKS = [*contract._VALUES, "memory", "compilation", "grids"]
 BUGS = {
     "wrong value": ("values", "`y` is"),
     "wrong gradient": ("gradients", "`dx` is wrong"),
@@ -36,6 +36,7 @@ BUGS = {
     "saves too much": ("memory", "keeps 256 MiB"),
     "large temporary": ("memory", "peak is 256 MiB above"),
     "reads a global": ("compilation", "global `PYTHON_GLOBAL`"),
+    "few programs": ("grids", "`backward_kernel` starts 4 programs, and an H100 has 132 SMs"),
 }
 
 
@@ -48,8 +49,9 @@ def test_a_right_op_passes_every_check_and_leaves_no_trace():
     state = torch.get_rng_state()
     lines = lab.check_op(op(), definition, make_inputs).text.splitlines()[1:]
     assert [line.split(" | ")[:2] for line in lines[: len(CHECKS)]] == [[check, "ok"] for check in CHECKS]
-    assert re.search(r"`backward_kernel`: \d+ registers", lines[len(CHECKS) - 1])
-    assert len(lines) == len(CHECKS) + 8 * gpu.present()
+    assert re.search(r"`backward_kernel`: \d+ registers", lines[len(CHECKS) - 2])
+    assert "`forward_kernel`: 16,384;" in lines[len(CHECKS) - 1]
+    assert len(lines) == len(CHECKS) + 9 * gpu.present()
     assert torch.equal(state, torch.get_rng_state()) and not torch.are_deterministic_algorithms_enabled()
 
 
@@ -83,6 +85,30 @@ def test_a_backward_pass_from_a_rounded_output_is_told_to_recompute():
 
     trial = Trial(softmax, softmax, lambda shape: make_inputs(shape)[:1], {})
     assert re.search("`dx` has a relative error.*recompute it from the inputs", attempt(trial.dtypes))
+
+
+def convolution(x, tile=None):
+    """Each token plus the one before it. With a `tile`, the history is lost where one ends."""
+    pieces = x.split(tile, -2) if tile else [x]
+    return torch.cat([piece + torch.nn.functional.pad(piece, (0, 0, 1, -1)) for piece in pieces], -2)
+
+
+@pytest.mark.parametrize(("tile", "rows"), [(512, 1100), (1024, 1100), (4096, 4200)])
+def test_a_convolution_that_forgets_its_history_fails(tile, rows, monkeypatch):
+    only("length", monkeypatch)
+    with pytest.raises(AssertionError, match=rf"check of length fails. At shape \[{rows}, 8\]: `y` is wrong"):
+        lab.check_op(lambda x: convolution(x, tile), convolution, lambda shape: make_inputs(shape)[:1])
+
+
+def test_the_readers_own_shapes_are_checked(monkeypatch):
+    only(None, monkeypatch)
+    arguments = lambda x: convolution(x, 8192), convolution, lambda shape: make_inputs(shape)[:1]
+    with pytest.raises(AssertionError, match=r"check of shapes fails. At shape \[2, 9000, 3\]"):
+        lab.check_op(*arguments, shapes=[(2, 8000, 3), (2, 9000, 3)])
+    with pytest.raises(TypeError, match="a list of shapes"):
+        lab.check_op(*arguments, shapes=(2, 9000, 3))
+    text = lab.check_op(op(), definition, make_inputs, training_shape=(4, 5000, 4096)).text
+    assert "`forward_kernel`: 20,000;" in text
 
 
 @pytest.mark.gpu

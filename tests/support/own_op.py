@@ -77,9 +77,7 @@ class WeightedSoftmax(torch.autograd.Function):
         (x, w, *_), (rows, width, bug, _) = ctx.saved_tensors, ctx.settings
         if not (bug == "strided dy" or (bug == "expanded dy" and 0 in dy.stride())):
             dy = dy.contiguous()
-        programs = min(
-            rows, {"large temporary": rows, "sums in 16 bits": 1}.get(bug, 128 if x.is_cuda else 4)
-        )
+        programs = min(rows, {"large temporary": rows, "sums in 16 bits": 1, "few programs": 4}.get(bug, 128))
         dx = dy if bug == "writes over dy" else x.new_empty(x.shape)
         partial = x.new_zeros((programs, width), dtype=torch.float32)
         gb.launch(backward_kernel, (programs,), x, w, dy, dx, partial, *ctx.settings)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from gradbook.lab import gpu
 from gradbook.lab.checks import expect_close
 from gradbook.lab.exercises import attempt
 from gradbook.lab.naming import format_dtype
-from gradbook.lab.strictness import fault_in_masked_lanes
+from gradbook.lab.strictness import fault_in_masked_lanes, started_programs
 from gradbook.measure.accuracy import relative_error
 from gradbook.measure.tensors import cast, name_arguments, random_upstream, tensors_in
 
@@ -21,8 +22,9 @@ Layout = Callable[[Tensor], Tensor]
 
 EVEN = (4, 32)
 UNEVEN = ((5, 37), (1, 37), (0, 37), (2, 1100), (2, 3, 37))
-TALL = (280, 8)  # more rows than a persistent kernel starts programs, at two for each SM of an H100
+LONG, LONGER = (1100, 8), (4200, 8)  # past the end of a tile of 1,024 rows, and of one of 4,096
 LARGE = (4099, 1000)  # on a GPU only: enough programs to run at once, and to race
+TRAINING = (16384, 4096)
 
 
 def _sliced(x: Tensor) -> Tensor:
@@ -66,6 +68,8 @@ class Trial:
     make_inputs: Callable[[tuple[int, ...]], Sequence[Any]]
     mistakes: Mapping[str, Function]
     device: str = "cpu"
+    own_shapes: Sequence[tuple[int, ...]] = ()
+    training_shape: tuple[int, ...] = TRAINING
 
     def inputs(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> list[Any]:
         return cast(self.make_inputs(shape), dtype, self.device)
@@ -100,7 +104,6 @@ class Trial:
         exact = cast(inputs, torch.float64)
         want, got = self.run(self.definition, exact, layout), self.run(self.op, inputs, layout)
         assert got.keys() == want.keys(), f"The op gives {list(got)}, but the definition {list(want)}."
-        wrong = {hint: self.run(function, exact, layout) for hint, function in self.mistakes.items()}
         usual = self.run(self.definition, exact) if layout is _expanded else None
         for name in want:
             if want[name].isnan().all() and got[name].shape == want[name].shape:
@@ -109,7 +112,13 @@ class Trial:
                 # A constant dy cancels in a softmax or a norm, and the truth is only float64's rounding.
                 expect_close(name, got[name], torch.zeros_like(want[name]), tolerance=1e-5 * size)
                 continue
-            expect_close(name, got[name], want[name], mistakes={hint: wrong[hint][name] for hint in wrong})
+            if attempt(partial(expect_close, name, got[name], want[name])):
+                wrong = {hint: self.run(f, exact, layout)[name] for hint, f in self.mistakes.items()}
+                expect_close(name, got[name], want[name], mistakes=wrong)
+
+    def compare_at(self, shape: tuple[int, ...]) -> None:
+        with _when(f"At shape {list(shape)}"):
+            self.compare(self.inputs(shape))
 
     def values(self) -> None:
         self.compare(self.inputs(EVEN), None)
@@ -125,13 +134,23 @@ class Trial:
                 self.compare([x.detach() if x is frozen else x for x in inputs])
 
     def masks(self) -> None:
-        for shape in (*UNEVEN, TALL if self.device == "cpu" else LARGE):
-            with _when(f"At shape {list(shape)}"):
-                self.compare(self.inputs(shape))
+        for shape in UNEVEN:
+            self.compare_at(shape)
         if self.device == "cpu":
             plain = replace(self, mistakes={})
             fault = fault_in_masked_lanes(lambda: attempt(lambda: plain.compare(self.inputs((2, 37)))))
             assert fault is None, fault
+
+    def length(self) -> None:
+        with started_programs() as programs:
+            self.compare_at(LONG if self.device == "cpu" else LARGE)
+        # An op with a program for each row has no long tile, and would be slow to interpret.
+        if self.device == "cpu" and max(programs, default=0) < LONG[0]:
+            self.compare_at(LONGER)
+
+    def shapes(self) -> None:
+        for shape in self.own_shapes:
+            self.compare_at(shape)
 
     def strides(self) -> None:
         layouts = {"a slice of a larger tensor": _sliced, "a view whose last stride is not 1": _transposed}

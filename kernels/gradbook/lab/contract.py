@@ -10,7 +10,7 @@ import torch
 
 from gradbook.backends import HAS_TRITON, backend
 from gradbook.lab import costs, gpu
-from gradbook.lab.clauses import Function, Trial
+from gradbook.lab.clauses import TRAINING, Function, Trial
 from gradbook.lab.exercises import Exercise, attempt
 from gradbook.lab.output import Output, verdict
 from gradbook.lab.tables import Noisy, table
@@ -18,7 +18,7 @@ from gradbook.measure.tensors import tensors_in
 
 MakeInputs = Callable[[tuple[int, ...]], Sequence[Any]]
 
-_VALUES = ("values", "gradients", "masks", "strides", "dtypes", "extremes", "repeatability")
+_VALUES = ("values", "gradients", "masks", "length", "strides", "dtypes", "extremes", "repeatability")
 
 
 class _Finding(NamedTuple):
@@ -27,7 +27,15 @@ class _Finding(NamedTuple):
     detail: str
 
 
-def check_op(op: Function, definition: Function, make_inputs: MakeInputs, *, scratch: float = 0.25) -> Output:
+def check_op(
+    op: Function,
+    definition: Function,
+    make_inputs: MakeInputs,
+    *,
+    shapes: Sequence[Sequence[int]] = (),
+    training_shape: Sequence[int] = TRAINING,
+    scratch: float = 0.25,
+) -> Output:
     """Check an op of your own, forward and backward, and show a line for each check. It needs no GPU.
 
     Args:
@@ -37,7 +45,11 @@ def check_op(op: Function, definition: Function, make_inputs: MakeInputs, *, scr
             dtype of its inputs, and its parameters give them their names in the messages.
         make_inputs: Takes a shape, such as `(5, 37)` or `(2, 3, 37)`, whose last dimension is the width.
             Returns the arguments: tensors on the CPU, and any other values. Each tensor that requires grad
-            has its gradient checked.
+            has its gradient checked. For an op that mixes tokens, the shape's rows are the sequence.
+        shapes: Shapes of your own for `make_inputs`, at which the values and gradients are checked too. They
+            run in the interpreter, so keep them small.
+        training_shape: The shape at which the memory, the build, the grids and the time are checked. Only
+            the timing allocates it.
         scratch: The memory that the op may allocate beside its outputs and gradients, as a multiple of its
             largest input.
 
@@ -60,9 +72,12 @@ def check_op(op: Function, definition: Function, make_inputs: MakeInputs, *, scr
         values | ok
         gradients | ok
         ...
-        memory | ok | Extra memory: ...
+        grids | ok | `forward_kernel`: ...
     """
-    findings = Contract(definition, make_inputs, scratch=scratch).findings(op)
+    contract = Contract(
+        definition, make_inputs, shapes=shapes, training_shape=training_shape, scratch=scratch
+    )
+    findings = contract.findings(op)
     shown = _show(findings)
     if fault := _fault(findings):
         raise AssertionError(fault)
@@ -79,6 +94,8 @@ class Contract(Exercise):
         definition: Function,
         make_inputs: MakeInputs,
         *,
+        shapes: Sequence[Sequence[int]] = (),
+        training_shape: Sequence[int] = TRAINING,
         scratch: float = 0.25,
         mistakes: Mapping[str, Function] | None = None,
     ) -> None:
@@ -86,7 +103,13 @@ class Contract(Exercise):
             sample = make_inputs((2, 8))
         if not isinstance(sample, tuple | list) or not any(x.requires_grad for x in tensors_in(sample)):
             raise TypeError("make_inputs must return a tuple or a list with a tensor that requires grad")
-        self._trial, self._scratch = Trial(definition, definition, make_inputs, mistakes or {}), scratch
+        if not all(isinstance(shape, Sequence) for shape in shapes):
+            raise TypeError(f"shapes is {shapes}, but must be a list of shapes, such as [(2, 3000, 16)]")
+        own = [tuple(shape) for shape in shapes]
+        self._trial = Trial(
+            definition, definition, make_inputs, mistakes or {}, "cpu", own, tuple(training_shape)
+        )
+        self._scratch = scratch
 
     def findings(self, op: Function) -> list[_Finding]:
         """The checks in order, as far as the first that fails. The GPU comes last, once the op looks safe."""
@@ -101,13 +124,15 @@ class Contract(Exercise):
         return findings
 
     def _checks(self, trial: Trial) -> Iterator[tuple[str, Callable[[], str | None]]]:
-        for name in _VALUES:
+        values = [*_VALUES, "shapes"] if trial.own_shapes else _VALUES
+        for name in values:
             yield name, partial(_strictly, trial, name)
         yield "memory", partial(_interpreted, costs.memory, trial, self._scratch)
         yield "compilation", partial(costs.compiles, trial)
+        yield "grids", partial(_interpreted, costs.grids, trial)
         if gpu.present():
             trial = replace(trial, device=gpu.DEVICE)
-            for name in _VALUES:
+            for name in values:
                 yield f"{name}, on your {gpu.name()}", partial(_strictly, trial, name)
             yield f"time, on your {gpu.name()}", partial(costs.speed, trial)
 

@@ -87,7 +87,7 @@ def in_place_of_the_interpreter() -> Iterator[list[str]]:
     def run(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
         if on_the_gpu := _prepare(kernel, grid, args, kwargs):
             on_the_gpu()
-        elif all(map(has_values, _tensors((args, kwargs)))):
+        elif all(map(has_values, tensor_arguments((args, kwargs)))):
             traffic.run_kernel(kernel, grid, *args, **kwargs)
 
     ran: list[str] = []
@@ -104,7 +104,7 @@ def _card() -> Any:
         return card(torch.empty(0, device=DEVICE))
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensor_arguments(tree: Any) -> list[Tensor]:
     return tensors_in([getattr(leaf, "base", leaf) for leaf in tree_leaves(tree)])  # a descriptor has a base
 
 
@@ -114,7 +114,7 @@ def _prepare(kernel: Any, grid: tuple[int, ...], args: Any, kwargs: Any) -> Call
 
     from gradbook.runtime.launch import redirect
 
-    tensors = _tensors((args, kwargs))
+    tensors = tensor_arguments((args, kwargs))
     if not all(has_values(x) and supports(x.dtype) for x in tensors):
         return None
     homes = {storage_key(x): x.untyped_storage() for x in tensors}

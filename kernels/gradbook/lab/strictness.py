@@ -28,6 +28,16 @@ def launched() -> Iterator[list[str]]:
         yield names
 
 
+@contextmanager
+def started_programs() -> Iterator[list[int]]:
+    """The programs of each launch that is interpreted inside the block."""
+    from gradbook.runtime.interpreter import before_each_launch
+
+    programs: list[int] = []
+    with before_each_launch(lambda _, grid, *__, **___: programs.append(math.prod(grid))):
+        yield programs
+
+
 def fault_on_a_gpu(attempt: Callable[[], str | None]) -> str | None:
     """Repeat an `attempt` that found no fault, with its kernels compiled and their masked lanes poisoned."""
     from gradbook.runtime.interpreter import before_each_launch

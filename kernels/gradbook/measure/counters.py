@@ -2,7 +2,6 @@
 
 import csv
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,13 +49,11 @@ def parse(output: str) -> list[Report]:
 def save(path: Path, reports: dict[str, Report], **notes: str) -> None:
     """Write the reports as JSON, with a line for each metric."""
 
-    def lines(metrics: Sequence[Metric]) -> str:
-        return ",\n".join(map(json.dumps, metrics))
+    def text(report: Report) -> str:
+        lines = ",\n".join(map(json.dumps, report.metrics))
+        return f'{{"kernel": {json.dumps(report.kernel)}, "metrics": [\n{lines}]}}'
 
-    cases = ",\n".join(
-        f'{json.dumps(case)}: {{"kernel": {json.dumps(report.kernel)}, "metrics": [\n{lines(report.metrics)}]}}'
-        for case, report in reports.items()
-    )
+    cases = ",\n".join(f"{json.dumps(case)}: {text(report)}" for case, report in reports.items())
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f'{{"about": {json.dumps(notes)},\n"reports": {{\n{cases}\n}}}}\n', encoding="utf-8")
 
