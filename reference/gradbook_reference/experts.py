@@ -68,15 +68,18 @@ def definition(
     y = torch.zeros_like(tokens)
     for e in range(down.weight.shape[0]):
         token, k = torch.where(ids == e)
-        h = glu.definition(*scored_glu.halves(_linear(tokens[token], gate_up, e), interleaved), *unit)
+        gate, up = scored_glu.halves(_linear(tokens[token], gate_up, e), interleaved)
+        h = glu.definition(gate, up, *unit)
         y = y.index_add(0, token, (scores[token, k, None] * _linear(h, down, e)).to(y.dtype))
     return y.reshape(x.shape)
 
 
 def _linear(x: Tensor, layer: Layer, e: int) -> Tensor:
     stack, bias, a, b, scale = layer
-    is_float = isinstance(stack, Tensor)
-    weight = stack[e] if is_float else dequantise_stack(stack.select(slice(e, e + 1)), x.dtype)[0]
+    if isinstance(stack, FourBitStack):
+        weight = dequantise_stack(stack.select(slice(e, e + 1)), x.dtype)[0]
+    else:
+        weight = stack[e]
     y = F.linear(x, weight, None if bias is None else bias[e].to(x.dtype))
     if a is not None and b is not None:
         y = y + scale * F.linear(F.linear(x, a[e].to(x.dtype)), b[e].to(x.dtype))

@@ -15,13 +15,13 @@ from gradbook_reference.routing import TILE, Routes
 
 
 class Rows(NamedTuple):
-    """A matrix with a row for each sorted slot: `values[index]`, or `values` if there is no index."""
+    """A matrix with a row for each sorted slot: `values[tokens]`, or `values` if there are no tokens."""
 
     values: Tensor
-    index: Tensor | None = None
+    tokens: Tensor | None = None
 
     def take(self, rows: Tensor) -> Tensor:
-        return upcast(self.values[rows if self.index is None else self.index[rows]])
+        return upcast(self.values[rows if self.tokens is None else self.tokens[rows]])
 
 
 class Extras(NamedTuple):

@@ -20,7 +20,8 @@ def halves(z: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
 
 def forward(z: Tensor, routes: Routes, unit: Unit, interleaved: bool) -> Tensor:
     """m, [rows, width], in the dtype of z."""
-    a, _, b, _ = branches(*halves(upcast(z), interleaved), *unit)
+    g, u = halves(upcast(z), interleaved)
+    a, _, b, _ = branches(g, u, *unit)
     return (a * b * routes.scores[:, None]).to(z.dtype)  # (eq: scored)
 
 
@@ -33,7 +34,8 @@ def backward(
     `dscores` is contiguous, in the order of the slots. It includes `from_bias`, which is [rows, 1].
     `m` gets forward's result again.
     """
-    a, a_slope, b, b_slope = branches(*halves(upcast(z), interleaved), *unit)
+    g, u = halves(upcast(z), interleaved)
+    a, a_slope, b, b_slope = branches(g, u, *unit)
     dm, s = upcast(dm), routes.scores[:, None]
     if dz is not None:
         dgate, dup = halves(dz, interleaved)

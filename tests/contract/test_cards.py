@@ -175,5 +175,7 @@ def test_new_lengths_need_few_new_binaries(op, lengths):
     with offline.binaries_for("sm90") as binaries:
         for i in range(lengths):
             launch_everything(op, tokens=2 + i**3 * 3000 // lengths**3 + i, size=Size(512, 8192, 8))
+            if i == 0:  # one call may launch a kernel in several roles
+                roles = {name: len(kinds) for name, kinds in binaries.items()}
     assert binaries
-    assert max(len(kinds) for kinds in binaries.values()) <= 3, {k: len(v) for k, v in binaries.items()}
+    assert {k: len(v) for k, v in binaries.items() if len(v) > max(roles.get(k, 0), 3)} == {}

@@ -171,10 +171,10 @@ def experts(settings: Settings) -> Iterator[Comparison]:
     codes = ("gate_up packed", "gate_up scales", "down packed", "down scales")
     for shape in [TINY] if settings.tiny else SHAPES:
         liger = [Candidate("liger", liger_experts, SELDOM // 2)] if shape not in SHAPES[2:] else []
-        plain = gb.experts, transformers_experts, Candidate("compile", Compiled(transformers_experts)), *liger
+        others = Candidate("compile", Compiled(transformers_experts)), *liger
         cases = (
-            _case("trained", (*_ROUTED, "gate_up", "down"), *plain),
-            _case("frozen", _FROZEN, *plain),
+            _case("trained", (*_ROUTED, "gate_up", "down"), gb.experts, transformers_experts, *others),
+            _case("frozen", _FROZEN, gb.experts, transformers_experts, *others),
             _case("lora", (*_FROZEN, *adapters), our_lora, merged_lora),
             _case("nf4", (*_FROZEN, *codes), our_nf4, dequantised_nf4),
         )

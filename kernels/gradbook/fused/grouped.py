@@ -105,7 +105,7 @@ def _multiply(
     values, gpu = x.values, card(out)
     weight = weight.mT if transposed else weight
     experts, width, depth = weight.shape
-    t = product_tiling(gpu, values.element_size(), width, x.index is not None)
+    t = product_tiling(gpu, values.element_size(), width, x.tokens is not None)
     x_tiles = w_tiles = dense = None
     if (
         t.describe
@@ -113,7 +113,7 @@ def _multiply(
         and weight.dtype == values.dtype
         and width > THIN
     ):
-        x_tiles = None if x.index is not None else _described(values, t.rows, t.depth)
+        x_tiles = None if x.tokens is not None else _described(values, t.rows, t.depth)
         if weight.stride(2) == 1:
             dense, w_tiles = "in", _described(weight, 1, t.cols, t.depth)
         else:
@@ -124,7 +124,7 @@ def _multiply(
     jobs = len(routes.tiles) * (TILE // t.rows) * ceil_div(width, t.cols)
     programs = min(jobs, t.persistent * gpu.processors) if t.persistent else jobs
     launch(product_kernel, (programs,), values)(
-        x_tiles or _strided(values), x.index, w_tiles or _strided(weight), _strided(extras.thin),
+        x_tiles or _strided(values), x.tokens, w_tiles or _strided(weight), _strided(extras.thin),
         _strided(extras.thin_weight), _strided(extras.bias), bias_scale, out, routes.tiles,
         routes.first_tiles, first_expert, first_expert + experts, scale, width, depth, rank,
         x_tiles is not None, dense if w_tiles else None, depth % t.depth == 0, _DTYPES[values.dtype],
@@ -139,7 +139,7 @@ def weight_gradient(dy: Rows, x: Rows, routes: Routes, out: Tensor) -> None:
     (experts, height, width), gpu = out.shape, card(out)
     t = gradient_tiling(gpu, x.values.element_size(), width)
     launch(weight_gradient_kernel, (experts * ceil_div(height, t.rows) * ceil_div(width, t.cols),), out)(
-        _strided(dy.values), dy.index, _strided(x.values), x.index, _strided(out), routes.starts,
+        _strided(dy.values), dy.tokens, _strided(x.values), x.tokens, _strided(out), routes.starts,
         height, width, t.rows, t.cols, t.depth, num_warps=t.threads // gpu.warp, num_stages=t.stages,
     )  # fmt: skip
 

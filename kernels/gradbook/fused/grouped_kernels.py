@@ -11,10 +11,10 @@ from gradbook.fused.matrix import block
 
 
 @triton.jit
-def row_starts(X, INDEX, rows, inside):
-    """The address at which each row begins. With an INDEX, this is the whole gather."""
-    if INDEX is not None:
-        rows = tl.load(INDEX + rows, inside, 0)  # (eq: gather)
+def row_starts(X, TOKENS, rows, inside):
+    """The address at which each row begins. With TOKENS, this is the whole gather."""
+    if TOKENS is not None:
+        rows = tl.load(TOKENS + rows, inside, 0)  # (eq: gather)
     return X[0] + rows.to(tl.int64) * X[1]
 
 
@@ -27,7 +27,7 @@ def weight_tile(W, expert, ks, cols, mask):
 
 @triton.jit(do_not_specialize=["first_expert", "stop_expert"])
 def product_kernel(
-    X, INDEX, W, THIN, THIN_W, BIAS, BIAS_SCALE, OUT, TILES, FIRST_TILES, first_expert, stop_expert, scale,
+    X, TOKENS, W, THIN, THIN_W, BIAS, BIAS_SCALE, OUT, TILES, FIRST_TILES, first_expert, stop_expert, scale,
     width, depth, rank, X_DESCRIBED: tl.constexpr, W_DESCRIBED: tl.constexpr, WHOLE_STEPS: tl.constexpr,
     DTYPE: tl.constexpr, SPLIT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
     RANK: tl.constexpr, RANK_STEPS: tl.constexpr, FLATTEN: tl.constexpr,
@@ -47,7 +47,7 @@ def product_kernel(
         rows, cols = first_row + tl.arange(0, ROWS), first_col + tl.arange(0, COLS)
         sources = tl.minimum(rows, stop - 1)  # past its run, a tile repeats the last row, and needs no mask
         if not X_DESCRIBED:
-            x_rows = row_starts(X, INDEX, sources, sources < stop)[:, None]
+            x_rows = row_starts(X, TOKENS, sources, sources < stop)[:, None]
 
         y = upcast(tl.zeros((ROWS, COLS), DTYPE))
         for k in range(0, depth, DEPTH):
@@ -84,7 +84,7 @@ def product_kernel(
 
 @triton.jit
 def weight_gradient_kernel(
-    DY, DY_INDEX, X, X_INDEX, OUT, STARTS, height, width,
+    DY, DY_TOKENS, X, X_TOKENS, OUT, STARTS, height, width,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """One tile of OUT[e] = DYᵀ · X. A program sums all of the expert's rows, so it needs no atomics."""
@@ -96,8 +96,8 @@ def weight_gradient_kernel(
     for first in range(tl.load(STARTS + expert), stop, DEPTH):
         rows = first + tl.arange(0, DEPTH)
         inside = rows < stop
-        dy_at = row_starts(DY, DY_INDEX, rows, inside)[:, None] + outs[None, :] * DY[2]
-        x_at = row_starts(X, X_INDEX, rows, inside)[:, None] + ins[None, :] * X[2]
+        dy_at = row_starts(DY, DY_TOKENS, rows, inside)[:, None] + outs[None, :] * DY[2]
+        x_at = row_starts(X, X_TOKENS, rows, inside)[:, None] + ins[None, :] * X[2]
         dy = tl.load(dy_at, inside[:, None] & (outs < height)[None, :], 0)
         x = tl.load(x_at, inside[:, None] & (ins < width)[None, :], 0)
         total = tl.dot(dy.T, x, total, "ieee", out_dtype=total.dtype)  # (eq: grouped-dw)

@@ -10,6 +10,8 @@ from gradbook_reference import experts, glu
 from gradbook_reference.experts import Layer
 from gradbook_reference.four_bit import FourBitStack
 
+Function = Callable[..., Tensor]
+
 _INPUTS = ("x", "expert_ids", "scores", "gate_up_stack", "down_stack")
 _CODES = ("gate_up_codes", "gate_up_scales", "down_codes", "down_exponents")
 _EXTRAS = (
@@ -51,7 +53,7 @@ def _adapted_definition(
     return experts.definition(x, ids, scores, first, second, glu.Unit("geglu"), interleaved=True)
 
 
-def _four_bit(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _four_bit(function: Function) -> Function:
     def call(x: Tensor, ids: Tensor, scores: Tensor, *codes: Tensor) -> Tensor:
         gate_up, gate_up_scales, down, down_scales = codes
         stacks = FourBitStack(gate_up, gate_up_scales, "nf4"), FourBitStack(down, down_scales, "mxfp4")
@@ -61,7 +63,7 @@ def _four_bit(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 # Name, inputs, ours, definition and baseline. In a model's dtype, the definition is a model's own loop.
-ENTRIES = [
+ENTRIES: list[tuple[str, tuple[str, ...], Function, Function, Function]] = [
     ("experts: plain", _INPUTS, gb.experts, experts.definition, experts.definition),
     ("experts: biases, LoRA", (*_INPUTS, *_EXTRAS), _adapted, _adapted_definition, _adapted_definition),
     (
