@@ -237,7 +237,8 @@ def _spans(n_rows: int, n_cols: int, width: int, walk: Walk) -> tuple[int, int]:
 
 def _rows(*tensors: Tensor | None) -> list[Matrix | None]:
     """Each as a matrix whose rows are the tokens, in their order. The first must be contiguous."""
-    return matrices(*(x if x is None or x.ndim == 3 else x[:, :, 0] for x in tensors))
+    first_groups = matrices(*(x if x is None or x.ndim == 3 else x[:, :, 0] for x in tensors))
+    return [matrix and (x, *matrix[1:]) for x, matrix in zip(tensors, first_groups, strict=True)]
 
 
 def _gap(x: Tensor | None) -> int:

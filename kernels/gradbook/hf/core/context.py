@@ -19,6 +19,7 @@ class Context(threading.local):
         attention: The call of an attention layer, for its projections and its rotation.
         tiled_mlp: The MLP that the memory budget wants run in tiles.
         forward_pass: The budget's count of the layers so far.
+        unasked_cache: A token of the training call under way, if its caller has asked for no cache.
         servers: What runs in place of TRL's private heads, by their names.
     """
 
@@ -26,6 +27,7 @@ class Context(threading.local):
     attention: Any = None
     tiled_mlp: nn.Module | None = None
     forward_pass: Any = None
+    unasked_cache: object = None
     servers: Mapping[str, Callable[..., object]] = MappingProxyType({})
 
     @contextmanager

@@ -7,6 +7,7 @@ probe also watches which operators run, and accepts only smooth ones. Two smooth
 random points, over many orders of magnitude, are the same function.
 """
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,8 @@ from gradbook.backends import backend
 from gradbook.hf.core.decline import Decline, crashed
 
 _ARITHMETIC = (
-    "add sub rsub mul div neg pow square sqrt rsqrt reciprocal exp tanh sigmoid erf silu gelu mean sum"
+    "add sub rsub mul div neg pow square sqrt rsqrt reciprocal exp tanh sigmoid erf silu gelu softplus "
+    "mean sum"
 )
 _NORMS = "linalg_vector_norm rms_norm _fused_rms_norm"
 _MOVEMENT = (
@@ -89,22 +91,27 @@ def check_dtype(dtype: torch.dtype, *results: Tensor) -> None:
         raise Decline("it changes the dtype")
 
 
-def agree(theirs: Sequence[Any], ours: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
-    """Whether float32 outputs, and their gradients with respect to `inputs`, are equal up to rounding."""
-    if len(theirs) != len(ours) or not all(map(_close, theirs, ours)):
+def agree(theirs: Sequence[Any], ours: Sequence[Tensor], inputs: Sequence[Tensor], by_row: bool = True) -> bool:
+    """Whether float32 outputs, and their gradients with respect to `inputs`, are equal up to rounding.
+
+    Args:
+        by_row: Whether each row is judged at its own scale. Code that mixes rows rounds at the largest's.
+    """
+    close = functools.partial(_close, by_row)
+    if len(theirs) != len(ours) or not all(map(close, theirs, ours)):
         return False
     if not all(y.requires_grad for y in theirs):
         return False
     upstream = [torch.randn_like(y) for y in ours]
     their_grads = torch.autograd.grad(theirs, inputs, upstream, retain_graph=True, allow_unused=True)
     our_grads = torch.autograd.grad(ours, inputs, upstream, retain_graph=True, allow_unused=True)
-    return all(map(_close, their_grads, our_grads))
+    return all(map(close, their_grads, our_grads))
 
 
-def _close(theirs: object, ours: Tensor) -> bool:
+def _close(by_row: bool, theirs: object, ours: Tensor) -> bool:
     if not isinstance(theirs, Tensor) or theirs.shape != ours.shape or theirs.dtype != ours.dtype:
         return False
-    tolerance = 1e-5 * ours.abs().amax(-1, keepdim=True)
+    tolerance = 1e-5 * ours.abs().amax(-1, keepdim=True) if by_row else 1e-4 * ours.abs().max()
     return bool(((theirs - ours).abs() <= tolerance).all())
 
 

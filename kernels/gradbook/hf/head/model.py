@@ -1,11 +1,14 @@
 """The override of a whole model's forward, which other libraries often wrap before or after the patch."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
+from gradbook.hf.core import unasked
 from gradbook.hf.core.context import context
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, is_training
@@ -65,7 +68,7 @@ class ModelOverride(Override):
             note_compiled(self.record.key, self.kind)
             return self.call(module, stock, args, kwargs)
         self.visits += 1
-        with context.having("reader", self._reader(module, None, args, kwargs)):
+        with self._announced(module, None, args, kwargs):
             return self.call(module, stock, args, kwargs)
 
     def enter_wrapper(
@@ -75,7 +78,7 @@ class ModelOverride(Override):
         if torch.compiler.is_compiling():
             return self._call_wrapper(module, inner, args, kwargs, opaque)
         self.visits += 1
-        with context.having("reader", self._reader(module, inner, args, kwargs)):
+        with self._announced(module, inner, args, kwargs):
             return self._call_wrapper(module, inner, args, kwargs, opaque)
 
     def _call_wrapper(
@@ -97,6 +100,17 @@ class ModelOverride(Override):
     def labels(self, args: Arguments, kwargs: Keywords) -> object:
         """The call's labels, or None."""
         return args[self._labels_at] if len(args) > self._labels_at else kwargs.get("labels")
+
+    @contextmanager
+    def _announced(
+        self, module: nn.Module, wrapper: Stock | None, args: Arguments, kwargs: Keywords
+    ) -> Iterator[None]:
+        """In the block, the decoder and its layers can tell what the model's caller wants."""
+        with (
+            context.having("reader", self._reader(module, wrapper, args, kwargs)),
+            context.having("unasked_cache", unasked.token(module, args, kwargs)),
+        ):
+            yield
 
     def _reader(
         self, module: nn.Module, wrapper: Stock | None, args: Arguments, kwargs: Keywords

@@ -95,7 +95,9 @@ def _wiring(trial: Trial, norm: str, z: Tensor) -> Wiring:
     names = list(trial.parameters)
     for log_rate, dt_bias in names, names[::-1]:
         for largest_step in 1.0, 2.0:
-            wiring = Wiring(wide, narrow, trial.out, norm, log_rate, dt_bias, heads, trial.activation(), largest_step)
+            wiring = Wiring(
+                wide, narrow, trial.out, norm, log_rate, dt_bias, heads, trial.activation(), largest_step
+            )
             with torch.no_grad():
                 if all(map(torch.allclose, _gates(trial, wiring), (g, beta))):
                     return wiring

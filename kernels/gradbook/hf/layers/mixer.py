@@ -108,7 +108,9 @@ class FusedMixer(Override):
         return self.call(module, stock, args, kwargs)
 
     def call(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
-        given = {name: x for name, x in (*zip(self.names, args, strict=False), *kwargs.items()) if x is not None}
+        given = {
+            name: x for name, x in (*zip(self.names, args, strict=False), *kwargs.items()) if x is not None
+        }
         rows = rows_of(kwargs)
         if rows is None and self._has_cache(given):
             if not is_training(module):  # generation: nothing is lost

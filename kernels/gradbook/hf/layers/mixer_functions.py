@@ -59,7 +59,9 @@ def _helpers(function: FunctionType) -> dict[str, FunctionType]:
     return {
         name: inner
         for name, inner in found.items()
-        if inner is not None and inner is not function and (_role(inner) or inner.__globals__ is function.__globals__)
+        if inner is not None
+        and inner is not function
+        and (_role(inner) or inner.__globals__ is function.__globals__)
     }
 
 

@@ -69,12 +69,16 @@ class Trial(NamedTuple):
 
     def sources(self, y: Tensor) -> list[str]:
         """The projections that y depends on."""
-        gradients = torch.autograd.grad(y.sum(), [*self.projected.values()], retain_graph=True, allow_unused=True)
+        gradients = torch.autograd.grad(
+            y.sum(), [*self.projected.values()], retain_graph=True, allow_unused=True
+        )
         pairs = zip(self.projected, gradients, strict=True)
         return [name for name, gradient in pairs if gradient is not None and gradient.any()]
 
     def keywords(self) -> Keywords:
-        honoured = {BOUNDARIES[call.role][1] for call in self.calls if not mixer_functions.ignores_boundaries(call)}
+        honoured = {
+            BOUNDARIES[call.role][1] for call in self.calls if not mixer_functions.ignores_boundaries(call)
+        }
         known = {name for call in self.calls for name in mixer_functions.parameters_of(call)}
         return Keywords(frozenset(honoured), frozenset(known - {"seq_idx", "hidden_states", "kwargs"}))
 
@@ -154,13 +158,17 @@ class Layer:
         parameters = inspect.signature(self._code).parameters.values()
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
         names = [name for _, name in BOUNDARIES.values()]
-        return {name: torch.zeros(1) for name in names if takes_any or any(each.name == name for each in parameters)}
+        return {
+            name: torch.zeros(1)
+            for name in names
+            if takes_any or any(each.name == name for each in parameters)
+        }
 
     def check(self, ours: Callable[[Trial], Tensor], first: Trial, other: str) -> None:
         """Raise `Decline(other)` unless `ours` gives the last projection's input, in every mode."""
         self.spy.training = False
         for trial in first, self.run(is_masked=True):
-            if not probe.agree([trial.mixed], [ours(trial)], trial.leaves()):
+            if not probe.agree([trial.mixed], [ours(trial)], trial.leaves(), by_row=False):
                 raise Decline(other)
         self.spy.training = True
         self.run(torch.bfloat16, is_masked=True)  # code may branch on the dtype

@@ -8,14 +8,18 @@ from gradbook.hf.core.override import Override
 from gradbook.hf.core.record import Record
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.layers.attention import FusedAttention
+from gradbook.hf.layers.delta_layer import FusedDeltaLayer
 from gradbook.hf.layers.experts import FusedExperts
 from gradbook.hf.layers.mlp import FusedMLP
 from gradbook.hf.layers.norm import FusedNorm
+from gradbook.hf.layers.short_conv import FusedShortConv
 
 # In the order of the report. A module is probed as the first kind for which it is a candidate.
 LAYERS: list[type[Override]] = [
     FusedNorm,
     FusedAttention,
+    FusedDeltaLayer,
+    FusedShortConv,
     FusedMLP,
     FusedExperts,
 ]

@@ -101,7 +101,12 @@ def convolve_rows(
 
 
 def without_norm(
-    projected: Sequence[Tensor], g: Tensor, beta: Tensor, heads: Heads, conv: Filter, cu_seqlens: Tensor | None
+    projected: Sequence[Tensor],
+    g: Tensor,
+    beta: Tensor,
+    heads: Heads,
+    conv: Filter,
+    cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The rule's output and z, with a row for each head of each token, from the public ops."""
     *parts, z = unpack(projected, heads)
@@ -197,16 +202,22 @@ def _forward(s: Settings, inputs: Inputs, run_rule: Callable[..., delta_rule.Out
     position = code.causal_conv1d.positions(rows, inputs.conv_seqlens).view(z.shape[:2])
     convolved = [
         code.causal_conv1d.forward(x, weight, bias, position, s.conv_activation)
-        for x, (weight, bias) in zip(parts, _filters(inputs.conv_weight, inputs.conv_bias, s.heads), strict=True)
+        for x, (weight, bias) in zip(
+            parts, _filters(inputs.conv_weight, inputs.conv_bias, s.heads), strict=True
+        )
     ]
     q, k, v = _by_head(convolved[0], convolved[1], convolved[2], s.heads)
     rule = run_rule(s.of_rule(), RuleInputs(q, k, v, inputs.g, inputs.beta, inputs.cu_seqlens))
     z = z.unflatten(3, (-1, s.heads.value_dim))
-    y, rstd = code.gated_rms_norm.forward(rule.o.view(z.shape), z, inputs.norm_weight, s.eps, s.gate_activation)
+    y, rstd = code.gated_rms_norm.forward(
+        rule.o.view(z.shape), z, inputs.norm_weight, s.eps, s.gate_activation
+    )
     return Outputs(y, position, q, k, v, rule, rstd)
 
 
-def _backward(s: Settings, needs: Flags, saved: Saved, dy: Tensor, run_rule: Callable[..., Tensors]) -> Tensors:
+def _backward(
+    s: Settings, needs: Flags, saved: Saved, dy: Tensor, run_rule: Callable[..., Tensors]
+) -> Tensors:
     code = implementation(s.fused)
     projected = saved.projected.given()
     *parts, z = unpack(projected, s.heads)
@@ -230,7 +241,9 @@ def _backward(s: Settings, needs: Flags, saved: Saved, dy: Tensor, run_rule: Cal
     if do is not None:
         wanted = RuleInputs(needs_conv, needs_conv, needs_conv, needs.g, needs.beta, False)  # type: ignore[arg-type]
         kept = GATED_DELTA_RULE.save(saved.rule_inputs, saved.rule)
-        *dconvolved, dg, dbeta = run_rule(s.of_rule(), wanted, kept, saved.rule._replace(o=do.reshape(o.shape)))[:5]
+        *dconvolved, dg, dbeta = run_rule(
+            s.of_rule(), wanted, kept, saved.rule._replace(o=do.reshape(o.shape))
+        )[:5]
         del do
     if needs_conv:
         filters = _filters(saved.conv_weight, saved.conv_bias, s.heads)
@@ -241,7 +254,9 @@ def _backward(s: Settings, needs: Flags, saved: Saved, dy: Tensor, run_rule: Cal
             )
             for dconv, x, (weight, bias), dx in zip(dconvolved, parts, filters, dparts, strict=True)
         ]  # fmt: skip
-        dweight, dbias = (None if each[0] is None else torch.cat(each) for each in zip(*dfilters, strict=True))
+        dweight, dbias = (
+            None if each[0] is None else torch.cat(each) for each in zip(*dfilters, strict=True)
+        )
     dprojected = [dx if need else None for dx, need in zip(dprojected, needs.projected, strict=True)]
     return *dprojected, dg, dbeta, dweight, dbias, dnorm_weight
 
