@@ -1,6 +1,7 @@
 """The ops as `torch.nn` modules."""
 
 from gradbook.nn.experts import Experts
+from gradbook.nn.gated_delta_net import GatedDeltaNet, GatedRMSNorm
 from gradbook.nn.layers import GatedMLP, RMSNorm, RotaryEmbedding
 from gradbook.nn.losses import (
     CrossEntropyLoss,
@@ -13,7 +14,9 @@ from gradbook.nn.losses import Reduction as Reduction
 __all__ = [
     "CrossEntropyLoss",
     "Experts",
+    "GatedDeltaNet",
     "GatedMLP",
+    "GatedRMSNorm",
     "LinearCrossEntropyLoss",
     "LinearDivergenceLoss",
     "LinearSoftCrossEntropyLoss",

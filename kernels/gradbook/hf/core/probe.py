@@ -91,7 +91,9 @@ def check_dtype(dtype: torch.dtype, *results: Tensor) -> None:
         raise Decline("it changes the dtype")
 
 
-def agree(theirs: Sequence[Any], ours: Sequence[Tensor], inputs: Sequence[Tensor], by_row: bool = True) -> bool:
+def agree(
+    theirs: Sequence[Any], ours: Sequence[Tensor], inputs: Sequence[Tensor], by_row: bool = True
+) -> bool:
     """Whether float32 outputs, and their gradients with respect to `inputs`, are equal up to rounding.
 
     Args:

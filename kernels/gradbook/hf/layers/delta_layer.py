@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf.core.subclass import stock_class
-from gradbook.hf.layers.deferred_norm import fused_norm
+from gradbook.hf.core.hub import has_foreign_forward
+from gradbook.hf.core.subclass import override_of, stock_class
 from gradbook.hf.layers.delta_probe import probe_delta_layer
 from gradbook.hf.layers.mixer import Boundaries, FusedMixer
 from gradbook.hf.layers.mixer_functions import calls_rule
 from gradbook.hf.layers.mixer_probe import convolution_of
 from gradbook.hf.layers.norm import FusedNorm, weight_of
 from gradbook.ops.mixers.delta_layer import Filter, Norm, delta_layer, gates, without_norm
-from gradbook.plain import is_plain
+from gradbook.plain import has_hooks, is_plain
 
 
 class FusedDeltaLayer(FusedMixer):
@@ -54,8 +54,11 @@ class FusedDeltaLayer(FusedMixer):
 
     def _taken_in(self, child: nn.Module) -> FusedNorm | None:
         """The norm's override, if a call of the norm would be `gated_rms_norm` and nothing else."""
-        override = fused_norm(child)
-        if override is None or override.gating is None or not override.gating.is_one_op:
+        override = override_of(child)
+        if type(override) is not FusedNorm or override.gating is None or not override.gating.is_one_op:
+            return None
+        is_subclassed = type(child).forward is not getattr(type(child), "_gradbook_method", None)
+        if is_subclassed or has_hooks(child) or has_foreign_forward(child):
             return None
         weight = weight_of(child)
         fits = is_plain(weight) and weight.shape == (self.wiring.heads.value_dim,)

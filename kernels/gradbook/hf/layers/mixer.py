@@ -1,6 +1,7 @@
 """What the layers with a causal convolution share: reading a call, and running the projections."""
 
 import inspect
+import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -65,6 +66,8 @@ class FusedMixer(Override):
         super().__init__(module)
         forward = stock_class(module).forward
         self.facts.code.add_method(stock_class(module), "forward")
+        watched = self.facts.code.globals  # the compiler traces their check, and cannot compare loggers
+        watched[:] = [entry for entry in watched if not isinstance(entry[2], logging.Logger)]
         self.names = tuple(inspect.signature(forward).parameters)[1:]
         self.conv = mixer_probe.convolution_of(module) or ""
         conv: Any = module._modules[self.conv]

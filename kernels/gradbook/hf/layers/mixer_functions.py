@@ -54,15 +54,16 @@ def _role(function: FunctionType) -> str | None:
 
 
 def _helpers(function: FunctionType) -> dict[str, FunctionType]:
-    """The PyTorch code of the globals that `function` calls, if they are of its own source file."""
-    found = {name: _pytorch_code(value) for name, value in code.globals_read(function).items()}
-    return {
-        name: inner
-        for name, inner in found.items()
-        if inner is not None
-        and inner is not function
-        and (_role(inner) or inner.__globals__ is function.__globals__)
-    }
+    """The PyTorch code of those globals of `function` that have a role, or are a model's helpers."""
+    found = {}
+    for name, value in code.globals_read(function).items():
+        inner = _pytorch_code(value)
+        if inner is None or inner is function:
+            continue
+        is_a_models = inner.__globals__ is function.__globals__ or ".modeling_" in inner.__module__
+        if is_a_models or _role(inner) is not None:
+            found[name] = inner
+    return found
 
 
 def calls_rule(forward: Any) -> bool:
