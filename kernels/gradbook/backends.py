@@ -128,7 +128,7 @@ def implementation(fused: bool) -> Implementation:
         return Implementation(
             f.glu, f.rms_norm, f.rope, f.rms_norm_rope, f.logsumexp, f.cross_entropy, f.linear_cross_entropy,
             f.labels, f.scaling, f.loss.Loss, f.divergence, f.sparse, f.soft_targets, f.lora, f.four_bit,
-            f.sequences, r.attention,
+            f.sequences, f.attention,
             f.causal_conv1d, f.gated_rms_norm,
             f.routing, f.grouped, f.scored_glu,
         )  # fmt: skip
