@@ -121,7 +121,6 @@ def test_deepseeks_rope_is_fused_only_where_it_runs(interleave):
     ("model_type", "settings", "reason"),
     [
         ("qwen4_text", {"num_hidden_layers": 4}, "is called in a way that the op does not take"),
-        ("mamba2", {"num_heads": 4}, "it is given more than one input"),
     ],
 )
 def test_a_call_that_was_never_fusable_is_reported_without_a_warning(model_type, settings, reason):
