@@ -30,8 +30,9 @@ def load_weight(W, cols, n_cols, like):
 
 @triton.jit(do_not_specialize=["n_rows"])
 def forward_kernel(
-    X, RESIDUAL, TOTAL, Y, RSTD, GATE, W, n_rows, n_cols, eps, weight_offset,
-    ROUND_BEFORE_WEIGHT: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    X, RESIDUAL, TOTAL, Y, RSTD, W, n_rows, n_cols, eps, weight_offset,
+    ROUND_BEFORE_WEIGHT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    GATE=None, ACTIVATION: tl.constexpr = None,
 ):  # fmt: skip
     rows = block(tl.program_id(0), ROWS)[:, None]
     cols = tl.arange(0, COLS)[None, :]
@@ -56,9 +57,9 @@ def forward_kernel(
 
 @triton.jit(do_not_specialize=["n_rows"])
 def backward_kernel(
-    X, RSTD, DY, DTOTAL, DX, GATE, DGATE, W, PARTIAL_DW, n_rows, n_cols, weight_offset,
-    ROUND_BEFORE_WEIGHT: tl.constexpr, ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+    X, RSTD, DY, DTOTAL, DX, W, PARTIAL_DW, n_rows, n_cols, weight_offset,
+    ROUND_BEFORE_WEIGHT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+    GATE=None, DGATE=None, ACTIVATION: tl.constexpr = None,
 ):  # fmt: skip
     """Programs take the tiles of rows in turn, and each keeps its partial sum of dw in registers."""
     program, programs = tl.program_id(0), tl.num_programs(0)
@@ -200,9 +201,10 @@ def launch_forward(
     w = None if weight is None else weight.contiguous()
     rows, cols, warps = forward_tile(n_cols, normalised.itemsize, card(x))
     kernel = forward_kernel if cols >= n_cols else rms_norm_wide.wide_forward_kernel
+    operands = matrices(x, residual, total, y, rstd, gate)
     launch(kernel, (ceil_div(n_rows, rows),), rstd)(
-        *matrices(x, residual, total, y, rstd, gate), w, n_rows, n_cols, eps, weight_offset,
-        round_before_weight, activation, rows, cols, num_warps=warps,
+        *operands[:5], w, n_rows, n_cols, eps, weight_offset, round_before_weight, rows, cols,
+        operands[5], activation, num_warps=warps,
     )  # fmt: skip
     return y, rstd, total
 
@@ -250,9 +252,10 @@ def launch_backward(
     else:
         programs = 1 if alone else min(ceil_div(n_rows, rows), most)  # for a few tiles, one launch beats two
         partial_dw = dw if alone or dw is None else rstd.new_empty((programs, n_cols))
+        operands = matrices(x, rstd, dy, dtotal, dx, gate, dgate)
         launch(backward_kernel, (programs,), rstd)(
-            *matrices(x, rstd, dy, dtotal, dx, gate, dgate), w, partial_dw, n_rows, n_cols, weight_offset,
-            round_before_weight, activation, rows, cols, stages, num_warps=warps,
+            *operands[:5], w, partial_dw, n_rows, n_cols, weight_offset, round_before_weight, rows, cols,
+            stages, *operands[5:], activation, num_warps=warps,
         )  # fmt: skip
     if dw is not None and partial_dw is not None and partial_dw is not dw:
         sum_partials(partial_dw, dw)

@@ -46,8 +46,9 @@ def times_weight(value, W, cols, n_cols, weight_offset):
 
 @triton.jit(do_not_specialize=["n_rows"])
 def wide_forward_kernel(
-    X, RESIDUAL, TOTAL, Y, RSTD, GATE, W, n_rows, n_cols, eps, weight_offset,
-    ROUND_BEFORE_WEIGHT: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    X, RESIDUAL, TOTAL, Y, RSTD, W, n_rows, n_cols, eps, weight_offset,
+    ROUND_BEFORE_WEIGHT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    GATE=None, ACTIVATION: tl.constexpr = None,
 ):  # fmt: skip
     rows = block(tl.program_id(0), ROWS)[:, None]
     squares = tl.zeros((ROWS, COLS), RSTD[0].dtype.element_ty)
