@@ -21,6 +21,7 @@ class Context(threading.local):
         offers: The adapters that PEFT has around the experts that are about to run.
         expert_costs: Where experts note what a call costs, while the budget records their layer.
         forward_pass: The budget's count of the layers so far.
+        unasked_cache: A token of the training call under way, if its caller has asked for no cache.
         servers: What runs in place of TRL's private heads, by their names.
     """
 
@@ -30,6 +31,7 @@ class Context(threading.local):
     offers: tuple[Any, ...] = ()
     expert_costs: list[Any] | None = None
     forward_pass: Any = None
+    unasked_cache: object = None
     servers: Mapping[str, Callable[..., object]] = MappingProxyType({})
 
     @contextmanager
