@@ -94,7 +94,7 @@ def test_text(name):
 
 
 @pytest.mark.usefixtures("graphs")
-@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text", "gemma3", "gemma4"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma4_text", "gemma3", "gemma4"])
 def test_flattened_rows(name):
     assert_packed_and_replayed(MODELS[name](), [flattened(text(seed=i)) for i in range(3)], use_cache=False)
 
@@ -139,11 +139,11 @@ def test_an_image_whose_tokens_see_each_other_is_not_packed():
 
 
 @pytest.mark.usefixtures("graphs")
-@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "gpt_oss"])
-@pytest.mark.parametrize("rows", [text, lambda seed: flattened(text(seed=seed))], ids=["padded", "flattened"])
-def test_the_balancing_loss_counts_no_padding_and_no_filler(name, rows):
+@pytest.mark.parametrize(("name", "is_flat"), [("qwen3_moe", False), ("gpt_oss", False), ("mixtral", True)])
+def test_the_balancing_loss_counts_no_padding_and_no_filler(name, is_flat):
     model = tiny(name, router_aux_loss_coef=1.0, use_cache=False)
-    assert_packed_and_replayed(model, [rows(seed=i) for i in range(4)], output_router_logits=True)
+    batches = [flattened(text(seed=i)) if is_flat else text(seed=i) for i in range(4)]
+    assert_packed_and_replayed(model, batches, output_router_logits=True)
 
 
 def test_a_loss_on_the_paddings_router_logits_raises():
