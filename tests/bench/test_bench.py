@@ -183,6 +183,17 @@ def test_the_host_and_sft_suites_check_packed_steps_against_the_stock_model():
     assert all(row["error"] < 0.05 and row["tokens_per_s"] > 0 for row in ours)
 
 
+def test_the_models_suite_checks_experts_against_the_stock_model():
+    pytest.importorskip("bitsandbytes")
+    results = run(suites=("models",), cases=("moe-chat", "oss-fits"), candidates=("gradbook",))
+    assert [(row.case, row.candidate) for row in results.measured()] == [
+        ("moe-chat", "eager"),
+        ("moe-chat", "gradbook"),
+        ("oss-fits", "gradbook"),
+    ]
+    assert 0 < results.one(case="moe-chat", candidate="gradbook")["error"] < 0.05
+
+
 def test_no_step_is_in_two_suites():
     def step(planned):
         if isinstance(planned, train.Training):

@@ -17,6 +17,7 @@ import gradbook as gb
 import gradbook.hf
 from gradbook.hf.core import probe
 from gradbook.hf.layers.experts import FusedExperts
+from model_table import NEEDS
 from tiny_adapters import adapt, config, shake
 from tiny_experts import STACKS, experts_of, with_expert_lora
 from tiny_models import assert_same, batch, error, step, tiny
@@ -38,6 +39,10 @@ FAMILIES = {
     "mixtral": ({"hidden_act": "gelu_pytorch_tanh"}, "experts of geglu"),
     # Its stacks are square, and most of its activations are beyond the limit.
     "gpt_oss": ({"intermediate_size": 32, "hidden_size": 32}, "interleaved, transposed, with biases"),
+    "gemma4_text": (
+        {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
+        "experts of geglu",
+    ),
     "deepseek_v4": ({"swiglu_limit": 0.3}, "clamped_swiglu(limit=0.3"),
 }
 
@@ -61,6 +66,15 @@ def test_each_of_transformers_functions_is_served(name):
         model.set_experts_implementation(name)
     assert_same(step(patch.model), step(stock))
     assert patch.calls["experts"] == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [("nemotron_h", "no gate"), ("llama4_text", "ExpertsInterface"), ("dbrx", "ExpertsInterface")],
+)
+def test_other_experts_say_why_they_are_not_fused(family, reason):
+    (detail,) = details(gb.hf.patch(tiny(family, **NEEDS.get(family, {}))), "experts")
+    assert reason in detail
 
 
 def test_only_that_model_changes_and_undo_restores_it():
@@ -184,6 +198,13 @@ def test_lora_on_some_parameters(stacks):
     patch, stock = patched_with_stock(with_expert_lora("gpt_oss", stacks))
     assert_same(step(patch.model), step(stock))
     assert patch.calls["experts"] == 2
+
+
+def test_with_adapters_switched_off_the_op_gets_pefts_merged_weights():
+    patch, stock = patched_with_stock(with_expert_lora("qwen3_moe"), adapter=False)
+    for _ in range(2):
+        assert_same(step(patch.model), step(stock))
+    assert (patch.calls["experts"], patch.calls["adapter"]) == (4, 0)
 
 
 def test_all_linear_reaches_the_experts():

@@ -18,6 +18,7 @@ import gradbook as gb
 import gradbook.hf
 from gradbook.hf.linear import quantizer
 from gradbook.hf.linear.quantised_stack import QuantisedStack
+from model_table import NEEDS
 from tiny_experts import experts_of, save_in_mxfp4, with_expert_lora
 from tiny_models import assert_same, batch, step, tiny
 
@@ -134,6 +135,23 @@ def test_models_whose_experts_are_not_fused_or_that_have_none(family, tmp_path):
     assert not any(isinstance(x, QuantisedStack) for x in model.parameters())
 
 
+def test_the_text_model_of_a_checkpoint_with_vision(tmp_path):
+    text = tiny("qwen3_5_moe_text").config
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5MoeConfig(text_config=text.to_dict(), vision_config=vision)
+    original = transformers.Qwen3_5MoeForConditionalGeneration(config).to(DEVICE)
+    original.save_pretrained(tmp_path)
+    for ours, theirs in zip(experts_of(load(tmp_path)), experts_of(original), strict=True):
+        assert isinstance(ours.down_proj, QuantisedStack)
+        assert (ours.down_proj - theirs.down_proj).norm() < 0.15 * theirs.down_proj.norm()
+
+
+def test_experts_that_stay_in_floats_are_told_of(tmp_path):
+    tiny("dbrx", **NEEDS.get("dbrx", {})).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="DbrxExpertGLU.* stays in floats"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize("fuse_compiled", [False, True])
 def test_under_the_compiler(folders, fuse_compiled):
     model = load(folders["nf4"])
@@ -161,6 +179,8 @@ def test_what_would_lose_the_weights_is_refused(folders, tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.raises(RuntimeError, match="cannot be written to"):
         experts_of(model)[0].down_proj.data[0] = 0
+    with pytest.raises(RuntimeError, match="cannot be written to"):
+        torch._foreach_mul_([experts_of(model)[0].down_proj], 2)
     with pytest.raises(RuntimeError, match="To merge an adapter"):
         with_expert_lora(model).merge_and_unload()
 

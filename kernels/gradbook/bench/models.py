@@ -20,6 +20,7 @@ METHOD = (
     "flash-linear-attention. moe-fits is all 48 layers in 4 bits, with rank 4 on the experts and the "
     "allocator capped at 22 GiB. oss-fits is all 24 layers in MXFP4, with LoRA on attention, capped at 15 "
     "GiB. The first loss and gradient are checked against the stock model's, except in those two. "
+    "torch.compile is left out where experts have adapters, since PEFT makes it compile at every call. "
     "gradbook_replay has pack and replay. `unfused` counts the layers that the patch left to the model's own "
     "code. reserved_gib is the most that the allocator held."
 )
@@ -93,7 +94,7 @@ _HYBRID = Recipe(
 _HYBRID_MOE = _HYBRID._replace(
     options=QWEN3_5_MOE, targets=(*ATTENTION, *_MIXERS), expert_rank=16, published_as="Qwen3.5-35B-A3B"
 )
-_ALL = ("eager", "liger", "compile", "unsloth", *OURS)
+_UNCOMPILED = ("eager", "liger", "unsloth", *OURS)
 _FOR_HYBRIDS = ("eager", "fla", "liger", "unsloth", *OURS)
 
 
@@ -101,7 +102,7 @@ class Case(NamedTuple):
     """`cap` is the most that the allocator may reserve. The stock model does not run under one."""
 
     recipe: Recipe
-    candidates: tuple[str, ...] = _ALL
+    candidates: tuple[str, ...] = _UNCOMPILED
     cap: int | None = None
 
 
@@ -113,7 +114,7 @@ CASES = {
     "moe-fits": Case(_MOE._replace(batch=1, length=4096, four_bit=True, expert_rank=4), OURS[:1], 22 * GIB),
     "oss": Case(_OSS.with_layers(8)),
     "oss-fits": Case(_OSS._replace(four_bit=True, expert_rank=0), OURS[:1], 15 * GIB),
-    "gemma-chat": Case(_GEMMA),
+    "gemma-chat": Case(_GEMMA, ("eager", "liger", "compile", "unsloth", *OURS)),
     "hybrid": Case(_HYBRID, _FOR_HYBRIDS),
     "hybrid-chat": Case(_HYBRID._replace(**_CHAT), _FOR_HYBRIDS),
     "hybrid-moe-chat": Case(_HYBRID_MOE._replace(**_CHAT), _FOR_HYBRIDS),

@@ -22,7 +22,7 @@ from gradbook.hf.core.override import Arguments, Keywords, Override, Stock
 from gradbook.hf.core.record import Record
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.layers.experts_probe import dispatch_of, probe_experts
-from gradbook.hf.linear.quantised_stack import QuantisedStack
+from gradbook.hf.linear.quantised_stack import QuantisedStack, is_of_experts
 from gradbook.hf.linear.stack_adapter import STACKS, Offer, watch_for_wrappers
 from gradbook.ops.experts.experts import mixture
 from gradbook.ops.experts.stack import Stack
@@ -96,6 +96,12 @@ def implementation(module: nn.Module) -> str | None:
     return getattr(_own_config(module), "_experts_implementation", None)
 
 
+def holds_stacks(module: nn.Module) -> bool:
+    """Whether `module` goes through the interface, or holds a stack of experts' weights."""
+    is_stacked = any(x is not None and x.dim() == 3 for x in module._parameters.values())
+    return hasattr(type(module), "_apply_gate") or (is_stacked and is_of_experts(module))
+
+
 def _experts_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     override = override_of(module)
     if override is None:
@@ -117,10 +123,7 @@ class FusedExperts(Override):
 
     @staticmethod
     def is_candidate(module: nn.Module) -> bool:
-        """Whether `module` goes through the interface, or holds a stack of experts' weights."""
-        is_stacked = any(x is not None and x.dim() == 3 for x in module._parameters.values())
-        is_named_so = "expert" in type(module).__name__.lower()
-        return hasattr(type(module), "_apply_gate") or (is_stacked and is_named_so)
+        return holds_stacks(module) or type(module).__name__.endswith("Experts")
 
     def install(self, module: Any, record: Record) -> None:
         self.interface[NAME] = _experts_forward
@@ -210,7 +213,11 @@ class FusedExperts(Override):
         if stored.device != device or not (bias is None or is_plain(bias)):
             return None
         weight: Tensor | FourBitStack
-        if isinstance(stored, QuantisedStack) and stored.transposed == transposed:
+        if (
+            isinstance(stored, QuantisedStack)
+            and stored.transposed == transposed
+            and not stored.requires_grad
+        ):
             weight = stored.stack
         elif is_plain(stored):
             weight = stored.mT if transposed else stored

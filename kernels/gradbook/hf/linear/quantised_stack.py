@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any_only, tree_map_only
 
+from gradbook.backends import implementation, use_triton
 from gradbook_reference.four_bit import FourBitStack, dequantise_stack, quantise_stack
 from gradbook_reference.pieces import spans
 
@@ -54,10 +55,7 @@ class QuantisedStack(Tensor):
         stack = (
             self.stack if self.ndim == 3 else FourBitStack(self.packed[None], self.scales[None], self.kind)
         )
-        experts, out, width = stack.shape
-        values = self.packed.new_empty(stack.shape, dtype=self.dtype)
-        for some in spans(experts, _PIECE // max(out * width, 1)):
-            values[some] = dequantise_stack(stack.select(some), self.dtype)
+        values = _dequantise(stack, self.dtype)
         values = values if self.ndim == 3 else values[0]
         return values.mT if self.transposed else values
 
@@ -105,11 +103,24 @@ class QuantisedStack(Tensor):
                 return result
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
             return op.decompose(*args, **kwargs)  # inference mode leaves these whole
-        for parameter, x in zip(op._schema.arguments, args, strict=False):
-            if isinstance(x, QuantisedStack) and parameter.is_write:
-                raise RuntimeError(_FROZEN)
+        parameters = op._schema.arguments
+        given = {parameter.name: x for parameter, x in zip(parameters, args, strict=False)} | kwargs
+        written = [given.get(parameter.name) for parameter in parameters if parameter.is_write]
+        if tree_any_only(QuantisedStack, lambda x: True, written):
+            raise RuntimeError(_FROZEN)
         args, kwargs = tree_map_only(QuantisedStack, QuantisedStack.dequantise, (args, kwargs))
         return op(*args, **kwargs)
+
+
+def _dequantise(stack: FourBitStack, dtype: torch.dtype) -> Tensor:
+    is_traced = type(stack.packed) not in (Tensor, nn.Parameter) or torch.compiler.is_compiling()
+    if stack.packed.is_cuda and not is_traced and use_triton(stack.packed):
+        return implementation(True).four_bit.dequantise_stack(stack, dtype)
+    experts, out, width = stack.shape
+    values = stack.packed.new_empty(stack.shape, dtype=dtype)
+    for some in spans(experts, _PIECE // max(out * width, 1)):  # the reference works in float32
+        values[some] = dequantise_stack(stack.select(some), dtype)
+    return values
 
 
 def _as_weight(x: Tensor) -> Tensor:
@@ -158,10 +169,14 @@ def _form(w: QuantisedStack) -> object:
     return w.kind, w.shape, w.transposed, w.scales.dtype
 
 
+def is_of_experts(module: nn.Module) -> bool:
+    """Whether `module` has the gate of transformers' experts, or is named for experts."""
+    return hasattr(type(module), "_apply_gate") or "expert" in type(module).__name__.lower()
+
+
 def is_stack(module: nn.Module, weight: Tensor) -> bool:
     """Whether that parameter of `module` is a stack of experts' matrices, which can be quantised."""
-    is_of_experts = hasattr(type(module), "_apply_gate") or "expert" in type(module).__name__.lower()
-    return is_of_experts and weight.ndim == 3 and all(size % 2 == 0 for size in weight.shape[1:])
+    return is_of_experts(module) and weight.ndim == 3 and all(size % 2 == 0 for size in weight.shape[1:])
 
 
 def quantised(module: nn.Module, weight: Tensor) -> nn.Parameter:

@@ -4,6 +4,7 @@ With a quantiser, transformers reads the tensors of one parameter, joins them, a
 it reads the next. A pickled model names `StacksQuantizer`.
 """
 
+import warnings
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gradbook.hf.linear.quantised_stack import QuantisedStack, is_stack, quantised
+from gradbook.hf.linear.quantised_stack import QuantisedStack, is_of_experts, is_stack, quantised
 from gradbook_reference.four_bit import mxfp4_stack
 
 _METHOD = "gradbook_4bit"
@@ -52,6 +53,9 @@ class StacksQuantizer(Bnb4BitHfQuantizer):
                     self.stacks[f"{prefix}.{name}"] = weight.shape, weight.dtype
                     if self.is_mxfp4:
                         _expect_mxfp4(module, name)
+                elif is_of_experts(module) and weight.ndim > 1 and "bias" not in name:
+                    text = f"{type(module).__name__}.{name} is no stack of matrices with even sizes"
+                    warnings.warn(f"load_in_4bit: {text}, so it stays in floats", stacklevel=1)
 
     def param_needs_quantization(self, model: Any, param_name: str, **keywords: Any) -> bool:
         return param_name in self.stacks or super().param_needs_quantization(model, param_name, **keywords)

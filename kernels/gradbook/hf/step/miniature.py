@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gradbook.hf.core import hollow
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.subclass import stock_class
-from gradbook.hf.layers.experts import FusedExperts
+from gradbook.hf.layers.experts import holds_stacks
 from gradbook.hf.layers.steering import Rows, is_mixer, rows_of
 from gradbook.hf.linear.adapter import FusedAdapter
 from gradbook.hf.linear.stack_adapter import StackAdapter
@@ -121,7 +121,7 @@ class Miniature:
             raise Decline("aLoRA treats the positions of each row differently")
         if StackAdapter.is_candidate(module) and hasattr(module, "lora_A"):  # it only changes a weight
             return self._copy(module.base_layer, f"{name}.base_layer")
-        if _is_tokenwise(module) or FusedExperts.is_candidate(module):
+        if _is_tokenwise(module) or holds_stacks(module):
             return _Tokenwise(module, getattr(module, "nf", None) or getattr(module, "out_features", None))
         if is_mixer(module):
             return MixerStandIn(module, None)
