@@ -96,7 +96,9 @@ def own(X, token, head, HEADS: tl.constexpr, WIDTH: tl.constexpr):
 def tile(view, length, cols, ROWS: tl.constexpr, WIDTH: tl.constexpr):
     """The addresses of some columns of a view, and the mask of those that exist."""
     rows, cols = tl.arange(0, ROWS)[:, None], cols[None, :]
-    return view[0] + rows.to(tl.int64) * view[1] + cols.to(tl.int64) * view[2], (rows < length) & (cols < WIDTH)
+    return view[0] + rows.to(tl.int64) * view[1] + cols.to(tl.int64) * view[2], (rows < length) & (
+        cols < WIDTH
+    )
 
 
 @triton.jit

@@ -58,7 +58,15 @@ class Plan(NamedTuple):
 
 
 @functools.cache
-def plan_for(gpu: Card, dtype: torch.dtype, heads: int, key_heads: int, key_width: int, value_width: int, normalize: bool) -> Plan:
+def plan_for(
+    gpu: Card,
+    dtype: torch.dtype,
+    heads: int,
+    key_heads: int,
+    key_width: int,
+    value_width: int,
+    normalize: bool,
+) -> Plan:
     if key_width > WIDEST_KEY:
         raise ValueError(
             f"gated_delta_rule: q and k have heads of size {key_width}, but the Triton kernels take at most "
@@ -82,7 +90,16 @@ def plan_for(gpu: Card, dtype: torch.dtype, heads: int, key_heads: int, key_widt
     cols = min(values, max(min(elements // keys, 64), 16))
     if gpu.arch == "sm90" and splits and keys <= 128:
         scan = Strip(min(cols, 32), 3)
-        return Plan(form, 4, scan, scan, scan, Strip(min(cols, 32), 3), Strip(min(cols, 32), 3), Strip(min(cols, 32), 2))
+        return Plan(
+            form,
+            4,
+            scan,
+            scan,
+            scan,
+            Strip(min(cols, 32), 3),
+            Strip(min(cols, 32), 3),
+            Strip(min(cols, 32), 2),
+        )
     strip = Strip(cols, 1)
     return Plan(form, 4, strip, strip, strip, strip, strip, strip)
 
@@ -110,11 +127,15 @@ class Call:
 
     def states(self) -> Tensor:
         f = self.form
-        return self.x.v.new_empty(ceil_div(self.tokens, f.chunk), f.heads, f.key_width, f.value_width, dtype=self.narrow)
+        return self.x.v.new_empty(
+            ceil_div(self.tokens, f.chunk), f.heads, f.key_width, f.value_width, dtype=self.narrow
+        )
 
     def over_chunks(self, kernel: Any, heads: int, strip: Strip, *tensors: object) -> None:
         grid = (ceil_div(self.tokens, self.form.chunk) * heads,)
-        launch(kernel, grid, self.x.v)(*tensors, self.seq, self.tokens, self.form, strip.COLS, strip.STAGES, num_warps=strip.num_warps)
+        launch(kernel, grid, self.x.v)(
+            *tensors, self.seq, self.tokens, self.form, strip.COLS, strip.STAGES, num_warps=strip.num_warps
+        )
 
     def over_sequences(self, kernel: Any, strip: Strip, *tensors: object) -> None:
         """A window is a row of the batch. A packed row is cut into enough windows to keep the card busy."""
@@ -123,7 +144,16 @@ class Call:
         if self.x.cu_seqlens is not None:
             span = ceil_div(span, ceil_div(8 * card(self.x.v).processors, max(programs, 1)))
         grid = (ceil_div(self.tokens, span) * programs,)
-        launch(kernel, grid, self.x.v)(*tensors, self.seq, self.tokens, span, self.form, strip.COLS, strip.STAGES, num_warps=strip.num_warps)
+        launch(kernel, grid, self.x.v)(
+            *tensors,
+            self.seq,
+            self.tokens,
+            span,
+            self.form,
+            strip.COLS,
+            strip.STAGES,
+            num_warps=strip.num_warps,
+        )
 
     def prepare(self, scale: float, for_backward: bool) -> tuple[Tensor, Parts, Tensor, Parts]:
         """The factors, `reads`, `writes`, and `inverse · beta`. Forward needs no low part, and not the last."""
@@ -146,7 +176,9 @@ def forward(x: Inputs, scale: float, normalize_qk: bool) -> Tensor:
     c = Call(x, normalize_qk)
     factors, reads, writes, _ = c.prepare(scale, for_backward=False)
     o = x.v.new_empty(x.v.shape)
-    c.over_sequences(scan_kernel, c.plan.scan, c.q, c.k, c.v, c.bounds, factors, reads[0], writes, o, None, None)
+    c.over_sequences(
+        scan_kernel, c.plan.scan, c.q, c.k, c.v, c.bounds, factors, reads[0], writes, o, None, None
+    )
     return o
 
 
@@ -158,17 +190,80 @@ def backward(
     need_q, need_k, _, need_g, _ = needs
     factors, reads, writes, updates = c.prepare(scale, for_backward=True)
     states, errors = c.states(), c.buffer(f.value_width)
-    c.over_sequences(scan_kernel, plan.rescan, None, c.k, c.v, c.bounds, factors, None, writes, None, states, errors)
+    c.over_sequences(
+        scan_kernel, plan.rescan, None, c.k, c.v, c.bounds, factors, None, writes, None, states, errors
+    )
     dstates, dsteps = c.states(), c.parts(f.value_width)
-    c.over_sequences(reverse_scan_kernel, plan.reverse_scan, strided(do), c.q, c.k, c.bounds, factors, reads, writes, dstates, dsteps)
+    c.over_sequences(
+        reverse_scan_kernel,
+        plan.reverse_scan,
+        strided(do),
+        c.q,
+        c.k,
+        c.bounds,
+        factors,
+        reads,
+        writes,
+        dstates,
+        dsteps,
+    )
     del reads, writes
 
     dq, dk, dv, dg, dbeta = (tensor.new_empty(tensor.shape) for tensor in x[:5])
     dqk, dkk = c.parts(f.chunk), c.buffer(f.chunk)
     dg_pairs, dg_queries = (x.g.new_empty(x.g.shape, dtype=c.wide) for _ in range(2))
-    c.over_chunks(pairs_kernel, f.heads, plan.pairs, strided(do), c.q, c.k, c.bounds, factors, updates, errors, dsteps, dqk, dkk, dv, dg_pairs, dbeta)
+    c.over_chunks(
+        pairs_kernel,
+        f.heads,
+        plan.pairs,
+        strided(do),
+        c.q,
+        c.k,
+        c.bounds,
+        factors,
+        updates,
+        errors,
+        dsteps,
+        dqk,
+        dkk,
+        dv,
+        dg_pairs,
+        dbeta,
+    )
     if need_q or need_g:
-        c.over_chunks(dq_kernel, f.heads // f.group, plan.dq, strided(do), c.q, c.k, c.bounds, factors, states, dqk, dg_pairs, dq, dg_queries)
+        c.over_chunks(
+            dq_kernel,
+            f.heads // f.group,
+            plan.dq,
+            strided(do),
+            c.q,
+            c.k,
+            c.bounds,
+            factors,
+            states,
+            dqk,
+            dg_pairs,
+            dq,
+            dg_queries,
+        )
     if need_k or need_g:
-        c.over_chunks(dk_kernel, f.heads // f.group, plan.dk, c.q, c.k, c.bounds, factors, updates, states, errors, dstates, dsteps, dqk[0], dkk, dg_queries, dk, dg)
+        c.over_chunks(
+            dk_kernel,
+            f.heads // f.group,
+            plan.dk,
+            c.q,
+            c.k,
+            c.bounds,
+            factors,
+            updates,
+            states,
+            errors,
+            dstates,
+            dsteps,
+            dqk[0],
+            dkk,
+            dg_queries,
+            dk,
+            dg,
+        )
     return [d if need else None for d, need in zip((dq, dk, dv, dg, dbeta), needs, strict=True)]

@@ -101,7 +101,9 @@ def state_view(STATES, start, head, F: tl.constexpr):
 
 @triton.jit
 def read_state(STATES, start, head, cols, is_stored, F: tl.constexpr):
-    return read(state_view(STATES, start, head, F), tl.where(is_stored, F.key_width, 0), cols, F.keys, F.value_width)
+    return read(
+        state_view(STATES, start, head, F), tl.where(is_stored, F.key_width, 0), cols, F.keys, F.value_width
+    )
 
 
 # FACTORS is [heads, 4, tokens]. These are its four numbers for each token.

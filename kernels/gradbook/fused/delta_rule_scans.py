@@ -81,7 +81,11 @@ def my_columns(F: tl.constexpr, COLS: tl.constexpr):
     """A scanning program's window, head, and columns of the state. No column depends on another."""
     blocks: tl.constexpr = (F.value_width + COLS - 1) // COLS
     program = tl.program_id(0)
-    return program // blocks // F.heads, program // blocks % F.heads, program % blocks * COLS + tl.arange(0, COLS)
+    return (
+        program // blocks // F.heads,
+        program // blocks % F.heads,
+        program % blocks * COLS + tl.arange(0, COLS),
+    )
 
 
 @triton.jit(do_not_specialize=["seq", "tokens", "span"])
@@ -150,6 +154,10 @@ def reverse_scan_kernel(
             p.write_parts(DSTEPS, start, length, head, cols, dstep, F.value_width, F)
             from_start = exp(summed_g)
             dstate = exp(total_g)[:, None] * dstate  # (eq: dstate)
-            dstate = dot(tl.trans(q), (from_start * q_factor)[:, None] * do.to(F.wide), dstate, F)  # (eq: dstate)
-            dstate = dot(tl.trans(k), -(from_start * k_factor * beta)[:, None] * dstep, dstate, F)  # (eq: dstate)
+            dstate = dot(
+                tl.trans(q), (from_start * q_factor)[:, None] * do.to(F.wide), dstate, F
+            )  # (eq: dstate)
+            dstate = dot(
+                tl.trans(k), -(from_start * k_factor * beta)[:, None] * dstep, dstate, F
+            )  # (eq: dstate)
         first = end
