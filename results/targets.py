@@ -4,10 +4,11 @@ import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gradbook.bench import attention, distil, experts, head, layers, memory
+from gradbook.bench import attention, delta, distil, experts, head, layers, memory
 from gradbook.bench.targets import Verdict
 from gradbook.measure.accuracy import PATHS
 from gradbook.measure.catalogue import ops
+from gradbook.measure.delta_rule import REGIMES
 from gradbook.measure.results import Results, Row
 
 _MAIN = [str(shape) for shape in head.MAIN_SHAPES]
@@ -322,6 +323,17 @@ def _attention(judge: _Judge) -> Iterator[Verdict]:
         yield from judge(f"{name}: error / FlashAttention 2's", compared, error, "≤ 1.1")
 
 
+def _delta(judge: _Judge) -> Iterator[Verdict]:
+    shapes = list(map(str, delta.QWEN))
+    yield from judge("the rule: time / fla's", shapes, judge.over("rule", "fla"), "≤ 1")
+    padded = judge.over("padded", "gradbook", peer_case="rule")
+    yield from judge("1,000 empty sequences: time / with none", shapes, padded, "≤ 1.05")
+    for regime in REGIMES:
+        error = judge.figure(f"error_{regime}", "error")
+        what = f"{regime.replace('_', ' ')}: largest error against float64"
+        yield from judge(what, [str(delta.COMPARED_WITH_FLOAT64)], error, "≤ 0.01")
+
+
 def _experts(judge: _Judge) -> Iterator[Verdict]:
     shapes = [str(shape) for shape in experts.SHAPES]
     for case in ("trained", "frozen"):
@@ -383,6 +395,7 @@ _BY_SUITE = {
     "accuracy": _accuracy,
     "distil": _distil,
     "attention": _attention,
+    "delta": _delta,
     "experts": _experts,
     "train": _train,
     "adapters": _adapters,

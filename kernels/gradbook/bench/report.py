@@ -41,6 +41,12 @@ _COLUMNS = {
     "awkward": _COPIES,
     "ladder": _COPIES,
     "attention": [*_TIME, _MEMORY, _column("error", "error", ".2e")],
+    "delta": [
+        *_TIME,
+        _MEMORY,
+        _column("error", "error", ".2e"),
+        _column("timing only", "timing_only", ".0f"),
+    ],
     "experts": [*_MATMULS, _column("kept", "kept_mib", ",.0f")],
     "adapters": _STEPS,
     "host": _STEPS,

@@ -8,6 +8,7 @@ from gradbook.bench import (
     accuracy,
     adapters,
     attention,
+    delta,
     distil,
     experts,
     head,
@@ -66,6 +67,7 @@ BY_NAME = {
     ),
     "distil": Suite(distil.distil, _TIMED + _DISTIL),
     "attention": Suite(attention.attention, _TIMED + attention.METHOD),
+    "delta": Suite(delta.delta, _TIMED + delta.METHOD),
     "experts": Suite(experts.experts, _TIMED + experts.METHOD),
     "train": Suite(
         train.train,

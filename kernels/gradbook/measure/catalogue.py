@@ -14,6 +14,7 @@ from torch import Tensor
 import gradbook as gb
 from gradbook.measure import accuracy, eager, hybrid, mixtures
 from gradbook.measure import attention as attention_baselines
+from gradbook.measure import delta_rule as delta_baselines
 from gradbook.measure.inputs import Size
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
@@ -22,6 +23,7 @@ from gradbook_reference import (
     attention,
     causal_conv1d,
     cross_entropy,
+    delta_rule,
     divergence,
     gated_rms_norm,
     glu,
@@ -282,6 +284,24 @@ def _attention() -> list[Op]:
     ]
 
 
+def _delta_rule() -> list[Op]:
+    inputs = "keys", "keys", "queries", "log_decays", "steps"
+    rules = gb.gated_delta_rule, delta_rule.definition, delta_baselines.eager
+    ours, definition, plain = (partial(rule, normalize_qk=True) for rule in rules)
+    packed = delta_baselines.packed
+    return [
+        Op("gated_delta_rule", inputs, ours, definition, plain, has_matmuls=True),
+        Op(
+            "gated_delta_rule: packed",
+            inputs,
+            packed(ours),
+            packed(definition),
+            packed(plain),
+            has_matmuls=True,
+        ),
+    ]
+
+
 def _projections() -> list[Op]:
     """The projection as the patch calls it."""
 
@@ -402,5 +422,6 @@ def ops() -> list[Op]:
         *_losses(),
         *_distillation(),
         *_attention(),
+        *_delta_rule(),
         *_around_the_delta_rule(),
     ]

@@ -53,6 +53,7 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         "k": (sequences, max(s.heads // 4, 1), s.tokens, s.head_dim),
         "queries": (sequences, s.tokens, s.heads, s.head_dim),
         "keys": (sequences, s.tokens, max(s.heads // 4, 1), s.head_dim),
+        **dict.fromkeys(["log_decays", "steps"], (sequences, s.tokens, s.heads)),
         "sinks": (s.heads,),
         "table": (s.tokens, s.head_dim),
         "gain": (s.hidden,),
@@ -72,6 +73,8 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
 def draw(kind: str, size: Size, dtype: torch.dtype = torch.float32, scale: float = 1.0) -> Tensor:
     """One tensor, on the default device. If ops have a gradient for it, it requires grad and is scaled."""
     shape = shapes(size)[kind]
+    if kind in ("log_decays", "steps"):
+        return torch.rand(shape, dtype=dtype).mul_(1 if kind == "steps" else -0.25).requires_grad_()
     if kind == "expert_ids":
         return torch.randint(EXPERTS, shape)
     if kind.endswith("_codes"):
