@@ -1,0 +1,221 @@
+"""`gated_delta_rule` against its recurrence. `tests/contract` has what every op promises."""
+
+import itertools
+import math
+import re
+
+import pytest
+import torch
+
+import gradbook as gb
+from gradbook.measure.delta_rule import REGIMES, Regime, draw, errors, exact, results
+from gradbook.measure.memory import measure, shapes_only
+from gradbook_reference.delta_rule import definition
+
+BF16, F64 = torch.bfloat16, torch.float64
+USUAL = Regime(decay=0.05)
+
+
+def make(device, tokens, dtype=F64, regime=USUAL, heads=(1, 2), widths=(6, 5)):
+    with torch.device(device):
+        return draw(regime, tokens, *heads, *widths, dtype)
+
+
+def boundaries(device, *lengths):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def ours(tensors, **options):
+    return results(gb.gated_delta_rule, tensors, **options)
+
+
+def assert_within(limit, tensors, **options):
+    found = errors(ours(tensors, **options), exact(tensors, **options))
+    assert all(error <= limit for error in found.values()), found
+
+
+def test_the_definition_by_hand():
+    """The second token halves the state, finds 1 under its key, and moves that halfway to 9."""
+    q = torch.tensor([[1.0, 0], [1, 1]]).view(1, 2, 1, 2)
+    k = torch.tensor([[1.0, 0], [0.5, 1]]).view(1, 2, 1, 2)
+    v, g, beta = torch.tensor([[4, 9], [-3, math.log(0.5)], [1, 0.5]]).view(3, 1, 2, 1)
+    o = definition(q, k, v[..., None], g, beta, scale=2.0)
+    torch.testing.assert_close(o.flatten(), torch.tensor([2 * 4.0, 2 * ((2 + 0.5 * 4) + 4)]))
+
+
+@pytest.mark.parametrize("normalize_qk", [False, True])
+def test_rows_of_several_chunks_with_shared_keys(device, normalize_qk):
+    rows = [make(device, 70, heads=(2, 4) if normalize_qk else (1, 1)) for _ in range(2)]
+    tensors = [(0.4 * torch.cat(x)).detach().requires_grad_() for x in zip(*rows, strict=True)]
+    assert_within(1e-12, tensors, scale=0.7, normalize_qk=normalize_qk)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(F64, 1e-12), (BF16, 6e-3)], ids=str)
+def test_packed_rows(device, dtype, limit):
+    lengths = 0, 1, 0, 0, 64, 2, 131, 3, 0
+    tensors = make(device, sum(lengths), dtype, heads=(1, 1))
+    assert_within(limit, tensors, cu_seqlens=boundaries(device, *lengths), normalize_qk=True)
+
+
+@pytest.mark.parametrize(
+    "widths",
+    [
+        (96, 192),
+        pytest.param((256, 24), marks=pytest.mark.slow),
+        pytest.param((500, 1), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_other_widths(kernel_device, widths):
+    assert_within(6e-3, make(kernel_device, 130, BF16, heads=(1, 1), widths=widths), normalize_qk=True)
+
+
+@pytest.mark.parametrize("tokens", [320, pytest.param(4096, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("regime", REGIMES)
+def test_bfloat16_where_rounding_is_magnified(kernel_device, regime, tokens):
+    tensors = make(kernel_device, tokens, BF16, REGIMES[regime], heads=(1, 1), widths=(128, 32))
+    assert_within(1e-2, tensors, normalize_qk=True)
+
+
+def test_dg_keeps_its_digits_when_almost_everything_is_forgotten(device):
+    """dg is then a millionth of the other gradients, and a difference of their sums would be all noise."""
+    tensors = make(device, 130, BF16, heads=(1, 1))
+    tensors[3].detach().sub_(14)
+    assert_within(1e-2, tensors, normalize_qk=True)
+
+
+@pytest.mark.parametrize("g", [-math.inf, -1e9])
+def test_a_decay_of_zero_and_steps_of_zero_and_two(device, g):
+    tensors = make(device, 70, torch.float32, heads=(1, 1))
+    tensors[3].detach()[0, [0, 9, 64]] = g
+    tensors[4].detach()[0, ::5] = 0
+    tensors[4].detach()[0, 1::5] = 2
+    assert_within(2e-5, tensors, normalize_qk=True)
+
+
+def test_a_key_of_zeros(device):
+    tensors = make(device, 5, heads=(1, 1))
+    tensors[0].detach()[0, 1] = tensors[1].detach()[0, 2] = 0
+    assert_within(1e-12, tensors, normalize_qk=True)
+
+
+@pytest.mark.parametrize("junk", [math.nan, math.inf])
+def test_nothing_crosses_a_boundary(device, junk):
+    tensors = make(device, 142, BF16, heads=(1, 1))
+    options = {"cu_seqlens": boundaries(device, 70, 0, 67, 5), "normalize_qk": True}
+    clean = ours(tensors, **options)
+    for x in tensors:
+        x.detach()[0, 70:137] = junk
+    for got, want in zip(ours(tensors, **options), clean, strict=True):
+        assert not got[0, 70:137].isfinite().any()
+        assert torch.equal(got[0, :70], want[0, :70])
+        assert torch.equal(got[0, 137:], want[0, 137:])
+
+
+def test_slices_of_one_tensor_give_the_same_bits(device):
+    q, k, v, *rest = tensors = make(device, 70, BF16)
+    joined = torch.cat([x.flatten(2) for x in (q, k, v)], 2)
+    slices = [x.view(like.shape) for x, like in zip(joined.split([6, 6, 10], 2), (q, k, v), strict=True)]
+    got = ours([*slices, *rest], normalize_qk=True)
+    assert all(map(torch.equal, got, ours(tensors, normalize_qk=True)))
+
+
+def launched(run):
+    """The grid of each launch, on an H100."""
+    offline = pytest.importorskip("gradbook.runtime.offline")
+    from gradbook.runtime.launch import redirect
+
+    grids = []
+    with redirect(offline.TARGETS["sm90"].card, lambda kernel, grid, *args, **kwargs: grids.append(grid)):
+        run()
+    return grids
+
+
+def test_empty_sequences_cost_no_program_and_no_memory_and_only_the_inputs_are_kept():
+    pytest.importorskip("triton")
+    costs = []
+    with gb.backend("interpret"), shapes_only():
+        tensors = make("cpu", 8192, BF16, heads=(16, 32), widths=(128, 128))
+        for sequences in (1, 4096):
+            cu_seqlens = torch.empty(sequences + 1, dtype=torch.int32)
+            memory = measure(gb.gated_delta_rule, *tensors[:5], cu_seqlens=cu_seqlens)
+            costs.append((memory.peak, launched(lambda cu=cu_seqlens: ours(tensors, cu_seqlens=cu))))
+    assert costs[0][1]
+    assert costs[0] == costs[1]
+    saved = []
+    tensors = make("cpu", 3)
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        gb.gated_delta_rule(*tensors[:5])
+    assert [x.data_ptr() for x in saved] == [x.data_ptr() for x in tensors[:5]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("widths", [(128, 128), (96, 192)], ids=str)
+def test_no_tile_is_fetched_over_one_that_a_matmul_still_reads(widths):
+    """Hopper's matmuls read shared memory while the loop goes on, so such a tile needs a buffer more.
+
+    Triton 3.6 leaves that buffer out if the tile is also read into registers.
+    """
+    offline = pytest.importorskip("gradbook.runtime.offline")
+    from gradbook.fused.delta_rule import plan_for
+
+    with offline.compile_for("sm90") as launches, gb.backend("interpret"), shapes_only():
+        ours(make("cpu", 1024, BF16, heads=(8, 32), widths=widths), normalize_qk=True)
+    plan = plan_for(offline.TARGETS["sm90"].card, BF16, 32, 8, *widths, True)
+    strips = [plan.scan, plan.rescan, plan.reverse_scan, plan.pairs, plan.dq, plan.dk]
+    looping = [x for x in launches if x.name not in ("bounds_kernel", "prepare_kernel")]
+    for compiled, strip in zip(looping, strips, strict=True):
+        if compiled.name == "reverse_scan_kernel":  # it reads do both ways, but waits for that matmul
+            continue
+        code = compiled.kernel.asm["ttgir"]
+        layouts = "|".join(re.findall(r"(#shared\d*) = #ttg.nvmma_shared", code))
+        buffers = re.findall(rf"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16, (?:{layouts}),", code)
+        assert set(buffers) == ({str(strip.STAGES)} if strip.STAGES > 1 else set()), compiled.name
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_with_other_boundaries():
+    tensors = make("cuda", 700, BF16, heads=(2, 4), widths=(128, 128))
+    options = {"cu_seqlens": boundaries("cuda", 700, 0, 0, 0), "normalize_qk": True}
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        ours(tensors, **options)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        got = ours(tensors, **options)
+    options["cu_seqlens"].copy_(boundaries("cuda", 1, 300, 0, 399))
+    graph.replay()
+    assert all(map(torch.equal, got, ours(tensors, **options)))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": torch.ones(1, 3, 4)}, ValueError, r"q has shape \(1, 3, 4\)"),
+        ({"k": torch.ones(1, 3, 1, 4)}, ValueError, "k has shape .* the shape of q"),
+        ({"k": torch.ones(1, 3, 2, 4).double()}, TypeError, "k has dtype torch.float64"),
+        ({"v": torch.ones(1, 3, 3, 5)}, ValueError, "multiple of the 2 heads of q"),
+        ({"g": torch.ones(1, 3, 2)}, ValueError, r"g has shape \(1, 3, 2\), but must have shape \(1, 3, 4\)"),
+        ({"beta": 0.5}, TypeError, "beta is of type float"),
+        ({"scale": math.nan}, ValueError, "scale is nan"),
+        ({"normalize_qk": 1}, TypeError, "must be True or False"),
+        ({"cu_seqlens": torch.tensor([0, 3])}, TypeError, "must be int32"),
+        ({"cu_seqlens": torch.tensor([0, 2]).int()}, ValueError, "end at the number of tokens, 3"),
+    ],
+)
+def test_bad_input_is_named(change, error, message):
+    good = dict(
+        zip(
+            ("q", "k", "v", "g", "beta"),
+            make("cpu", 3, torch.float32, heads=(2, 4), widths=(4, 5)),
+            strict=False,
+        )
+    )
+    with pytest.raises(error, match=message):
+        gb.gated_delta_rule(**good | change)
+
+
+def test_keys_wider_than_the_kernels_hold(kernel_device):
+    with pytest.raises(ValueError, match="take at most 512; use backend 'reference'"):
+        ours(make(kernel_device, 1, widths=(513, 1)))
