@@ -18,6 +18,8 @@ nav:
       - LoRA and QLoRA: adapters.md
       - A memory budget: memory.md
       - Packing and replay: packing.md
+      - Attention: attention.md
+      - Mixtures of experts: experts.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md
