@@ -204,7 +204,7 @@ def test_tiles_that_the_mask_empties_are_never_loaded(small_tiles):
         return (sum(read) - 128) // 2
 
     assert keys_read() == 32 + 64 + 96 + 128
-    assert keys_read(window=9) == 32 + 48 + 48 + 40  # 40 keys take three steps, unless the row ends
+    assert keys_read(window=9) == 32 + 3 * 48  # 40 keys take three steps
     assert keys_read(cu_seqlens=boundaries("cpu", 64, 64)) == 2 * (32 + 64)
 
 

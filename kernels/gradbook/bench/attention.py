@@ -61,7 +61,7 @@ WIDE = Shape(2, 2048, 16, 4, 256)
 WIDEST = Shape(1, 8192, 8, 2, 512)
 GPT_OSS = Shape(1, 4096, 64, 8, 64)
 COMPARED_WITH_FLOAT64 = (Shape(1, 2048, 8, 2, 64), Shape(1, 2048, 8, 2, 128), Shape(1, 2048, 8, 2, 256))
-_TINY = Shape(1, 16, 2, 1, 16)
+_TINY = Shape(1, 16, 8, 2, 16)
 
 
 def _inputs(shape: Shape, device: str) -> Inputs:

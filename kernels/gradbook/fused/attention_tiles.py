@@ -35,8 +35,8 @@ def my_tile(CU_SEQLENS, sequences, seq, programs, ROWS: tl.constexpr, LAST_FIRST
 
 @triton.jit
 def walk(offset, length, behind, ahead, ROWS: tl.constexpr, STEP: tl.constexpr):
-    """The first position that any of the ROWS tokens from `offset` sees, and the steps to the last one."""
-    first = tl.maximum(offset - behind, 0)  # (eq: skip)
+    """Where the steps start that cover all that the ROWS tokens from `offset` see, and their number."""
+    first = tl.maximum(offset - behind, 0) // STEP * STEP  # (eq: skip)
     stop = tl.minimum(offset + ROWS + ahead, length)  # (eq: skip)
     return first, tl.cdiv(stop - first, STEP)
 
