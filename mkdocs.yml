@@ -13,6 +13,7 @@ nav:
       - Memory calculator: explore/memory.md
       - Logsumexp, step by step: explore/logsumexp.md
       - The RoPE dial: explore/rope.md
+      - Tiles that a mask skips: explore/attention.md
   - Manual:
       - Hugging Face: hugging-face.md
       - LoRA and QLoRA: adapters.md

@@ -431,3 +431,26 @@ def test_the_dial_turns_as_rope_does_and_backward_undoes_it(page):
     assert torch.equal(shown(5), torch.stack([y, x]))
     page.locator(".gb-dials svg").first.click(position={"x": 130, "y": 10})  # straight up
     assert shown(3)[1].tolist() == pytest.approx([0, x.norm().item()], abs=0.06)
+
+
+def test_the_map_of_tiles_visits_what_attentions_kernel_does(page, monkeypatch):
+    need_modules("triton")
+    from gradbook.fused import attention_settings
+    from gradbook.measure.traffic import trace
+
+    page.goto("explore/attention/")
+    expect(page.locator(".gb-working")).to_contain_text("136, where the whole matrix has 256")
+    page.get_by_label("Lengths").fill("300 0 70")
+    page.get_by_role("slider", name="Window").fill("144")
+    monkeypatch.setitem(attention_settings.HOPPER, 64, {"out": attention_settings.Tiles(64, 64, 4, 1)})
+    q, k, v = (torch.randn(1, 370, 1, 1) for _ in range(3))
+    for causal in True, False:
+        page.get_by_role("checkbox", name="Causal").set_checked(causal)
+        with gb.backend("interpret"), trace() as traffic:
+            gb.attention(
+                q, k, v, cu_seqlens=torch.tensor([0, 300, 300, 370]).int(), window=144, causal=causal
+            )
+        loads = [touch for touch in traffic.kernels[-1].touches if touch.tensor == "K"]
+        assert page.locator(".gb-tiles g rect").count() == len(loads)
+    page.get_by_label("Lengths").fill("-3")
+    expect(page.get_by_role("alert")).to_be_visible()

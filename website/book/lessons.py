@@ -20,6 +20,7 @@ EXPLORABLES = {
     "09_rope": ("rope", "Save or recompute"),
     "10_online_logsumexp": ("logsumexp", "Derive: the backward pass"),
     "12_precomputed_gradients": ("memory", "Exercises"),
+    "24_attention_forward": ("attention", "Save or recompute"),
 }
 
 

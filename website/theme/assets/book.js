@@ -20,7 +20,7 @@ function keepInputs(root) {
   });
 }
 
-for (const name of ["memory-calculator", "logsumexp-stepper", "rope-dial"]) {
+for (const name of ["memory-calculator", "logsumexp-stepper", "rope-dial", "attention-tiles"]) {
   for (const root of document.querySelectorAll(`#${name}.gb-explorable`)) {
     import(`./${name}.js`).then((explorable) => {
       explorable.start(root);
