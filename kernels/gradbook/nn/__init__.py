@@ -3,6 +3,7 @@
 from gradbook.nn.attention import Attention
 from gradbook.nn.experts import Experts
 from gradbook.nn.layers import GatedMLP, RMSNorm, RotaryEmbedding
+from gradbook.nn.lora import LoRALinear
 from gradbook.nn.losses import (
     CrossEntropyLoss,
     LinearCrossEntropyLoss,
@@ -19,6 +20,7 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LinearDivergenceLoss",
     "LinearSoftCrossEntropyLoss",
+    "LoRALinear",
     "RMSNorm",
     "RotaryEmbedding",
 ]
