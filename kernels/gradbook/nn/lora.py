@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import gradbook as gb
 from gradbook.nn.layers import _check_size
 from gradbook.ops.core.checks import check_flag, check_number
-from gradbook.plain import describe_linear
+from gradbook.plain import describe_plain
 from gradbook_reference.precision import compute_dtype
 
 _NAME = "LoRALinear"
@@ -84,7 +84,7 @@ class LoRALinear(nn.Module):
         Raises:
             TypeError: if `linear` does more than `F.linear`, as a quantised or a hooked layer does.
         """
-        if describe_linear(linear) is None or not isinstance(linear.weight, nn.Parameter):
+        if describe_plain(linear) is None or not isinstance(linear.weight, nn.Parameter):
             raise TypeError(
                 f"{_NAME}: this {type(linear).__name__} is not a plain torch.nn.Linear with no hooks. "
                 "Its weight and bias alone would not give its output"
@@ -122,7 +122,9 @@ class LoRALinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Map `[..., in_features]` to `[..., out_features]`."""
         scale, dropout = self.alpha / self.rank, self.dropout if self.training else 0.0
-        return gb.lora_linear(x, self.weight, self.lora_A, self.lora_B, self.bias, scale=scale, dropout=dropout)
+        return gb.lora_linear(
+            x, self.weight, self.lora_A, self.lora_B, self.bias, scale=scale, dropout=dropout
+        )
 
     @torch.no_grad()
     def merged(self) -> nn.Linear:
