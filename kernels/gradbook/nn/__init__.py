@@ -4,6 +4,7 @@ from gradbook.nn.attention import Attention
 from gradbook.nn.experts import Experts
 from gradbook.nn.gated_delta_net import GatedDeltaNet, GatedRMSNorm
 from gradbook.nn.layers import GatedMLP, RMSNorm, RotaryEmbedding
+from gradbook.nn.lora import LoRALinear
 from gradbook.nn.losses import (
     CrossEntropyLoss,
     LinearCrossEntropyLoss,
@@ -22,6 +23,7 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LinearDivergenceLoss",
     "LinearSoftCrossEntropyLoss",
+    "LoRALinear",
     "RMSNorm",
     "RotaryEmbedding",
 ]
