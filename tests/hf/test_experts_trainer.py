@@ -77,7 +77,7 @@ def train(base, lines, folder, four_bit, patched):
     for parameter in trainer.model.parameters():  # TRL rounds a 4-bit model's adapters to bfloat16
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-    patch = gb.hf.patch_trainer(trainer, pack=True) if patched else None
+    patch = gb.hf.patch_trainer(trainer) if patched else None
     trainer.train()
     return trainer, patch, torch.tensor([log["loss"] for log in trainer.state.log_history if "loss" in log])
 
