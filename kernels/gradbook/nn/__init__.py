@@ -2,6 +2,7 @@
 
 from gradbook.nn.attention import Attention
 from gradbook.nn.experts import Experts
+from gradbook.nn.gated_delta_net import GatedDeltaNet, GatedRMSNorm
 from gradbook.nn.layers import GatedMLP, RMSNorm, RotaryEmbedding
 from gradbook.nn.losses import (
     CrossEntropyLoss,
@@ -15,7 +16,9 @@ __all__ = [
     "Attention",
     "CrossEntropyLoss",
     "Experts",
+    "GatedDeltaNet",
     "GatedMLP",
+    "GatedRMSNorm",
     "LinearCrossEntropyLoss",
     "LinearDivergenceLoss",
     "LinearSoftCrossEntropyLoss",
