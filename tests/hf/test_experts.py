@@ -182,7 +182,7 @@ def test_lora_makes_no_merged_copy(family, order, device):
     model.gradient_checkpointing_enable()
     patch = patch or gb.hf.patch(model)
     assert_same(step(model), step(stock))
-    assert (patch.calls["experts"], patch.calls["adapter"]) >= (2, 6)
+    assert (patch.calls["experts"], patch.calls["adapter"]) == (4, 12)  # each layer runs twice
     assert details(patch, "adapter") == {"LoRA", "LoRA on experts"}
     assert model.state_dict().keys() == stock.state_dict().keys()
     merges = []

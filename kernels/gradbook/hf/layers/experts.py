@@ -164,13 +164,19 @@ class FusedExperts(Override):
             offer.taken = True
         current = self.interface.get(implementation(module), stock)
         reason = self.plan(module) if current is stock else Decline("its function has been replaced")
-        y = reason or self._mixture(module, offers, args, kwargs)
-        if isinstance(y, Decline):
-            return self._decline_with(offers, y, module, current, args, kwargs)
+        stacks = reason or self._stacks(module, offers, args, kwargs)
+        if isinstance(stacks, Decline):
+            return self._decline_with(offers, stacks, module, current, args, kwargs)
         self.count(module)
         for offer in offers:
             override_of(offer.wrapper).count(offer.wrapper)
-        return y
+        x, ids, scores = args
+        _, autocast = modes(x)
+        dtype = autocast or getattr(module, STACKS[0]).dtype
+        if not torch.compiler.is_compiling() and context.expert_costs is not None:
+            context.expert_costs.append(_cost(ids.numel(), *stacks, dtype.itemsize))
+        cast = x if autocast else x.to(dtype)
+        return mixture(cast, ids, scores, *stacks, self.wiring.unit, self.wiring.interleaved).to(x.dtype)
 
     def _decline_with(
         self,
@@ -188,22 +194,17 @@ class FusedExperts(Override):
                 stack.enter_context(offer.merged())
             return self.decline(reason, module, stock, args, kwargs)
 
-    def _mixture(self, module: nn.Module, offers: list[Offer], args: Arguments, kwargs: Keywords) -> Any:
-        """The module's output, or why the op cannot give it."""
+    def _stacks(
+        self, module: nn.Module, offers: list[Offer], args: Arguments, kwargs: Keywords
+    ) -> tuple[Stack, Stack] | Decline:
+        """gate_up and down, or why the op cannot serve this call."""
         if len(args) != 3 or kwargs:
             return _ARGUMENTS
         x, ids, scores = args
         if not is_plain(x) or not is_plain(scores) or type(ids) not in ORDINARY:
             return _SHARDED
         gate_up, down = (self._stack(module, name, offers, x.device) for name in STACKS)
-        if gate_up is None or down is None:
-            return _SHARDED
-        _, autocast = modes(x)
-        dtype = x.dtype if autocast is not None else getattr(module, STACKS[0]).dtype
-        y = mixture(x.to(dtype), ids, scores, gate_up, down, self.wiring.unit, self.wiring.interleaved)
-        if not torch.compiler.is_compiling() and context.expert_costs is not None:
-            context.expert_costs.append(_cost(ids.numel(), gate_up, down, y.itemsize))
-        return y.to(x.dtype)
+        return _SHARDED if gate_up is None or down is None else (gate_up, down)
 
     def _stack(self, module: nn.Module, name: str, offers: list[Offer], device: torch.device) -> Stack | None:
         """That weight as [experts, out, in], with its bias and adapters. None if the op cannot read it."""
