@@ -194,7 +194,10 @@ def test_casts_copies_and_pickles_keep_4_bits(folders):
     file.seek(0)
     restored = copy.deepcopy(experts)
     restored.down_proj.packed.zero_()
-    restored.load_state_dict(experts.state_dict())
+    state = io.BytesIO()
+    torch.save(experts.state_dict(), state)
+    state.seek(0)
+    restored.load_state_dict(torch.load(state, weights_only=True))
     unpickled = experts_of(torch.load(file, weights_only=False))[0]
     for other in restored, unpickled, copy.deepcopy(experts).bfloat16():
         assert isinstance(other.down_proj, QuantisedStack)

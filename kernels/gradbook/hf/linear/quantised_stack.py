@@ -112,6 +112,9 @@ class QuantisedStack(Tensor):
         return op(*args, **kwargs)
 
 
+torch.serialization.add_safe_globals([QuantisedStack])  # a saved state dict names it
+
+
 def _dequantise(stack: FourBitStack, dtype: torch.dtype) -> Tensor:
     is_traced = type(stack.packed) not in (Tensor, nn.Parameter) or torch.compiler.is_compiling()
     if stack.packed.is_cuda and not is_traced and use_triton(stack.packed):
