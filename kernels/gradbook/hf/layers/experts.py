@@ -171,12 +171,13 @@ class FusedExperts(Override):
         for offer in offers:
             override_of(offer.wrapper).count(offer.wrapper)
         x, ids, scores = args
+        gate_up, down = stacks
         _, autocast = modes(x)
         dtype = autocast or getattr(module, STACKS[0]).dtype
         if not torch.compiler.is_compiling() and context.expert_costs is not None:
-            context.expert_costs.append(_cost(ids.numel(), *stacks, dtype.itemsize))
-        cast = x if autocast else x.to(dtype)
-        return mixture(cast, ids, scores, *stacks, self.wiring.unit, self.wiring.interleaved).to(x.dtype)
+            context.expert_costs.append(_cost(ids.numel(), gate_up, down, dtype.itemsize))
+        y = mixture(x.to(dtype), ids, scores, gate_up, down, self.wiring.unit, self.wiring.interleaved)
+        return y.to(x.dtype)
 
     def _decline_with(
         self,

@@ -163,9 +163,9 @@ def _unit(spy: Any, facts: Facts, dtype: torch.dtype) -> tuple[Unit, bool] | Non
         offsets = dict.fromkeys([0.0, *alphas])
         candidates = [clamped(limit, alpha, offset) for alpha in alphas for offset in offsets]
     for interleaved in False, True:
-        halves = (packed[..., ::2], packed[..., 1::2]) if interleaved else (packed, None)
+        gate, up = (packed[..., ::2], packed[..., 1::2]) if interleaved else (packed, None)
         for unit in candidates:
-            if probe.agree([gated], [glu(*halves, unit)], [packed]):
+            if probe.agree([gated], [glu(gate, up, unit)], [packed]):
                 return unit, interleaved
     raise Decline(_UNKNOWN)
 

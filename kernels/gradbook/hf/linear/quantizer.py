@@ -100,7 +100,7 @@ class _Quantise:
         self.linear = linear
 
     def convert(self, tensors: dict[str, Any], model: Any, **keywords: Any) -> dict[str, Tensor]:
-        result = {}
+        result: dict[str, Tensor] = {}
         for path, loaded in tensors.items():
             if path not in self.stacks:
                 result |= self.linear.convert({path: loaded}, model=model, **keywords)

@@ -59,7 +59,7 @@ class MixerStandIn(_Tokenwise):
 
     rows: Rows | None = None
 
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         self.rows = rows_of(kwargs)
         return super().forward(hidden_states)
 
