@@ -1,0 +1,257 @@
+"""AdamW for any number of tensors in two launches. The twin of `gradbook_reference.adamw`.
+
+The kernels take a table with a row for each tensor, which holds its addresses. Programs are numbered through
+all the tensors, and each finds its own tensor by bisection.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gradbook.fused import narrow
+from gradbook.fused.dropout import key
+from gradbook.runtime.launch import INTERPRETER, Tile, card, launch
+from gradbook.runtime.upload import upload
+from gradbook_reference import adamw as reference
+from gradbook_reference.adamw import Settings, Slot
+from gradbook_reference.narrow import BLOCK
+
+# The columns of the table. START is the number of the tensor's first program.
+START, SIZE, GRAD, WEIGHT, REMAINDER, FIRST, SECOND, SCALES, STEP, SEED, COLUMNS = map(
+    tl.constexpr, range(11)
+)
+
+TILES = {16: Tile(16, BLOCK, 4), 8: Tile(16, BLOCK, 4)}  # by the bits of a moment: more than 8, or 8
+SQUARES = 2**14  # that one program adds up
+_TYPES = {
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.int16: tl.int16,
+    torch.int8: tl.int8,
+    torch.uint8: tl.uint8,
+}
+
+
+@triton.jit
+def my_tensor(TABLE, n_tensors, WIDTH: tl.constexpr):
+    """The last row of the table that starts at or before this program."""
+    low = n_tensors * 0
+    count = n_tensors
+    while count > 1:
+        half = count // 2
+        low = tl.where(tl.load(TABLE + (low + half) * WIDTH + START) <= tl.program_id(0), low + half, low)
+        count -= half
+    return low
+
+
+@triton.jit
+def address(ROW, column: tl.constexpr, dtype: tl.constexpr, offset, ALIGNED: tl.constexpr):
+    """A pointer from the table. The compiler must be told its alignment, or it loads one value at a time."""
+    pointer = tl.load(ROW + column).to(tl.pointer_type(dtype)) + offset
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def how_many(ROW, offset, MOST: tl.constexpr, ALIGNED: tl.constexpr):
+    """The elements of the tensor from `offset` on, up to `MOST`."""
+    count = tl.minimum(tl.load(ROW + SIZE) - offset, MOST).to(tl.int32)
+    if ALIGNED:
+        count = tl.multiple_of(count, 16)
+    return count
+
+
+@triton.jit(do_not_specialize=["n_tensors"])
+def count_step_kernel(
+    TABLE, SCALARS, LR, FACTOR, SKIP, n_tensors, lr, weight_decay, log_beta1, log_beta2, TENSORS: tl.constexpr
+):
+    """Counts the step of each tensor, and works out its coefficients and the seed of its noise."""
+    tensor = tl.program_id(0) * TENSORS + tl.arange(0, TENSORS)
+    exists = tensor < n_tensors
+    if SKIP is not None:
+        exists &= tl.load(SKIP) == 0
+    if LR is not None:
+        lr = tl.load(LR).to(tl.float32)
+    factor = 1.0
+    if FACTOR is not None:
+        factor = tl.load(FACTOR).to(tl.float32)
+    COUNT = tl.load(TABLE + tensor * COLUMNS + STEP, exists, other=0).to(tl.pointer_type(tl.int32))
+    step = tl.load(COUNT, exists, other=0) + 1
+    seed = key(step.to(tl.uint32), key(tl.load(TABLE + tensor * COLUMNS + SEED, exists, other=0), 0))
+    t = step.to(tl.float64)  # 1 − βᵗ cancels
+    tl.store(COUNT, step, exists)
+    OUT = SCALARS + tensor * 5
+    tl.store(OUT, factor, exists)
+    tl.store(OUT + 1, lr * weight_decay, exists)
+    tl.store(OUT + 2, lr / (1 - tl.exp(t * log_beta1)), exists)
+    tl.store(OUT + 3, 1 / tl.sqrt(1 - tl.exp(t * log_beta2)), exists)
+    tl.store(OUT.to(tl.pointer_type(tl.uint32)) + 4, seed, exists)
+
+
+@triton.jit(do_not_specialize=["n_tensors"])
+def adamw_kernel(
+    TABLE, SCALARS, SKIP, n_tensors, beta1, rest1, beta2, rest2, eps,
+    w_type: tl.constexpr, g_type: tl.constexpr, m_type: tl.constexpr, v_type: tl.constexpr,
+    ALIGNED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    if SKIP is not None:
+        if tl.load(SKIP) != 0:
+            return
+    tensor = my_tensor(TABLE, n_tensors, COLUMNS)
+    ROW, MINE = TABLE + tensor * COLUMNS, SCALARS + tensor * 5
+    first_block = (tl.program_id(0) - tl.load(ROW + START)) * ROWS
+    offset = first_block * BLOCK
+    count = how_many(ROW, offset, ROWS * BLOCK, ALIGNED)
+    rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    i = tl.max_contiguous(rows * BLOCK + cols, [1, 8])  # the same 8 values to a thread, whatever their width
+    inside = i < count
+
+    W = address(ROW, WEIGHT, w_type, offset, ALIGNED) + i
+    M = address(ROW, FIRST, m_type, offset, ALIGNED) + i
+    V = address(ROW, SECOND, v_type, offset, ALIGNED) + i
+    g = tl.load(address(ROW, GRAD, g_type, offset, ALIGNED) + i, inside, other=0.0).to(tl.float32)
+    w, m, v = tl.load(W, inside, other=0.0), tl.load(M, inside, other=0.0), tl.load(V, inside, other=0.0)
+    if w_type != tl.float32:
+        R = address(ROW, REMAINDER, tl.int8, offset, ALIGNED) + i
+        w = narrow.join_weight(w, tl.load(R, inside, other=0))
+    if v_type == tl.uint8:
+        S = address(ROW, SCALES, tl.float32, first_block * 3, False) + rows * 3
+        has_block = rows * BLOCK < count
+        peak = tl.load(S, has_block, other=0.0)
+        low, high = tl.load(S + 1, has_block, other=0.0), tl.load(S + 2, has_block, other=0.0)
+        m, v = narrow.dequantise_moments(m, v, peak, low, high)
+    elif v_type == tl.int16:
+        m, v = narrow.widen_moments(m, v)
+
+    factor, decay, rate, correction = tl.load(MINE), tl.load(MINE + 1), tl.load(MINE + 2), tl.load(MINE + 3)
+    g *= factor
+    m = beta1 * m + rest1 * g  # (eq: moments)
+    v = beta2 * v + rest2 * g * g  # (eq: moments)
+    w -= decay * w + rate * m / (tl.sqrt(v) * correction + eps)  # (eq: update)
+
+    seed = tl.load(MINE.to(tl.pointer_type(tl.uint32)) + 4)
+    noise = key(first_block.to(tl.uint32) + rows, seed) ^ key(cols.to(tl.uint32) + 2**31, seed)
+    noise = noise.to(tl.int32)
+    if v_type == tl.uint8:
+        m, v, peak, low, high = narrow.quantise_moments(m, v, noise)
+        tl.store(S, peak, has_block)
+        tl.store(S + 1, low, has_block)
+        tl.store(S + 2, high, has_block)
+    elif v_type == tl.int16:
+        m, v = narrow.round_moments(m, v, noise)
+    if w_type != tl.float32:
+        w, remainder = narrow.split_weight(w, w_type, noise)
+        tl.store(R, remainder, inside)
+    tl.store(W, w, inside)
+    tl.store(M, m, inside)
+    tl.store(V, v, inside)
+
+
+@triton.jit(do_not_specialize=["n_tensors"])
+def squares_kernel(TABLE, SUMS, n_tensors, g_type: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):
+    ROW = TABLE + my_tensor(TABLE, n_tensors, 3) * 3
+    offset = (tl.program_id(0) - tl.load(ROW + START)) * BLOCK
+    i = tl.arange(0, BLOCK)
+    inside = i < how_many(ROW, offset, BLOCK, ALIGNED)
+    g = tl.load(address(ROW, GRAD, g_type, offset, ALIGNED) + i, inside, other=0.0).to(tl.float32)
+    tl.store(SUMS + tl.program_id(0), tl.sum(g * g))
+
+
+class Table:
+    """The rows of one launch."""
+
+    def __init__(self, elements: int) -> None:
+        self.elements = elements  # of one program
+        self.values: list[int] = []
+        self.tensors = self.programs = 0
+
+    def add(self, size: int, *columns: int) -> None:
+        self.values += (self.programs, size, *columns)
+        self.tensors += 1
+        self.programs -= -size // self.elements
+
+
+def _serves(x: Tensor) -> bool:
+    """float64 is left to the reference. The interpreter cannot follow an address into a GPU."""
+    return x.dtype in _TYPES and not (x.is_cuda and card(x) is INTERPRETER)
+
+
+def step(slots: Sequence[Slot], settings: Settings) -> None:
+    like = slots[0]
+    if not (_serves(like.weight) and _serves(like.grad)):
+        reference.step(slots, settings)
+        return
+    tile = TILES[16 if like.scales is None else 8]
+    if card(like.weight) is INTERPRETER:  # a program costs milliseconds there, whatever its size
+        tile = tile._replace(rows=128)
+    ragged, aligned = Table(tile.rows * BLOCK), Table(tile.rows * BLOCK)
+    for slot in slots:
+        weight, grad, remainder, first, second, scales, count, seed = slot
+        if not (weight.is_contiguous() and grad.is_contiguous()):
+            _step_on_a_copy(slot, settings)
+            continue
+        size, g, w, m, v = (
+            weight.numel(),
+            grad.data_ptr(),
+            weight.data_ptr(),
+            first.data_ptr(),
+            second.data_ptr(),
+        )
+        r = 0 if remainder is None else remainder.data_ptr()
+        s = 0 if scales is None else scales.data_ptr()
+        table = ragged if (size | g | w | r | m | v) % 16 else aligned
+        table.add(size, g, w, r, m, v, s, count.data_ptr(), seed)
+    for table in (aligned, ragged):
+        if table.tensors:
+            _launch(table, like, settings, tile, table is aligned)
+
+
+def _step_on_a_copy(slot: Slot, settings: Settings) -> None:
+    weight = slot.weight.contiguous()
+    step([slot._replace(weight=weight, grad=slot.grad.contiguous())], settings)
+    if weight is not slot.weight:
+        slot.weight.copy_(weight)
+
+
+def _launch(table: Table, like: Slot, s: Settings, tile: Tile, aligned: bool) -> None:
+    x, n = like.weight, table.tensors
+    rows, scalars = upload(table.values, x.device), x.new_empty((n, 5), dtype=torch.float32)
+    lr_tensor, lr = (s.lr, 0.0) if isinstance(s.lr, Tensor) else (None, s.lr)
+    logs = [math.log(beta) if beta else -1e3 for beta in (s.beta1, s.beta2)]
+    # With a thread for each tensor, none can read a count that another has written.
+    launch(count_step_kernel, (triton.cdiv(n, 64),), x)(
+        rows, scalars, lr_tensor, s.factor, s.skip, n, lr, s.weight_decay, *logs, 64, num_warps=1
+    )
+    types = [_TYPES[t.dtype] for t in (like.weight, like.grad, like.first, like.second)]
+    launch(adamw_kernel, (table.programs,), x)(
+        rows, scalars, s.skip, n, s.beta1, 1 - s.beta1, s.beta2, 1 - s.beta2, s.eps, *types, aligned,
+        tile.rows, BLOCK, num_warps=max(tile.warps * 32 // card(x).warp, 1),
+    )  # fmt: skip
+
+
+def sum_of_squares(grads: Sequence[Tensor]) -> Tensor:
+    like = grads[0]
+    if not _serves(like):
+        return reference.sum_of_squares(grads)
+    sums, ragged, aligned = [], Table(SQUARES), Table(SQUARES)
+    for grad in grads:
+        if grad.is_contiguous():
+            size, g = grad.numel(), grad.data_ptr()
+            (ragged if (size | g) % 16 else aligned).add(size, g)
+        else:
+            sums.append(sum_of_squares([grad.contiguous()]))
+    for table in (aligned, ragged):
+        if table.tensors:
+            parts = like.new_empty(table.programs, dtype=torch.float32)
+            launch(squares_kernel, (table.programs,), like)(
+                upload(table.values, like.device), parts, table.tensors, _TYPES[like.dtype], table is aligned,
+                SQUARES, num_warps=256 // card(like).warp,
+            )  # fmt: skip
+            sums.append(parts.sum())
+    return sums[0] if len(sums) == 1 else torch.stack(sums).sum()

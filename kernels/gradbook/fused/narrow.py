@@ -1,0 +1,89 @@
+"""Device functions for AdamW's narrow state. The twins of those in `gradbook_reference.narrow`."""
+
+import triton
+import triton.language as tl
+
+from gradbook_reference import narrow
+
+NAN = tl.constexpr(narrow.NAN)
+TINY = tl.constexpr(narrow.TINY)
+LARGEST_ROOT = tl.constexpr(narrow.LARGEST_ROOT)
+WIDEST_RANGE = tl.constexpr(narrow.WIDEST_RANGE)
+LEAST_PEAK = tl.constexpr(narrow.LEAST_PEAK)
+
+
+@triton.jit
+def as_int(x):
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def as_float(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def bits_of(x):
+    return tl.minimum(as_int(x), NAN)
+
+
+@triton.jit
+def join_weight(weight, remainder):
+    rounded, extra = weight.to(tl.float32), remainder.to(tl.int32)
+    extra = tl.where(rounded == 0, tl.maximum(extra, 0), extra)
+    if weight.dtype == tl.bfloat16:
+        master = as_float(as_int(rounded) + (extra << 8))  # (eq: join)
+    else:
+        master = as_float(as_int(rounded * 2.0**-112) + (extra << 5)) * 2.0**112
+    return master
+
+
+@triton.jit
+def split_weight(master, dtype: tl.constexpr, noise):
+    if dtype == tl.bfloat16:
+        kept = (bits_of(master) + (noise & 0xFF)) >> 8  # (eq: stochastic)
+        weight = ((kept + 128) >> 8).to(tl.int16).to(dtype, bitcast=True)  # (eq: split)
+    else:
+        kept = (bits_of(master * 2.0**-112) + (noise & 0x1F)) >> 5
+        weight = (as_float((kept + 128) >> 8 << 13) * 2.0**112).to(dtype)
+    return weight, kept.to(tl.int8)  # (eq: split)
+
+
+@triton.jit
+def widen_moments(first, second):
+    return first.to(tl.float32), as_float((second.to(tl.int32) & 0xFFFF) << 15)
+
+
+@triton.jit
+def round_moments(m, v, noise):
+    first = (bits_of(m) + (noise >> 8 & 0xFFFF)) >> 16
+    second = (bits_of(v) + (noise >> 17 & 0x7FFF)) >> 15
+    return first.to(tl.int16).to(tl.bfloat16, bitcast=True), second.to(tl.int16)
+
+
+@triton.jit
+def spacing(low, high):
+    return (high - low) // 254 + 1
+
+
+@triton.jit
+def dequantise_moments(first, second, peak, low, high):
+    code, gap = second.to(tl.int32), spacing(as_int(low), as_int(high))
+    root = as_float(tl.where(code == 0, 0, (as_int(low) - gap) + code * gap))
+    return first.to(tl.float32) * (peak * (1 / 127)) * root, root * root
+
+
+@triton.jit
+def quantise_moments(m, v, noise):
+    ratio = m * tl.rsqrt(v + TINY)  # (eq: ratio)
+    peak = tl.maximum(tl.max(tl.abs(ratio), 1, keep_dims=True), LEAST_PEAK)  # it passes over NaN  (eq: ratio)
+    first = ((ratio * (127 * 2**16 / peak)).to(tl.int32) + (noise >> 8 & 0xFFFF)) >> 16  # (eq: ratio)
+
+    root = tl.minimum(tl.sqrt(v).to(tl.uint32, bitcast=True), LARGEST_ROOT).to(tl.int32)  # (eq: logarithm)
+    high = tl.max(root, 1, keep_dims=True)
+    low = tl.min(tl.where(root == 0, LARGEST_ROOT, root), 1, keep_dims=True)
+    low = tl.maximum(tl.minimum(low, high), high - WIDEST_RANGE)
+    place = tl.maximum(root - low, 0).to(tl.float32) * (2**15 / spacing(low, high).to(tl.float32))
+    second = tl.minimum((place.to(tl.int32) + (noise >> 17 & 0x7FFF)) >> 15, 254) + 1  # (eq: logarithm)
+    second = tl.where(root == 0, 0, second)
+    return tl.minimum(first, 127).to(tl.int8), second.to(tl.uint8), peak, as_float(low), as_float(high)

@@ -1,0 +1,5 @@
+"""Optimizers."""
+
+from gradbook.optim.adamw import AdamW
+
+__all__ = ["AdamW"]
