@@ -3,7 +3,7 @@
 Importing this package needs torch alone. Triton is loaded by the first call that uses it.
 """
 
-from gradbook import nn
+from gradbook import nn, optim
 from gradbook.backends import backend
 from gradbook.ops.core.launch import launch
 from gradbook.ops.head.causal_lm_loss import causal_lm_loss
@@ -43,6 +43,7 @@ __all__ = [
     "logsumexp",
     "lora_linear",
     "nn",
+    "optim",
     "rms_norm",
     "rms_norm_rope",
     "rope",

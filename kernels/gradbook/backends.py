@@ -110,6 +110,7 @@ class Implementation(NamedTuple):
     soft_targets: protocols.SoftTargets
     lora: protocols.LoRA
     four_bit: protocols.Dequantiser
+    adamw: protocols.AdamW
 
 
 @functools.cache
@@ -121,8 +122,10 @@ def implementation(fused: bool) -> Implementation:
         return Implementation(
             f.glu, f.rms_norm, f.rope, f.rms_norm_rope, f.logsumexp, f.cross_entropy, f.linear_cross_entropy,
             f.labels, f.scaling, f.loss.Loss, f.divergence, f.sparse, f.soft_targets, f.lora, f.four_bit,
+            f.adamw,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
         r.labels, r.scaling, r.loss.Loss, r.divergence, r.sparse, r.soft_targets, r.lora, r.four_bit,
+        r.adamw,
     )  # fmt: skip

@@ -8,3 +8,4 @@ This package imports torch and nothing else. It is what runs where Triton does n
 from gradbook_reference import cross_entropy, glu, labels, linear_cross_entropy, logsumexp, loss
 from gradbook_reference import rms_norm, rms_norm_rope, rope, scaling
 from gradbook_reference import divergence, four_bit, lora, soft_targets, sparse
+from gradbook_reference import adamw

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradbook_reference import divergence, soft_targets
+from gradbook_reference import adamw, divergence, soft_targets
 from gradbook_reference.four_bit import FourBit
 from gradbook_reference.glu import Unit
 from gradbook_reference.labels import Labels
@@ -115,6 +115,11 @@ class SoftTargets(Protocol):
 class LabelReader(Protocol):
     def read(self, target: Tensor, vocab: int, ignore_index: int, excluded: int | None,
              sort: bool) -> Labels: ...
+
+
+class AdamW(Protocol):
+    def step(self, slots: Sequence[adamw.Slot], settings: adamw.Settings) -> None: ...
+    def sum_of_squares(self, grads: Sequence[Tensor]) -> Tensor: ...
 
 
 class Scaling(Protocol):

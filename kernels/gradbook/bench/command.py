@@ -75,13 +75,15 @@ def _show(arguments: argparse.Namespace) -> int:
 def _settings(arguments: argparse.Namespace) -> Settings:
     if unknown := [suite for suite in arguments.suite if suite not in suites.BY_NAME]:
         raise CommandError(f"there is no suite {unknown[0]!r}; the suites are {', '.join(suites.BY_NAME)}")
-    if not arguments.tiny and not (torch.cuda.is_available() and HAS_TRITON):
+    needs_no_gpu = set(arguments.suite) == {"quality"} and not torch.cuda.is_available()
+    on_cpu = arguments.tiny or needs_no_gpu
+    if not on_cpu and not (torch.cuda.is_available() and HAS_TRITON):
         raise CommandError(
             f"the benchmark needs {'Triton' if torch.cuda.is_available() else 'a GPU'}, and there is none "
             "here. `gradbook bench --show` prints the recorded H100 results, and `gradbook verify` checks "
             "every op on this machine."
         )
-    if not arguments.tiny:
+    if not on_cpu:
         from gradbook.runtime.compatibility import check_driver
 
         check_driver()
@@ -92,10 +94,10 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         cases=tuple(arguments.case),
         shapes=tuple(arguments.shape),
         candidates=tuple(arguments.candidates),
-        device="cpu" if arguments.tiny else "cuda",
+        device="cpu" if on_cpu else "cuda",
         tiny=arguments.tiny,
         rounds=arguments.rounds or (3 if arguments.tiny else Settings.rounds),
-        jobs=arguments.jobs or (1 if arguments.tiny else _default_jobs()),
+        jobs=arguments.jobs or (1 if on_cpu else _default_jobs()),
         rows=arguments.rows,
         verbose=arguments.verbose,
     )

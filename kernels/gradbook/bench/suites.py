@@ -4,7 +4,20 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gradbook.bench import accuracy, adapters, distil, head, host, ladder, layers, memory, sft, train, trl
+from gradbook.bench import (
+    accuracy,
+    adapters,
+    distil,
+    head,
+    host,
+    ladder,
+    layers,
+    memory,
+    quality,
+    sft,
+    train,
+    trl,
+)
 from gradbook.bench.job import Job, Settings
 from gradbook.measure.results import Row
 
@@ -62,6 +75,7 @@ BY_NAME = {
     "memory": Suite(memory.memory, memory.METHOD, memory.checked),
     "host": Suite(host.host, host.METHOD, host.checked),
     "sft": Suite(sft.sft, sft.METHOD, sft.checked),
+    "quality": Suite(quality.quality, quality.METHOD, quality.with_shares),
 }
 
 

@@ -8,3 +8,4 @@ On CPU tensors the kernels run in Triton's interpreter. Importing any module her
 from gradbook.fused import cross_entropy, glu, labels, linear_cross_entropy, logsumexp, loss
 from gradbook.fused import rms_norm, rms_norm_rope, rope, scaling
 from gradbook.fused import divergence, four_bit, lora, soft_targets, sparse
+from gradbook.fused import adamw
