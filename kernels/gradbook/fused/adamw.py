@@ -6,6 +6,7 @@ all the tensors, and each finds its own tensor by bisection.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from gradbook.fused import narrow
 from gradbook.fused.dropout import key
-from gradbook.runtime.launch import INTERPRETER, Tile, card, launch
+from gradbook.runtime.launch import INTERPRETER, card, launch
 from gradbook.runtime.upload import upload
 from gradbook_reference import adamw as reference
 from gradbook_reference.adamw import Settings, Slot
@@ -25,7 +26,19 @@ START, SIZE, GRAD, WEIGHT, REMAINDER, FIRST, SECOND, SCALES, STEP, SEED, COLUMNS
     tl.constexpr, range(11)
 )
 
-TILES = {16: Tile(16, BLOCK, 4), 8: Tile(16, BLOCK, 4)}  # by the bits of a moment: more than 8, or 8
+
+class Share(NamedTuple):
+    """The work of one program."""
+
+    rows: int  # blocks at a time
+    turns: int
+    stages: int  # turns whose loads are in flight
+    width: int  # neighbouring elements that a thread holds
+    threads: int
+
+
+SHARES = {16: Share(8, 1, 1, 8, 128), 8: Share(8, 8, 3, 8, 128)}  # for wide moments, and for 8-bit ones
+INTERPRETED = Share(64, 2, 1, 8, 128)  # a program costs milliseconds there, whatever its size
 SQUARES = 2**14  # that one program adds up
 _TYPES = {
     torch.float32: tl.float32,
@@ -98,59 +111,55 @@ def count_step_kernel(
 def adamw_kernel(
     TABLE, SCALARS, SKIP, n_tensors, beta1, rest1, beta2, rest2, eps,
     w_type: tl.constexpr, g_type: tl.constexpr, m_type: tl.constexpr, v_type: tl.constexpr,
-    ALIGNED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ALIGNED: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, TURNS: tl.constexpr, STAGES: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):  # fmt: skip
     if SKIP is not None:
         if tl.load(SKIP) != 0:
             return
     tensor = my_tensor(TABLE, n_tensors, COLUMNS)
     ROW, MINE = TABLE + tensor * COLUMNS, SCALARS + tensor * 5
-    first_block = (tl.program_id(0) - tl.load(ROW + START)) * ROWS
-    offset = first_block * BLOCK
-    count = how_many(ROW, offset, ROWS * BLOCK, ALIGNED)
-    rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    i = tl.max_contiguous(rows * BLOCK + cols, [1, 8])  # the same 8 values to a thread, whatever their width
-    inside = i < count
-
-    W = address(ROW, WEIGHT, w_type, offset, ALIGNED) + i
-    M = address(ROW, FIRST, m_type, offset, ALIGNED) + i
-    V = address(ROW, SECOND, v_type, offset, ALIGNED) + i
-    g = tl.load(address(ROW, GRAD, g_type, offset, ALIGNED) + i, inside, other=0.0).to(tl.float32)
-    w, m, v = tl.load(W, inside, other=0.0), tl.load(M, inside, other=0.0), tl.load(V, inside, other=0.0)
-    if w_type != tl.float32:
-        R = address(ROW, REMAINDER, tl.int8, offset, ALIGNED) + i
-        w = narrow.join_weight(w, tl.load(R, inside, other=0))
-    if v_type == tl.uint8:
-        S = address(ROW, SCALES, tl.float32, first_block * 3, False) + rows * 3
-        has_block = rows * BLOCK < count
-        peak = tl.load(S, has_block, other=0.0)
-        low, high = tl.load(S + 1, has_block, other=0.0), tl.load(S + 2, has_block, other=0.0)
-        m, v = narrow.dequantise_moments(m, v, peak, low, high)
-    elif v_type == tl.int16:
-        m, v = narrow.widen_moments(m, v)
-
     factor, decay, rate, correction = tl.load(MINE), tl.load(MINE + 1), tl.load(MINE + 2), tl.load(MINE + 3)
-    g *= factor
-    m = beta1 * m + rest1 * g  # (eq: moments)
-    v = beta2 * v + rest2 * g * g  # (eq: moments)
-    w -= decay * w + rate * m / (tl.sqrt(v) * correction + eps)  # (eq: update)
-
     seed = tl.load(MINE.to(tl.pointer_type(tl.uint32)) + 4)
-    noise = key(first_block.to(tl.uint32) + rows, seed) ^ key(cols.to(tl.uint32) + 2**31, seed)
-    noise = noise.to(tl.int32)
-    if v_type == tl.uint8:
-        m, v, peak, low, high = narrow.quantise_moments(m, v, noise)
-        tl.store(S, peak, has_block)
-        tl.store(S + 1, low, has_block)
-        tl.store(S + 2, high, has_block)
-    elif v_type == tl.int16:
-        m, v = narrow.round_moments(m, v, noise)
-    if w_type != tl.float32:
-        w, remainder = narrow.split_weight(w, w_type, noise)
-        tl.store(R, remainder, inside)
-    tl.store(W, w, inside)
-    tl.store(M, m, inside)
-    tl.store(V, v, inside)
+    first_block = (tl.program_id(0) - tl.load(ROW + START)) * (TURNS * ROWS)
+    offset = first_block * BLOCK
+    count = how_many(ROW, offset, TURNS * ROWS * BLOCK, ALIGNED)
+    W, G = address(ROW, WEIGHT, w_type, offset, ALIGNED), address(ROW, GRAD, g_type, offset, ALIGNED)
+    M, V = address(ROW, FIRST, m_type, offset, ALIGNED), address(ROW, SECOND, v_type, offset, ALIGNED)
+    R = address(ROW, REMAINDER, tl.int8, offset, ALIGNED)
+    S = address(ROW, SCALES, tl.float32, first_block * 3, False)
+    cols = tl.arange(0, BLOCK)[None, :]
+    column_keys = key(cols.to(tl.uint32) + 2**31, seed)
+
+    for turn in tl.range(0, 1 if TURNS == 1 else tl.cdiv(count, ROWS * BLOCK), num_stages=STAGES):
+        rows = turn * ROWS + tl.arange(0, ROWS)[:, None]
+        i = tl.max_contiguous(rows * BLOCK + cols, [1, WIDTH])  # a thread has the same elements of each array
+        inside, has_block = i < count, rows * BLOCK < count
+        g, w = tl.load(G + i, inside, other=0.0).to(tl.float32), tl.load(W + i, inside, other=0.0)
+        m, v = tl.load(M + i, inside, other=0.0), tl.load(V + i, inside, other=0.0)
+        if w_type != tl.float32:
+            w = narrow.join_weight(w, tl.load(R + i, inside, other=0))
+        if v_type == tl.uint8:
+            m, v = narrow.dequantise_moments(m, v, S + rows * 3, has_block)
+        elif v_type == tl.int16:
+            m, v = narrow.widen_moments(m, v)
+
+        g *= factor
+        m = beta1 * m + rest1 * g  # (eq: moments)
+        v = beta2 * v + rest2 * g * g  # (eq: moments)
+        w -= decay * w + rate * m * narrow.reciprocal(tl.sqrt(v) * correction + eps)  # (eq: update)
+
+        noise = (key(first_block.to(tl.uint32) + rows, seed) ^ column_keys).to(tl.int32)
+        if v_type == tl.uint8:
+            m, v = narrow.quantise_moments(m, v, noise, S + rows * 3, has_block)
+        elif v_type == tl.int16:
+            m, v = narrow.round_moments(m, v, noise)
+        if w_type != tl.float32:
+            w, remainder = narrow.split_weight(w, w_type, noise)
+            tl.store(R + i, remainder, inside)
+        tl.store(W + i, w, inside)
+        tl.store(M + i, m, inside)
+        tl.store(V + i, v, inside)
 
 
 @triton.jit(do_not_specialize=["n_tensors"])
@@ -187,10 +196,8 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
     if not (_serves(like.weight) and _serves(like.grad)):
         reference.step(slots, settings)
         return
-    tile = TILES[16 if like.scales is None else 8]
-    if card(like.weight) is INTERPRETER:  # a program costs milliseconds there, whatever its size
-        tile = tile._replace(rows=128)
-    ragged, aligned = Table(tile.rows * BLOCK), Table(tile.rows * BLOCK)
+    share = INTERPRETED if card(like.weight) is INTERPRETER else SHARES[16 if like.scales is None else 8]
+    ragged, aligned = (Table(share.turns * share.rows * BLOCK) for _ in range(2))
     for slot in slots:
         weight, grad, remainder, first, second, scales, count, seed = slot
         if not (weight.is_contiguous() and grad.is_contiguous()):
@@ -209,7 +216,7 @@ def step(slots: Sequence[Slot], settings: Settings) -> None:
         table.add(size, g, w, r, m, v, s, count.data_ptr(), seed)
     for table in (aligned, ragged):
         if table.tensors:
-            _launch(table, like, settings, tile, table is aligned)
+            _launch(table, like, settings, share, table is aligned)
 
 
 def _step_on_a_copy(slot: Slot, settings: Settings) -> None:
@@ -219,7 +226,7 @@ def _step_on_a_copy(slot: Slot, settings: Settings) -> None:
         slot.weight.copy_(weight)
 
 
-def _launch(table: Table, like: Slot, s: Settings, tile: Tile, aligned: bool) -> None:
+def _launch(table: Table, like: Slot, s: Settings, share: Share, aligned: bool) -> None:
     x, n = like.weight, table.tensors
     rows, scalars = upload(table.values, x.device), x.new_empty((n, 5), dtype=torch.float32)
     lr_tensor, lr = (s.lr, 0.0) if isinstance(s.lr, Tensor) else (None, s.lr)
@@ -231,7 +238,8 @@ def _launch(table: Table, like: Slot, s: Settings, tile: Tile, aligned: bool) ->
     types = [_TYPES[t.dtype] for t in (like.weight, like.grad, like.first, like.second)]
     launch(adamw_kernel, (table.programs,), x)(
         rows, scalars, s.skip, n, s.beta1, 1 - s.beta1, s.beta2, 1 - s.beta2, s.eps, *types, aligned,
-        tile.rows, BLOCK, num_warps=max(tile.warps * 32 // card(x).warp, 1),
+        BLOCK, share.rows, share.turns, share.stages, share.width,
+        num_warps=max(share.threads // card(x).warp, 1),
     )  # fmt: skip
 
 

@@ -23,6 +23,13 @@ def as_float(bits):
 
 
 @triton.jit
+def reciprocal(x):
+    """1 / x for a positive x, in two instructions. Division spends five more on the ends of the range."""
+    root = tl.rsqrt(x)
+    return root * root
+
+
+@triton.jit
 def bits_of(x):
     return tl.minimum(as_int(x), NAN)
 
@@ -63,27 +70,34 @@ def round_moments(m, v, noise):
 
 @triton.jit
 def spacing(low, high):
-    return (high - low) // 254 + 1
+    return ((high - low).to(tl.uint32) // 254).to(tl.int32) + 1
 
 
 @triton.jit
-def dequantise_moments(first, second, peak, low, high):
-    code, gap = second.to(tl.int32), spacing(as_int(low), as_int(high))
-    root = as_float(tl.where(code == 0, 0, (as_int(low) - gap) + code * gap))
+def dequantise_moments(first, second, SCALES, exists):
+    peak = tl.load(SCALES, exists, other=0.0)
+    low, high = as_int(tl.load(SCALES + 1, exists, other=0.0)), as_int(tl.load(SCALES + 2, exists, other=0.0))
+    code, gap = second.to(tl.int32), spacing(low, high)
+    root = as_float(tl.where(code == 0, 0, (low - gap) + code * gap))
     return first.to(tl.float32) * (peak * (1 / 127)) * root, root * root
 
 
 @triton.jit
-def quantise_moments(m, v, noise):
+def quantise_moments(m, v, noise, SCALES, exists):
+    """Returns the codes, and stores the scales."""
     ratio = m * tl.rsqrt(v + TINY)  # (eq: ratio)
     peak = tl.maximum(tl.max(tl.abs(ratio), 1, keep_dims=True), LEAST_PEAK)  # it passes over NaN  (eq: ratio)
     first = ((ratio * (127 * 2**16 / peak)).to(tl.int32) + (noise >> 8 & 0xFFFF)) >> 16  # (eq: ratio)
 
     root = tl.minimum(tl.sqrt(v).to(tl.uint32, bitcast=True), LARGEST_ROOT).to(tl.int32)  # (eq: logarithm)
     high = tl.max(root, 1, keep_dims=True)
-    low = tl.min(tl.where(root == 0, LARGEST_ROOT, root), 1, keep_dims=True)
-    low = tl.maximum(tl.minimum(low, high), high - WIDEST_RANGE)
+    low = tl.min((root - 1).to(tl.uint32), 1, keep_dims=True).to(tl.int32) + 1  # a zero wraps to the top
+    low = tl.maximum(low, high - WIDEST_RANGE)
     place = tl.maximum(root - low, 0).to(tl.float32) * (2**15 / spacing(low, high).to(tl.float32))
-    second = tl.minimum((place.to(tl.int32) + (noise >> 17 & 0x7FFF)) >> 15, 254) + 1  # (eq: logarithm)
-    second = tl.where(root == 0, 0, second)
-    return tl.minimum(first, 127).to(tl.int8), second.to(tl.uint8), peak, as_float(low), as_float(high)
+    second = ((place.to(tl.int32) + (noise >> 17 & 0x7FFF)) >> 15) + 1  # (eq: logarithm)
+    second = tl.minimum(tl.minimum(second, 255), root)  # any root but 0 has more bits than a code
+
+    tl.store(SCALES, peak, exists)
+    tl.store(SCALES + 1, as_float(low), exists)
+    tl.store(SCALES + 2, as_float(high), exists)
+    return tl.minimum(first, 127).to(tl.int8), second.to(tl.uint8)
