@@ -9,12 +9,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradbook_reference import adamw, divergence, soft_targets
-from gradbook_reference.four_bit import FourBit
+from gradbook_reference import adamw, attention, divergence, soft_targets
+from gradbook_reference.four_bit import FourBit, FourBitStack
 from gradbook_reference.glu import Unit
+from gradbook_reference.grouped import Extras, Rows
 from gradbook_reference.labels import Labels
 from gradbook_reference.lora import Masks
 from gradbook_reference.rms_norm_rope import Variant
+from gradbook_reference.routing import Routes
 from gradbook_reference.sparse import SparseStatistics, SparseTerms
 from gradbook_reference.statistics import Classes, Statistics, Terms, Wanted
 
@@ -28,12 +30,46 @@ class GLU(Protocol):
                  h_out: Tensor | None = None) -> Pair: ...
 
 
+class Routing(Protocol):
+    def route(self, ids: Tensor, scores: Tensor, experts: int) -> tuple[Routes, Tensor]: ...
+    def combine(self, values: Tensor, routes: Routes, out: Tensor) -> None: ...
+
+
+class Grouped(Protocol):
+    def product(self, x: Rows, weight: Tensor | FourBitStack, routes: Routes, extras: Extras = ...,
+                transposed: bool = ..., scale: float | None = ...,
+                dtype: torch.dtype | None = ...) -> Tensor: ...
+    def weight_gradient(self, dy: Rows, x: Rows, routes: Routes, out: Tensor) -> None: ...
+
+
+class ScoredGLU(Protocol):
+    def forward(self, z: Tensor, routes: Routes, unit: Unit, interleaved: bool) -> Tensor: ...
+    def backward(self, dm: Tensor, z: Tensor, routes: Routes, unit: Unit, interleaved: bool,
+                 from_bias: Tensor | None, dz: Tensor | None, dscores: Tensor | None,
+                 m: Tensor | None) -> None: ...
+
+
 class RMSNorm(Protocol):
     def forward(self, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float,
                 round_before_weight: bool, residual: Tensor | None,
                 out_dtype: Any) -> tuple[Tensor, Tensor, Any]: ...
     def backward(self, dy: Tensor, x: Tensor, weight: Tensor | None, rstd: Tensor, weight_offset: float,
                  round_before_weight: bool, dtotal: Tensor | None, needs: Sequence[bool]) -> Pair: ...
+
+
+class GatedRMSNorm(Protocol):
+    def forward(self, x: Tensor, gate: Tensor, weight: Tensor | None, eps: float,
+                activation: str) -> tuple[Tensor, Tensor]: ...
+    def backward(self, dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor | None, rstd: Tensor,
+                 activation: str, dgate: Tensor | None, needs: Sequence[bool]) -> Pair: ...
+
+
+class CausalConv1d(Protocol):
+    def positions(self, x: Tensor, cu_seqlens: Tensor | None) -> Tensor: ...
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None, position: Tensor,
+                activation: str | None) -> Tensor: ...
+    def backward(self, dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, position: Tensor,
+                 activation: str | None, dx: Tensor | None, needs: Sequence[bool]) -> Pair: ...
 
 
 class RoPE(Protocol):
@@ -48,6 +84,16 @@ class RMSNormRoPE(Protocol):
                 v: Variant) -> tuple[Tensor, Tensor]: ...
     def backward(self, dq_out: Tensor | None, dk_out: Tensor | None, inputs: Sequence[Tensor], v: Variant,
                  needs: Sequence[bool]) -> list[Tensor | None]: ...
+
+
+class Sequences(Protocol):
+    def is_valid(self, cu_seqlens: Tensor, tokens: int) -> Tensor: ...
+
+
+class Attention(Protocol):
+    def forward(self, inputs: attention.Inputs, variant: attention.Variant) -> tuple[Tensor, Tensor]: ...
+    def backward(self, dout: Tensor, inputs: attention.Inputs, out: Tensor, lse: Tensor,
+                 variant: attention.Variant, needs: Sequence[bool]) -> list[Tensor | None]: ...
 
 
 class LoRA(Protocol):
@@ -65,6 +111,7 @@ class LoRA(Protocol):
 
 
 class Dequantiser(Protocol):
+    def dequantise_stack(self, w: FourBitStack, dtype: torch.dtype) -> Tensor: ...
     def dequantise(self, w: FourBit, dtype: torch.dtype) -> Tensor: ...
 
 

@@ -13,6 +13,7 @@ from gradbook.bench import (
     ladder,
     layers,
     memory,
+    models,
     quality,
     sft,
     train,
@@ -74,6 +75,7 @@ BY_NAME = {
     "adapters": Suite(adapters.adapters, adapters.METHOD, adapters.checked),
     "memory": Suite(memory.memory, memory.METHOD, memory.checked),
     "host": Suite(host.host, host.METHOD, host.checked),
+    "models": Suite(models.models, models.METHOD, models.checked),
     "sft": Suite(sft.sft, sft.METHOD, sft.checked),
     "quality": Suite(quality.quality, quality.METHOD, quality.with_shares),
 }
