@@ -27,7 +27,7 @@ class Slot(NamedTuple):
     grad: Tensor
     remainder: Tensor | None  # int8, for a 16-bit weight
     first: Tensor  # m: int8, bfloat16, or the dtype of a wider weight
-    second: Tensor  # v: uint8, int16, or the dtype of a wider weight
+    second: Tensor  # v: uint8, bfloat16, or the dtype of a wider weight
     scales: Tensor | None  # float32 [blocks, 3], for 8-bit moments
     step: Tensor  # int32: the steps taken
     seed: int
@@ -79,9 +79,7 @@ def read_moments(first: Tensor, second: Tensor, scales: Tensor | None) -> tuple[
     """m and v in float32 or wider, from blocks in any form."""
     if scales is not None:
         return narrow.dequantise_moments(first, second, scales)
-    if second.is_floating_point():
-        return upcast(first), upcast(second)
-    return narrow.widen_moments(first, second)
+    return upcast(first), upcast(second)
 
 
 def write_moments(
@@ -90,10 +88,9 @@ def write_moments(
     """The blocks of `first`, `second` and `scales`, where `second` has the dtype `form`."""
     if form == torch.uint8:
         return narrow.quantise_moments(m.float(), v.float(), noise)
-    if form.is_floating_point:
-        return m.to(form), v.to(form), None
-    first, second = narrow.round_moments(m.float(), v.float(), noise)
-    return first, second.to(form), None
+    if form == torch.bfloat16:
+        return narrow.to_bfloat16(m.float(), noise >> 8), narrow.to_bfloat16(v.float(), noise >> 16), None
+    return m.to(form), v.to(form), None
 
 
 def update(old: Stored, grad: Tensor, rows: Tensor, columns: Tensor, c: Coefficients, s: Settings) -> Stored:

@@ -60,16 +60,9 @@ def split_weight(master: Tensor, dtype: torch.dtype, noise: Tensor) -> tuple[Ten
     return weight.to(dtype), (kept - (nearest << 8)).to(torch.int8)  # (eq: split)
 
 
-def widen_moments(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """The moments m and v, from 16 bits each."""
-    return first.float(), ((second.int() & 0xFFFF) << 15).view(torch.float32)
-
-
-def round_moments(m: Tensor, v: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """m in bfloat16, and v in 16 bits. v is never negative, so it has one more digit in place of a sign."""
-    first = (bits_of(m) + (noise >> 8 & 0xFFFF)) & -0x10000
-    second = (bits_of(v) + (noise >> 17 & 0x7FFF)) >> 15
-    return first.view(torch.float32).bfloat16(), second
+def to_bfloat16(x: Tensor, noise: Tensor) -> Tensor:
+    """One of the two bfloat16 values around x: the nearer one is the more likely."""
+    return ((bits_of(x) + (noise & 0xFFFF)) & -0x10000).view(torch.float32).bfloat16()  # (eq: coin)
 
 
 def spacing(low: Tensor, high: Tensor) -> Tensor:

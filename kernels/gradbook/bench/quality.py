@@ -96,14 +96,7 @@ def _quick_reference(settings: Settings) -> AbstractContextManager[Any]:
     """Op by op, the reference would take several times as long as the model."""
     if settings.device != "cpu" or settings.tiny:
         return nullcontext()
-    compiled = torch.compile(adamw.update, fullgraph=True)
-
-    def update(old: adamw.Stored, *rest: Any) -> adamw.Stored:
-        if old.second.dtype == torch.int16:  # for which the compiler has no vector code
-            old = old._replace(second=old.second.int())
-        return compiled(old, *rest)
-
-    return mock.patch.object(adamw, "update", update)
+    return mock.patch.object(adamw, "update", torch.compile(adamw.update, fullgraph=True))
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,6 @@ _TYPES = {
     torch.float32: tl.float32,
     torch.bfloat16: tl.bfloat16,
     torch.float16: tl.float16,
-    torch.int16: tl.int16,
     torch.int8: tl.int8,
     torch.uint8: tl.uint8,
 }
@@ -141,8 +140,8 @@ def adamw_kernel(
             w = narrow.join_weight(w, tl.load(R + i, inside, other=0))
         if v_type == tl.uint8:
             m, v = narrow.dequantise_moments(m, v, S + rows * 3, has_block)
-        elif v_type == tl.int16:
-            m, v = narrow.widen_moments(m, v)
+        else:
+            m, v = m.to(tl.float32), v.to(tl.float32)
 
         g *= factor
         m = beta1 * m + rest1 * g  # (eq: moments)
@@ -152,8 +151,8 @@ def adamw_kernel(
         noise = (key(first_block.to(tl.uint32) + rows, seed) ^ column_keys).to(tl.int32)
         if v_type == tl.uint8:
             m, v = narrow.quantise_moments(m, v, noise, S + rows * 3, has_block)
-        elif v_type == tl.int16:
-            m, v = narrow.round_moments(m, v, noise)
+        elif v_type == tl.bfloat16:
+            m, v = narrow.to_bfloat16(m, noise >> 8), narrow.to_bfloat16(v, noise >> 16)
         if w_type != tl.float32:
             w, remainder = narrow.split_weight(w, w_type, noise)
             tl.store(R + i, remainder, inside)

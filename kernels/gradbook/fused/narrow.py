@@ -57,15 +57,8 @@ def split_weight(master, dtype: tl.constexpr, noise):
 
 
 @triton.jit
-def widen_moments(first, second):
-    return first.to(tl.float32), as_float((second.to(tl.int32) & 0xFFFF) << 15)
-
-
-@triton.jit
-def round_moments(m, v, noise):
-    first = (bits_of(m) + (noise >> 8 & 0xFFFF)) >> 16
-    second = (bits_of(v) + (noise >> 17 & 0x7FFF)) >> 15
-    return first.to(tl.int16).to(tl.bfloat16, bitcast=True), second.to(tl.int16)
+def to_bfloat16(x, noise):
+    return ((bits_of(x) + (noise & 0xFFFF)) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)  # (eq: coin)
 
 
 @triton.jit

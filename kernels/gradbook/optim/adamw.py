@@ -1,5 +1,6 @@
 """The optimizer: it sorts the weights into batches, and gives each to the reference or to its twin."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from gradbook_reference.narrow import SIXTEEN_BITS
 
 _PLAIN = (nn.Parameter, Tensor)
 _SHARDS = 2**20  # apart in their seeds: more than there are tensors
+_alive: "weakref.WeakSet[AdamW]" = weakref.WeakSet()
 
 
 class Kind(NamedTuple):
@@ -95,6 +97,11 @@ class AdamW(torch.optim.Optimizer):
         defaults["state_version"] = state.VERSION
         groups.check_options(defaults)
         super().__init__(params, defaults)
+        _alive.add(self)
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        super().__setstate__(values)
+        _alive.add(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, with options of their own."""
@@ -214,6 +221,16 @@ class AdamW(torch.optim.Optimizer):
                 by_kind[kind].append(slot)
             batches += [Batch(group, _checked(Kind(*kind)), slots) for kind, slots in by_kind.items()]
         return batches, written
+
+
+def state_to_come() -> dict[int, int]:
+    """By the id of each weight that an `AdamW` holds: the bytes of state that it has yet to allocate."""
+    return {
+        id(weight): 0 if optimizer.state.get(weight) else state.bytes_for(weight, group["moment_bits"])
+        for optimizer in _alive
+        for group in optimizer.param_groups
+        for weight in group["params"]
+    }
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -31,7 +31,7 @@ def moment_dtypes(dtype: torch.dtype, moment_bits: int) -> tuple[torch.dtype, to
     """The dtypes of `first` and `second`, for a weight of that dtype."""
     if moment_bits == 8:
         return torch.int8, torch.uint8
-    return (torch.bfloat16, torch.int16) if dtype in SIXTEEN_BITS else (dtype, dtype)
+    return (torch.bfloat16, torch.bfloat16) if dtype in SIXTEEN_BITS else (dtype, dtype)
 
 
 def bytes_for(weight: Tensor, moment_bits: int) -> int:

@@ -9,6 +9,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from gradbook.hf.core.subclass import override_of
 from gradbook.ops.core.autocast import product_dtype
+from gradbook.optim.adamw import state_to_come
 from gradbook_reference import planner
 from gradbook_reference.step_memory import USABLE
 
@@ -41,7 +42,11 @@ def trained_weights(model: nn.Module) -> list[Tensor]:
 
 
 def unallocated_bytes(trained: list[Tensor]) -> int:
-    """The gradients that do not exist yet, and Adam's two moments for each weight not yet stepped."""
+    """The gradients that do not exist yet, and the optimizer's state for each weight not yet stepped.
+
+    gradbook's AdamW knows its bytes. Any other optimizer is taken to need two moments like the weight.
+    """
+    ours = state_to_come()
     groups = [group for optimizer in stepped_optimizers() for group in optimizer.param_groups]
     stepped = {id(weight) for group in groups for weight in group["params"]}
     total = 0
@@ -50,7 +55,7 @@ def unallocated_bytes(trained: list[Tensor]) -> int:
         if weight.grad is None:
             total += shard_bytes
         if id(weight) not in stepped:
-            total += 2 * shard_bytes
+            total += ours.get(id(weight), 2 * shard_bytes)
     return total
 
 
