@@ -346,6 +346,40 @@ def _models(judge: _Judge) -> Iterator[Verdict]:
         yield from judge(f"hybrid-moe-chat: {name}", ["8xany"], figure, "≥ 1")
 
 
+def _optimizer(judge: _Judge) -> Iterator[Verdict]:
+    step, lora, full = ["146-tensors"], ["448-tensors"], ["8x2048"]
+
+    def over_mixed(case: str, name: str) -> Callable[[str], float]:
+        def ratio(shape: str) -> float:
+            peers = sorted(
+                judge.results.select(case="mixed", shape=shape).measured(), key=lambda row: row["ms"]
+            )
+            return judge.row(case, shape)[name] / peers[0][name]
+
+        return ratio
+
+    for ours, form, suffix, speed in ("gradbook", 16, "", 1.7), ("gradbook_8bit", 8, "-8bit", 2.2):
+        share = judge.figure("step", "share_of_floor", ours)
+        yield from judge(f"{form} bits: share of copy rate", step, share, "≥ 0.90")
+        over_flash = judge.over("step", ours, ours="flashoptim")
+        yield from judge(f"{form} bits: speed / FlashOptim's", step, over_flash, f"≥ {speed}")
+        for name, what in ("ms", "time"), ("host_ms", "host's time"):
+            over_torch = judge.over("step-lora", "torch", name, ours=ours)
+            yield from judge(f"{form} bits, LoRA: {what} / PyTorch's", lora, over_torch, "≤ 1")
+        for name, what, goal in ("tokens_per_s", "speed", "≥ 1.3"), ("peak_gib", "memory", "≤ 1.1"):
+            ratio = over_mixed("full" + suffix, name)
+            yield from judge(f"{form} bits, full: {what} / best peer's on mixed", full, ratio, goal)
+        reserved = judge.figure("fits" + suffix, "reserved_gib")
+        yield from judge(f"{form} bits, Llama 3.1 8B: reserved GiB", ["1x4096"], reserved, "≤ 79")
+
+
+def _quality(judge: _Judge) -> Iterator[Verdict]:
+    for rate in ("1e-5", "1e-6"):
+        for ours, form in ("gradbook", 16), ("gradbook_8bit", 8):
+            share = judge.figure(rate, "share", ours)
+            yield from judge(f"{form} bits, rate {rate}: gain / float32's", ["300x128"], share, "≥ 0.98")
+
+
 _BY_SUITE = {
     "head": _head,
     "losses": _losses,
@@ -362,6 +396,8 @@ _BY_SUITE = {
     "models": _models,
     "sft": _sft,
     "memory": _memory,
+    "optimizer": _optimizer,
+    "quality": _quality,
 }
 
 

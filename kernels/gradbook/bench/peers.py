@@ -18,7 +18,7 @@ from gradbook.measure import eager
 
 DISTRIBUTIONS = (
     "peft", "bitsandbytes", "unsloth", "liger-kernel", "nvidia-cutlass-dsl", "fla-core", "cut-cross-entropy",
-    "trl",
+    "trl", "flashoptim", "torchao",
 )  # fmt: skip
 
 

@@ -52,6 +52,15 @@ _COLUMNS = {
         _ERROR,
     ],
     "train": [*_TIME, _column("tokens/s", "tokens_per_s", ",.0f"), _column("GiB", "peak_gib", ".1f"), _ERROR],
+    "optimizer": [
+        *_TIME,
+        _column("of copy", "share_of_floor", ".0%"),
+        _column("host", "host_ms", ".2f"),
+        _column("bytes", "bytes", ".1f"),
+        _column("progress", "progress", ".2f"),
+        _column("GiB", "peak_gib", ".1f"),
+    ],
+    "quality": [_column(name, name, ".4f") for name in ("loss", "gain", "share", "moved")],
     "distil": [*_MATMULS, *(_column(f"{name} error", f"{name}.norm", ".1e") for name in ("dX", "dW"))],
     "accuracy": [
         _column(f"{gradient}\n{name[:4]}", f"{gradient}.{name}", ".1e")

@@ -22,7 +22,7 @@ from gradbook.measure.results import CHECKOUT, Results, Row, Run
 from gradbook.terminal import Report
 
 AnyWorker = Worker | RemoteWorker
-_WHOLE_MODELS = ("train", "adapters", "memory", "host", "models", "sft")
+_WHOLE_MODELS = ("train", "adapters", "memory", "host", "models", "sft", "optimizer")
 
 
 def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:

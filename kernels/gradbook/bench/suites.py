@@ -14,6 +14,7 @@ from gradbook.bench import (
     layers,
     memory,
     models,
+    optimizer,
     quality,
     sft,
     train,
@@ -77,6 +78,7 @@ BY_NAME = {
     "host": Suite(host.host, host.METHOD, host.checked),
     "models": Suite(models.models, models.METHOD, models.checked),
     "sft": Suite(sft.sft, sft.METHOD, sft.checked),
+    "optimizer": Suite(optimizer.optimizer, optimizer.METHOD, optimizer.checked),
     "quality": Suite(quality.quality, quality.METHOD, quality.with_shares),
 }
 
