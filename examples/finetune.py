@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import gradbook as gb
 import gradbook.hf
 from gradbook.terminal import CommandError
 from gradbook.verify.text import read_text
@@ -22,6 +23,10 @@ parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--batch", type=int, default=4, help="sequences in a step")
 parser.add_argument("--length", type=int, default=256, help="tokens in a sequence")
 parser.add_argument("--lr", type=float, default=5e-5)
+parser.add_argument(
+    "--dtype", choices=["bfloat16", "float32"], help="of the weights; bfloat16 if the GPU has it"
+)
+parser.add_argument("--moment-bits", type=int, choices=[16, 8], default=16, help="8 saves 2 bytes a weight")
 args = parser.parse_args()
 for name in "steps", "batch", "lr":
     if not 0 < vars(args)[name] < math.inf:
@@ -42,21 +47,23 @@ if len(tokens) < args.length:
 windows = tokens.unfold(0, args.length, 1)
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).train()
-print(gradbook.hf.patch(model))  # the one line that differs from plain PyTorch
+has_bf16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+dtype = args.dtype or ("bfloat16" if has_bf16 else "float32")
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device).train()
+print(gradbook.hf.patch(model))
 
 torch.manual_seed(0)
-optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+# On bfloat16 weights, PyTorch's AdamW would round most of these updates away.
+optimizer = gb.optim.AdamW(model.parameters(), args.lr, moment_bits=args.moment_bits, max_grad_norm=1.0)
 # A GPU with no bf16, such as a T4, trains in float16, whose gradients underflow unless the loss is scaled.
-use_float16 = device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+autocast = device == "cuda" and dtype == "float32"
+use_float16 = autocast and not has_bf16
 scaler = torch.amp.GradScaler(device, enabled=use_float16)
 for step in range(1, args.steps + 1):
     ids = windows[torch.randint(len(windows), (args.batch,))].to(device)
-    with torch.autocast(device, torch.float16 if use_float16 else torch.bfloat16, enabled=device == "cuda"):
+    with torch.autocast(device, torch.float16 if use_float16 else torch.bfloat16, enabled=autocast):
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
     scaler.scale(loss).backward()
-    scaler.unscale_(optimizer)
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from gradbook_reference import budget, planner
 from gradbook_reference.budget import KEEP, MLP, Cost, Decoder
+from gradbook_reference.narrow import BLOCK
+from gradbook_reference.pieces import ceil_div
 from gradbook_reference.tiled_mlp import TILE
 
 USABLE = 0.9  # of the free memory; the rest is for the allocator's fragments and libraries' workspaces
@@ -43,11 +45,23 @@ def weight_bytes(model: Decoder, training: str) -> tuple[int, int]:
     return frozen + 2 * others + adapters, adapters
 
 
+def state_bytes(trained: int, itemsize: int, moment_bits: int | None) -> int:
+    """AdamW's state for that many bytes of weights: PyTorch's, or gradbook's with those `moment_bits`."""
+    if moment_bits is None:
+        return 2 * trained
+    count = trained // itemsize
+    moments = 2 * count + 12 * ceil_div(count, BLOCK) if moment_bits == 8 else 2 * trained
+    return moments + (count if itemsize == 2 else 0)  # the remainder
+
+
 def step(
     model: Decoder, training: str, tokens: int, length: int, card_bytes: int, offload: bool = False,
-    scratch_bytes: int | None = None,
+    scratch_bytes: int | None = None, moment_bits: int | None = None,
 ) -> Step:  # fmt: skip
-    """The plan that repeats least on that card, or else the smallest. `scratch_bytes` is the head's."""
+    """The plan that repeats least on that card, or else the smallest.
+
+    `scratch_bytes` is the head's. `moment_bits` is that of gradbook's AdamW, or None for PyTorch's.
+    """
     if training not in TRAININGS:
         raise ValueError(f"step: training is {training!r}, but must be one of {TRAININGS}")
     (weights, trained), mixed, full = (
@@ -66,7 +80,8 @@ def step(
     # With offload, the first layer's input stays on the card, and so does the last's.
     moved = Cost(tuple(kept - x for kept in cost.kept), cost.work)
     costs = [moved if offload and 0 < i < model.layers - 1 else cost for i in range(model.layers)]
-    ends, room = budget.ends_bytes(tokens, x), int(USABLE * (card_bytes - weights)) - 3 * trained
+    state = state_bytes(trained, 2 if training == "bf16" else 4, moment_bits)
+    ends, room = budget.ends_bytes(tokens, x), int(USABLE * (card_bytes - weights)) - trained - state
 
     backward = budget.backward_bytes(cost.kept[KEEP], 0)
     levels = budget.plan(costs, room - max(head, backward) - ends)
@@ -75,4 +90,4 @@ def step(
         levels = budget.plan([cost.from_level(MLP) for cost in costs], room - max(head, backward) - ends)
         levels = [max(level, MLP) for level in levels]
     activations = ends + sum(cost.kept[level] for cost, level in zip(costs, levels, strict=True))
-    return Step(weights, trained, 2 * trained, activations, head, backward, levels)
+    return Step(weights, trained, state, activations, head, backward, levels)

@@ -58,6 +58,13 @@ def test_a_byte_order_mark_is_no_token_and_the_model_is_saved(finetune, encoding
     assert (tmp_path / "tuned/model.safetensors").is_file()
 
 
+@pytest.mark.parametrize("bits", ["16", "8"])
+def test_bfloat16_weights_learn_the_text_and_keep_their_remainders(finetune, bits):
+    names = finetune("utf-8", "--steps", "30", "--dtype", "bfloat16", "--moment-bits", bits)
+    state = names["optimizer"].state[names["model"].lm_head.weight]
+    assert names["loss"] < 0.5 and state["remainder"].any() and state["first"].itemsize * 8 == int(bits)
+
+
 @pytest.mark.gpu
 def test_a_card_without_bf16_trains_in_float16_with_a_scaled_loss(finetune, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)

@@ -292,7 +292,7 @@ def test_the_calculator_totals_a_step_as_the_library_does(page):
         sizes = [pick.randint(1, most) for most in (80, 8192, 30000, 64, 8, 256, 250_000)]
         run = pick.choice(step_memory.TRAININGS), int(2 ** pick.uniform(8, 17)), pick.randint(1, 8192)
         card = pick.choice([16, 24, 80, 141]) * 2**30, pick.random() < 0.5, pick.randint(0, 2**30)
-        cases.append((budget.Decoder(*sizes, pick.random() < 0.5), *run, *card))
+        cases.append((budget.Decoder(*sizes, pick.random() < 0.5), *run, *card, pick.choice([None, 16, 8])))
     page.goto("explore/memory/")
     script = """async (cases) => {
         const { step } = await import("../../assets/step-memory.js");
@@ -313,6 +313,15 @@ def test_the_calculator_totals_a_step_as_the_library_does(page):
     expect(total).to_contain_text("It fits")
     wanted = step_memory.step(budget.Decoder(), "qlora", 65536, 65536, 31 * 2**29, offload=True)
     expect(total).to_have_attribute("data-bytes", str(wanted.total))
+
+
+def test_the_calculator_counts_each_optimizer(page):
+    page.goto("explore/memory/")
+    for name, bits in ("gradbook's, 8-bit moments", 8), ("PyTorch's AdamW", None), ("gradbook's AdamW", 16):
+        page.get_by_role("combobox", name="Optimizer").select_option(name)
+        wanted = step_memory.step(budget.Decoder(), "bf16", 8192, 2048, 159 * 2**29, moment_bits=bits)
+        expect(page.locator(".gb-total")).to_have_attribute("data-bytes", str(wanted.total))
+        expect(page.get_by_text("rounds small updates away")).to_have_count(int(bits is None))
 
 
 def test_the_calculator_names_the_least_card_and_promises_no_close_fit(page):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from book import ROOT, benchmarks, recipes, shortfalls
+from book import ROOT, benchmarks, optimizer, recipes, shortfalls
 from book.wording import look, memory, size, table, text, time
 from gradbook import lab
 from gradbook.lab.figures import canvas
@@ -72,6 +72,7 @@ def headlines(results: Results) -> str:
         + "\n\nWhole AdamW steps, with `pack=True, replay=True` in all rows but the last. Padding is not "
         f"counted. The lead on small steps depends on the host, whose CPU here is {text(cpu)}\n\n"
         + f"{recipes.notes(results)}\n\n"
+        + _full_fine_tunes(results)
         + table(
             [f"bf16, on an {text(head.run.card)}", *(">" + look(column)[0] for column in _COLUMNS)], lines
         )
@@ -89,6 +90,15 @@ def readme(results: Results) -> str:
     if count != 1:
         raise LookupError(f"README.md has {count} blocks of headlines, but must have one")
     return page
+
+
+def _full_fine_tunes(results: Results) -> str:
+    words = (
+        '**The rows "all weights" do not train as float32 does.** Every column runs PyTorch\'s AdamW on bf16 '
+        "weights, which rounds small updates away. `gb.optim.AdamW` keeps them, as float32 weights do."
+    )
+    parts = [words, optimizer.whole_steps(results), optimizer.quality(results)]
+    return "".join(f"{part}\n\n" for part in parts if part)
 
 
 def _head(results: Results) -> list[Row]:

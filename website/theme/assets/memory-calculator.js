@@ -15,6 +15,7 @@ const MODELS = { // those sizes, then whether the head is tied to the embedding
   "GPT-2": [768, 50257, 12, 2048, 12, 12, 64, true], // as a gated MLP with as many weights
 };
 const TRAININGS = { bf16: "All weights, in bf16", mixed: "All weights, mixed precision", lora: "LoRA", qlora: "QLoRA" };
+const OPTIMIZERS = { "gradbook's AdamW": 16, "gradbook's, 8-bit moments": 8, "PyTorch's AdamW": null };
 const WORKSPACES = [0.25, 1, 4, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192];
 const MOST = 2 ** 24; // keeps every product of sizes exact in a double
 
@@ -39,6 +40,9 @@ const FORM = `
     ${number("Query heads", "heads", 32)} ${number("KV heads", "kvHeads", 8)} ${number("Head size", "headDim", 128)}
     <label>Training <select name="training">
       ${Object.entries(TRAININGS).map(([value, name]) => `<option value="${value}">${name}</option>`).join("")}
+    </select></label>
+    <label>Optimizer <select name="optimizer">
+      ${Object.keys(OPTIMIZERS).map((name) => `<option>${name}</option>`).join("")}
     </select></label>
     ${number("Sequences", "rows", 4, 2 ** 12)} ${number("Tokens in each", "sequenceLength", 2048)}
     ${number("Card, GiB", "card", 80)}
@@ -90,15 +94,18 @@ function verdict(s, smallest, card) {
 
 function wholeStep(fields, tokens, scratchBytes) {
   const model = { ...Object.fromEntries(SIZES.map((name) => [name, fields[name].valueAsNumber])), tied: fields.tied.checked };
-  const within = (room) =>
-    step(model, fields.training.value, tokens, fields.sequenceLength.valueAsNumber, room, fields.offload.checked, scratchBytes);
+  const training = fields.training.value, length = fields.sequenceLength.valueAsNumber;
+  const momentBits = OPTIMIZERS[fields.optimizer.value];
+  const within = (room) => step(model, training, tokens, length, room, fields.offload.checked, scratchBytes, momentBits);
+  const warning = training === "bf16" && momentBits === null
+    ? `<div class="gb-note">On bf16 weights, PyTorch's AdamW rounds small updates away.</div>` : "";
   const card = fields.card.valueAsNumber * GiB;
   const s = within(card - CUDA), most = Math.max(s.total, card);
   return `${bar("Weights", s.weights, most, "gray")} ${bar("Gradients", s.gradients, most, "gray")}
     ${bar("AdamW's state", s.optimizer, most, "gray")} ${bar("Activations kept for backward", s.activations, most, "blue")}
     ${bar(`The larger of the head (${bytes(s.head)}) and one layer's backward`, Math.max(s.head, s.backward), most, "blue")}
     ${bar("<b>Total</b>", s.total, most, "orange")}
-    <div class="gb-total" data-bytes="${s.total}">${verdict(s, within(0), card)}</div>`;
+    <div class="gb-total" data-bytes="${s.total}">${verdict(s, within(0), card)}</div>${warning}`;
 }
 
 function result(fields) {

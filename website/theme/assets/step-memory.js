@@ -1,6 +1,6 @@
 // gradbook_reference/budget.py and step_memory.py. A test compares the two over many runs.
 
-const KEEP = 0, MLP = 1, LAYER = 2, TILE = 8192, RANK = 16;
+const KEEP = 0, MLP = 1, LAYER = 2, TILE = 8192, RANK = 16, BLOCK = 128;
 export const USABLE = 0.9;
 
 const sum = (values) => values.reduce((a, b) => a + b, 0);
@@ -21,8 +21,16 @@ function levelsWithin(costs, budget) {
   return costs.map((_, i) => (i < a ? LAYER : i < b ? MLP : KEEP));
 }
 
+function stateBytes(trained, itemsize, momentBits) {
+  if (momentBits === null) return 2 * trained;
+  const count = trained / itemsize;
+  const moments = momentBits === 8 ? 2 * count + 12 * Math.ceil(count / BLOCK) : 2 * trained;
+  return moments + (itemsize === 2 ? count : 0);
+}
+
 // `training` is "bf16", "mixed", "lora" or "qlora", and `scratchBytes` is the head's.
-export function step(model, training, tokens, length, cardBytes, offload, scratchBytes) {
+// `momentBits` is that of gradbook's AdamW, or null for PyTorch's.
+export function step(model, training, tokens, length, cardBytes, offload, scratchBytes, momentBits) {
   const { layers, hidden, intermediate, heads, kvHeads, headDim, vocab, tied } = model;
   const mixed = training === "mixed", full = !training.includes("lora"), size = mixed ? 4 : 2;
   const q = heads * headDim, kv = kvHeads * headDim;
@@ -44,7 +52,8 @@ export function step(model, training, tokens, length, cardBytes, offload, scratc
     ({ kept: kept.map((bytes) => bytes - x * (offload && 0 < i && i < layers - 1)), work }));
 
   const head = scratchBytes + (full + mixed) * vocab * hidden * size + 2 * x;
-  const ends = x + 16 * tokens, room = Math.trunc(USABLE * (cardBytes - weights)) - 3 * trained;
+  const optimizer = stateBytes(trained, training === "bf16" ? 2 : 4, momentBits);
+  const ends = x + 16 * tokens, room = Math.trunc(USABLE * (cardBytes - weights)) - trained - optimizer;
   let backward = 2 * kept[KEEP];
   let levels = levelsWithin(costs, room - Math.max(head, backward) - ends);
   if (tokens > 2 * TILE && !levels.includes(KEEP)) {
@@ -54,6 +63,6 @@ export function step(model, training, tokens, length, cardBytes, offload, scratc
     levels = levelsWithin(tiled, room - Math.max(head, backward) - ends).map((level) => Math.max(level, MLP));
   }
   const activations = ends + sum(levels.map((level, i) => costs[i].kept[level]));
-  const total = weights + 3 * trained + activations + Math.max(head, backward);
-  return { weights, gradients: trained, optimizer: 2 * trained, activations, head, backward, levels, total };
+  const total = weights + trained + optimizer + activations + Math.max(head, backward);
+  return { weights, gradients: trained, optimizer, activations, head, backward, levels, total };
 }
