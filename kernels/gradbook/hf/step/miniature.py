@@ -17,6 +17,7 @@ from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.layers.experts import FusedExperts
 from gradbook.hf.layers.steering import Rows, is_mixer, rows_of
 from gradbook.hf.linear.adapter import FusedAdapter
+from gradbook.hf.linear.stack_adapter import StackAdapter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -118,6 +119,8 @@ class Miniature:
     def _copy(self, module: Any, name: str) -> Any:
         if any(variant.startswith("ALora") for variant in _lora_variants(module)):
             raise Decline("aLoRA treats the positions of each row differently")
+        if StackAdapter.is_candidate(module) and hasattr(module, "lora_A"):  # it only changes a weight
+            return self._copy(module.base_layer, f"{name}.base_layer")
         if _is_tokenwise(module) or FusedExperts.is_candidate(module):
             return _Tokenwise(module, getattr(module, "nf", None) or getattr(module, "out_features", None))
         if is_mixer(module):
