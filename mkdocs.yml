@@ -18,6 +18,7 @@ nav:
       - LoRA and QLoRA: adapters.md
       - A memory budget: memory.md
       - Packing and replay: packing.md
+      - The optimizer: optimizer.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md
@@ -33,6 +34,7 @@ nav:
       - Experts: api/experts.md
       - Losses: api/losses.md
       - Modules: api/modules.md
+      - Optimizer: api/optim.md
       - Backends and integrations: api/integrations.md
       - Your own op: api/your-own-op.md
   - Contributing:

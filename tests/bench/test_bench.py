@@ -113,6 +113,7 @@ def invented(figure):
             metrics |= dict.fromkeys(
                 ("share_of_budget", "capture_s", *(f"reserved_gib.{i}" for i in "123")), x
             )
+            metrics |= dict.fromkeys(("host_ms", "share", "reserved_gib"), x)
             rows.append(
                 Row(planned.suite, case, planned.shape, who, x, memory_mib=x, floor_ms=1, metrics=metrics)
             )

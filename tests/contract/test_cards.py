@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import gradbook as gb
+import optimizers
 from every_op import LLAMA, OPS, OTHER_PATHS, TINY, Op, Size, every_op, leaves
 from gradbook.measure.memory import shapes_only
 from gradbook.ops.linear.description import Adapter, Projection
@@ -160,6 +161,8 @@ def test_those_ops_launch_every_kernel():
             launch_everything(op)
         for op, size in OTHER_PATHS:
             launch_everything(op, 3, size)
+        with gb.backend("interpret"):
+            optimizers.run(gb.optim.AdamW(optimizers.weights(), max_grad_norm=1.0), 1)
     modules = [
         importlib.import_module(f"gradbook.fused.{m.name}") for m in pkgutil.iter_modules(fused.__path__)
     ]

@@ -22,7 +22,7 @@ PUBLIC = [
     getattr(module, name)
     for module in (gb, gb.nn, gradbook.hf, gradbook.parallel)
     for name in module.__all__
-    if name != "nn"
+    if name not in ("nn", "optim")
 ]
 
 

@@ -126,8 +126,9 @@ def test_the_api_pages_have_everything_that_is_public(site):
     import gradbook.hf
     import gradbook.parallel
 
-    modules = (gb, gb.nn, gradbook.hf, gradbook.parallel)
-    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__} - {"gradbook.nn"}
+    modules = (gb, gb.nn, gb.optim, gradbook.hf, gradbook.parallel)
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    public -= {"gradbook.nn", "gradbook.optim"}
     assert public <= set().union(*map(anchors, site.glob("api/*/index.html")))
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 from mkdocs.exceptions import PluginError
 
-from book import benchmarks, cells, front, held, lessons, recipes, shortfalls
+from book import benchmarks, cells, front, held, lessons, optimizer, recipes, shortfalls
 from gradbook import cli, lab
 from gradbook.measure.results import ResultsError, recorded
 
@@ -37,6 +37,7 @@ _FROM_THE_RESULTS: dict[str, Callable[..., str]] = {
     "training": benchmarks.training,
     "budget": benchmarks.budget,
     "steps": recipes.steps,
+    "optimizer": optimizer.page,
     "comparison": benchmarks.comparison,
     "accuracy": benchmarks.accuracy,
     "targets": benchmarks.targets,
