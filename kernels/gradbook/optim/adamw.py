@@ -202,7 +202,9 @@ class AdamW(torch.optim.Optimizer):
                     groups.check_weights([weight])
                     its.update(_new_state(weight, group["moment_bits"]))
                 second, remainder, device = its["second"], its.get("remainder"), weight.device
-                if second.shape != weight.shape or second.device != device:
+                if not (
+                    weight.shape == second.shape == grad.shape and device == second.device == grad.device
+                ):
                     raise RuntimeError(_changed("shape or device"))
                 slot = Slot(
                     weight, grad, remainder, its["first"], second, its.get("scales"), its["step"], number
@@ -267,11 +269,8 @@ def _unwrapped(slot: Slot, kind: Kind) -> tuple[Slot, Kind]:
     weight: Any = slot.weight
     if shards.is_sharded(weight):
         kind = kind._replace(mesh=weight.device_mesh, cuts=shards.cutting_dimensions(weight))
-        parts = {
-            name: shards.local(getattr(slot, name)) for name in ("remainder", "first", "second", "scales")
-        }
-        slot = slot._replace(weight=weight.to_local(), grad=shards.placed_like(weight, slot.grad), **parts)
-        slot = slot._replace(seed=_seed(slot.seed, weight))
+        grad = shards.placed_like(weight, slot.grad)
+        slot = Slot._make(map(shards.local, slot._replace(grad=grad, seed=_seed(slot.seed, weight))))
     is_wrapper = any(type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ for x in slot[:2])
     return slot, kind._replace(has_address=not is_wrapper)
 
