@@ -13,11 +13,15 @@ nav:
       - Memory calculator: explore/memory.md
       - Logsumexp, step by step: explore/logsumexp.md
       - The RoPE dial: explore/rope.md
+      - Tiles that a mask skips: explore/attention.md
   - Manual:
       - Hugging Face: hugging-face.md
       - LoRA and QLoRA: adapters.md
       - A memory budget: memory.md
       - Packing and replay: packing.md
+      - Attention: attention.md
+      - Mixtures of experts: experts.md
+      - The optimizer: optimizer.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md
@@ -33,6 +37,7 @@ nav:
       - Experts: api/experts.md
       - Losses: api/losses.md
       - Modules: api/modules.md
+      - Optimizer: api/optim.md
       - Backends and integrations: api/integrations.md
       - Your own op: api/your-own-op.md
   - Contributing:

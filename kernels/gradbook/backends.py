@@ -118,6 +118,7 @@ class Implementation(NamedTuple):
     routing: protocols.Routing
     grouped: protocols.Grouped
     scored_glu: protocols.ScoredGLU
+    adamw: protocols.AdamW
 
 
 @functools.cache
@@ -133,6 +134,7 @@ def implementation(fused: bool) -> Implementation:
             f.delta_rule,
             f.causal_conv1d, f.gated_rms_norm,
             f.routing, f.grouped, f.scored_glu,
+            f.adamw,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
@@ -141,4 +143,5 @@ def implementation(fused: bool) -> Implementation:
         r.delta_rule,
         r.causal_conv1d, r.gated_rms_norm,
         r.routing, r.grouped, r.scored_glu,
+        r.adamw,
     )  # fmt: skip
