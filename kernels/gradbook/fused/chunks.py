@@ -1,10 +1,10 @@
 """Lets programs find the chunks of packed sequences, and read and write them.
 
 The tokens of all rows are numbered as one row, and a table holds the bounds of each token's sequence. A
-program is given a fixed window of tokens, and takes the chunks, or the sequences, that start in it. So no grid
-and no buffer depends on how many sequences there are, and an empty sequence costs nothing.
+program is given a fixed window of tokens, and takes the chunks, or the sequences, that start in it. So no
+grid and no buffer depends on how many sequences there are, and an empty sequence costs nothing.
 
-A `view` is (address of a chunk's first token in one head, stride of a token, stride of a column).
+A `view` is (address of a chunk's first token in one head, stride of a token).
 """
 
 import torch
@@ -48,10 +48,13 @@ def bounds_of(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
 def strided(x: Tensor) -> tuple[Tensor | int, ...]:
     """A [batch, seq, heads, width] tensor as `given` takes it.
 
-    A token's stride is a constant, since a model has only one: a tile's rows then need no address each.
+    It is read in place, unless a head's columns are apart, or heads that could be loaded 16 bytes at a time do
+    not lie so. A token's stride is a constant, since a model has only one: a tile's rows then share an address.
     """
-    batch, token, head, column = x.stride()
-    return x, batch, tl.constexpr(token), head, column
+    is_aligned = all(n % 16 == 0 for n in (*x.stride()[:3], x.storage_offset()))
+    if x.stride(3) != 1 or (x.shape[3] % 16 == 0 and not is_aligned):
+        x = x.new_empty(x.shape).copy_(x)
+    return x, x.stride(0), tl.constexpr(x.stride(1)), x.stride(2)
 
 
 @triton.jit
@@ -81,24 +84,22 @@ def sequences_in(BOUNDS, window, span, tokens):
 
 @triton.jit
 def given(X, row, position, head):
-    """The view of a caller's tensor, which may have any strides."""
+    """The view of a caller's tensor, from `strided`."""
     offset = tl.cast(row, tl.int64) * X[1] + tl.cast(position, tl.int64) * X[2]
-    return X[0] + offset + tl.cast(head, tl.int64) * X[3], X[2], X[4]
+    return X[0] + offset + tl.cast(head, tl.int64) * X[3], X[2]
 
 
 @triton.jit
 def own(X, token, head, HEADS: tl.constexpr, WIDTH: tl.constexpr):
     """The view of a contiguous [tokens, HEADS, WIDTH]."""
-    return X + (tl.cast(token, tl.int64) * HEADS + head) * WIDTH, HEADS * WIDTH, 1
+    return X + (tl.cast(token, tl.int64) * HEADS + head) * WIDTH, HEADS * WIDTH
 
 
 @triton.jit
 def tile(view, length, cols, ROWS: tl.constexpr, WIDTH: tl.constexpr):
     """The addresses of some columns of a view, and the mask of those that exist."""
     rows, cols = tl.arange(0, ROWS)[:, None], cols[None, :]
-    return view[0] + rows.to(tl.int64) * view[1] + cols.to(tl.int64) * view[2], (rows < length) & (
-        cols < WIDTH
-    )
+    return view[0] + rows.to(tl.int64) * view[1] + cols, (rows < length) & (cols < WIDTH)
 
 
 @triton.jit
@@ -106,7 +107,7 @@ def read(view, length, cols, ROWS: tl.constexpr, WIDTH: tl.constexpr):
     """A tile as a matmul takes it, with 0 in place of the next sequence's tokens."""
     pointers, mask = tile(view, length, cols, ROWS, WIDTH)
     x = tl.load(pointers, mask, other=0.0)
-    if x.dtype == tl.float16:  # its range is too small for a state
+    if x.dtype == tl.float16:
         x = x.to(tl.float32)
     return x
 

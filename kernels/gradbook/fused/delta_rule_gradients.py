@@ -27,7 +27,7 @@ def sum_from(x):
 
 @triton.jit(do_not_specialize=["seq", "tokens"])
 def pairs_kernel(
-    DO, Q, K, BOUNDS, FACTORS, UPDATES, ERRORS, DSTEPS, DQK, DKK, DV, DG, DBETA, seq, tokens,
+    DO, Q, K, FACTORS, UPDATES, ERRORS, DSTEPS, DQK, DKK, DV, DG, DBETA, BOUNDS, seq, tokens,
     F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """DQK and DKK are the gradients of q kᵀ and k kᵀ, for q and k as they are stored."""
@@ -38,10 +38,13 @@ def pairs_kernel(
         length = tl.minimum(sequence_of(BOUNDS, start)[1] - start, F.chunk)
         row, position = start // seq, start % seq
         summed_g, beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+        updates = transposed(p.read_parts(UPDATES, start, length, head, i, F.chunk, F))
+        q = read(given(Q, row, position, head // F.group), length, keys, F.chunk, F.key_width)
+        k = read(given(K, row, position, head // F.group), length, keys, F.chunk, F.key_width)
 
         # The updates are never formed, or rounded: x · updatesᵀ is (x · errorᵀ) · UPDATESᵀ.
         do_error, dstep_error = p.zeros(F.chunk, F.chunk, F), p.zeros(F.chunk, F.chunk, F)
-        for col in tl.range(0, F.value_width, COLS, num_stages=STAGES):
+        for col in tl.range(0, F.value_width, COLS, num_stages=STAGES, disable_licm=True):
             cols = col + tl.arange(0, COLS)
             do = read(given(DO, row, position, head), length, cols, F.chunk, F.value_width)
             error = p.read_own(ERRORS, start, length, head, cols, F.value_width, F)
@@ -50,20 +53,18 @@ def pairs_kernel(
             dstep_error = parts_dot(split(dstep, F), tl.trans(error), dstep_error, F)
             dv = beta[:, None] * dstep  # (eq: dv)
             p.write_own(DV, start, length, head, cols, dv, F.value_width, F)
-        updates = transposed(p.read_parts(UPDATES, start, length, head, i, F.chunk, F))
-        q = read(given(Q, row, position, head // F.group), length, keys, F.chunk, F.key_width)
-        k = read(given(K, row, position, head // F.group), length, keys, F.chunk, F.key_width)
-        decay = p.decay_of(summed_g) * k_factor[None, :]
 
         dbeta = p.diagonal(dstep_error)  # (eq: dbeta)
         dstep_update = fine_dot(split(dstep_error, F), updates, F)
-        dkk = -p.below_diagonal(decay * k_factor[:, None] * dstep_update)  # (eq: doverlap)
+        dscores = fine_dot(split(do_error, F), updates, F)  # (eq: dscores)
+        decay = p.decay_of(summed_g, length) * k_factor[None, :]
+        dqk = decay * q_factor[:, None] * dscores
+        dkk = -p.below_diagonal(decay * k_factor[:, None] * dstep_update)  # but for beta  (eq: doverlap)
+        p.write_parts(DQK, start, length, head, i, dqk, F.chunk, F)
         p.write_own(DKK, start, length, head, i, beta[:, None] * dkk, F.chunk, F)  # (eq: doverlap)
+
         pairs = dkk * dot(k, tl.trans(k), None, F)
         tl.store(of_tokens(DBETA, start, head, F), dbeta + tl.sum(pairs, 1), i < length)  # (eq: dbeta)
-
-        dqk = decay * q_factor[:, None] * fine_dot(split(do_error, F), updates, F)  # (eq: dscores)
-        p.write_parts(DQK, start, length, head, i, dqk, F.chunk, F)
         pairs = beta[:, None] * pairs + p.below_diagonal(dqk * dot(q, tl.trans(k), None, F))
         dg = sum_from(tl.sum(pairs, 1) - tl.sum(pairs, 0))  # (eq: dg)
         tl.store(of_tokens(DG, start, head, F), dg, i < length)
@@ -83,7 +84,7 @@ def write_head_gradient(DX, dx, view, start, length, key_head, F: tl.constexpr):
 
 @triton.jit(do_not_specialize=["seq", "tokens"])
 def dq_kernel(
-    DO, Q, K, BOUNDS, FACTORS, STATES, DQK, DG_SO_FAR, DQ, DG, seq, tokens,
+    DO, Q, K, FACTORS, STATES, DQK, DG_SO_FAR, DQ, DG, BOUNDS, seq, tokens,
     F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """A program takes one key head of a chunk, and in turn each head that it serves."""
@@ -104,7 +105,7 @@ def dq_kernel(
             dq = parts_dot(dqk, k, dq, F)  # (eq: dq)
             from_start = exp(summed_g) * q_factor
             entering = tl.zeros_like(summed_g)
-            for col in tl.range(0, F.value_width, COLS, num_stages=STAGES):
+            for col in tl.range(0, F.value_width, COLS, num_stages=STAGES, disable_licm=True):
                 cols = col + tl.arange(0, COLS)
                 state = p.read_state(STATES, start, head, cols, start > first, F)
                 do = read(given(DO, row, position, head), length, cols, F.chunk, F.value_width)
@@ -117,18 +118,21 @@ def dq_kernel(
 
 
 @triton.jit
-def state_times_gradient(STATES, DSTATES, start, head, F: tl.constexpr, COLS: tl.constexpr):
-    total = p.zeros(F.keys, COLS, F)
-    for col in range(0, F.value_width, COLS):
-        cols = col + tl.arange(0, COLS)
-        state = p.read_state(STATES, start, head, cols, True, F).to(F.wide)
-        total += state * p.read_state(DSTATES, start, head, cols, True, F).to(F.wide)
-    return tl.sum(total)
+def state_times_gradient(STATES, DSTATES, start, head, F: tl.constexpr):
+    """The sum of their products. Each lies in one piece, which is read as a vector."""
+    size: tl.constexpr = F.key_width * F.value_width
+    total = tl.sum(p.zeros(1, 1, F))
+    for first in tl.range(0, size, 4096, disable_licm=True):
+        at = first + tl.arange(0, 4096)
+        state = tl.load(p.state_view(STATES, start, head, F)[0] + at, at < size, other=0.0)
+        dstate = tl.load(p.state_view(DSTATES, start, head, F)[0] + at, at < size, other=0.0)
+        total += tl.sum(state.to(F.wide) * dstate.to(F.wide))
+    return total
 
 
 @triton.jit(do_not_specialize=["seq", "tokens"])
 def dk_kernel(
-    Q, K, BOUNDS, FACTORS, UPDATES, STATES, ERRORS, DSTATES, DSTEPS, DQK, DKK, DG_SO_FAR, DK, DG, seq, tokens,
+    Q, K, FACTORS, UPDATES, STATES, ERRORS, DSTATES, DSTEPS, DQK, DKK, DG_SO_FAR, DK, DG, BOUNDS, seq, tokens,
     F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """As `dq_kernel`. A key reads the state that enters its chunk, and writes to the one that leaves."""
@@ -142,13 +146,19 @@ def dk_kernel(
         k = read(given(K, row, position, key_head), length, keys, F.chunk, F.key_width)
         dk = p.zeros(F.chunk, F.keys, F)
         for head in tl.range(key_head * F.group, (key_head + 1) * F.group, disable_licm=True):
+            q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
+            dqk = p.read_own(DQK, start, length, head, i, F.chunk, F)
+            dkk = p.read_own(DKK, start, length, head, i, F.chunk, F)
+            dk = dot(tl.trans(dqk), q, dk, F)  # (eq: dk)
+            dk = dot(tl.trans(dkk), k, dot(dkk, k, dk, F), F)  # (eq: dk)
+
             summed_g, beta, _q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
             total_g = p.read_total_g(FACTORS, start, length, head, tokens, F.chunk)
             updates = p.read_parts(UPDATES, start, length, head, i, F.chunk, F)
             dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
             from_start, to_end = exp(summed_g) * k_factor, exp(total_g - summed_g) * k_factor
             entering, leaving = tl.zeros_like(beta), tl.zeros_like(beta)
-            for col in tl.range(0, F.value_width, COLS, num_stages=STAGES):
+            for col in tl.range(0, F.value_width, COLS, num_stages=STAGES, disable_licm=True):
                 cols = col + tl.arange(0, COLS)
                 state = p.read_state(STATES, start, head, cols, start > first, F)
                 dstep = p.joined(p.read_parts(DSTEPS, start, length, head, cols, F.value_width, F), F)
@@ -162,16 +172,10 @@ def dk_kernel(
                 leaving += tl.sum(update * dot(k, dstate, None, F), 1)
                 dk = dot(update, tl.trans(dstate), dk, F)  # (eq: dk)
 
-            q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
-            dqk = p.read_own(DQK, start, length, head, i, F.chunk, F)
-            dkk = p.read_own(DKK, start, length, head, i, F.chunk, F)
-            dk = dot(tl.trans(dqk), q, dk, F)  # (eq: dk)
-            dk = dot(tl.trans(dkk), k, dot(dkk, k, dk, F), F)  # (eq: dk)
-
-            is_before = i[None, :] < i[:, None]
-            dg += tl.sum(tl.where(is_before, leaving[None, :], entering[None, :]), 1)  # (eq: dg)
+            leaving = tl.where(i < length - 1, leaving, 0.0)  # no decay follows the last token
+            dg += sum_from(entering) + (tl.cumsum(leaving, 0) - leaving)  # (eq: dg)
             if (start > first) & (start + length < end):
-                dg += exp(total_g) * state_times_gradient(STATES, DSTATES, start, head, F, COLS)  # (eq: dg)
+                dg += exp(total_g) * state_times_gradient(STATES, DSTATES, start, head, F)  # (eq: dg)
             tl.store(of_tokens(DG, start, head, F), dg, i < length)
         write_head_gradient(DK, dk, given(K, row, position, key_head), start, length, key_head, F)
         start += length

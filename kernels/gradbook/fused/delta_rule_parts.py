@@ -4,7 +4,7 @@ Like keys make a chunk's updates large and their sum small, so a rounding of an 
 magnified. Such a matrix goes into a matmul in two parts: its value in bfloat16, and what that has dropped.
 A pair of parts is `(high, low)`. In float32 and float64, `low` is not used.
 
-`F`, in every kernel, is the `Form` of `fused/delta_rule.py`.
+`F`, in every kernel, is the `Form` of `delta_rule_plan.py`.
 """
 
 import triton
@@ -27,8 +27,10 @@ def dot(a, b, total, F: tl.constexpr):
 
 @triton.jit
 def split(x, F: tl.constexpr):
-    high = x.to(F.narrow)
-    return high, (x - high.to(F.wide)).to(F.narrow)  # (eq: split)
+    high = x
+    if F.splits:  # rounded on its bits, which is quicker than converting there and back
+        high = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    return high.to(F.narrow), (x - high).to(F.narrow)  # (eq: split)
 
 
 @triton.jit
@@ -96,7 +98,7 @@ def state_view(STATES, start, head, F: tl.constexpr):
     on a full chunk of its own, so no two share `start // chunk`.
     """
     place = tl.cast(start // F.chunk, tl.int64) * F.heads + head
-    return STATES + place * (F.key_width * F.value_width), F.value_width, 1
+    return STATES + place * (F.key_width * F.value_width), F.value_width
 
 
 @triton.jit
@@ -117,16 +119,13 @@ def factor_at(FACTORS, WHICH: tl.constexpr, head, token, tokens):
 
 @triton.jit
 def read_factors(FACTORS, start, length, head, tokens, F: tl.constexpr):
-    """g summed from the chunk's start, beta, and what q and k are to be multiplied by.
-
-    Rows past the sequence's end repeat its last token, which keeps every decay in range.
-    """
-    token = start + tl.minimum(tl.arange(0, F.chunk), length - 1)
+    """g summed from the chunk's start, beta, and what q and k are to be multiplied by."""
+    i = tl.arange(0, F.chunk)
     return (
-        tl.load(factor_at(FACTORS, SUMMED_G, head, token, tokens)),
-        tl.load(factor_at(FACTORS, BETA, head, token, tokens)),
-        tl.load(factor_at(FACTORS, Q_FACTOR, head, token, tokens)),
-        tl.load(factor_at(FACTORS, K_FACTOR, head, token, tokens)),
+        tl.load(factor_at(FACTORS, SUMMED_G, head, start, tokens) + i, i < length, other=0.0),
+        tl.load(factor_at(FACTORS, BETA, head, start, tokens) + i, i < length, other=0.0),
+        tl.load(factor_at(FACTORS, Q_FACTOR, head, start, tokens) + i, i < length, other=0.0),
+        tl.load(factor_at(FACTORS, K_FACTOR, head, start, tokens) + i, i < length, other=0.0),
     )
 
 
@@ -138,10 +137,11 @@ def read_total_g(FACTORS, start, length, head, tokens, COPIES: tl.constexpr):
 
 
 @triton.jit
-def decay_of(summed_g):
+def decay_of(summed_g, length):
     """Subtracting before exp keeps every value at most 1."""
     i = tl.arange(0, summed_g.shape[0])
-    return tl.where(i[:, None] >= i[None, :], exp(summed_g[:, None] - summed_g[None, :]), 0.0)  # (eq: decay)
+    reaches = tl.where(i < length, i, -1)[:, None] >= i[None, :]
+    return tl.where(reaches, exp(summed_g[:, None] - summed_g[None, :]), 0.0)  # (eq: decay)
 
 
 @triton.jit

@@ -1,6 +1,6 @@
 """The delta rule's solve and its two scans. `fused/delta_rule.py` launches them.
 
-q and k go into matmuls as they are stored. Their norms and the scale are factors of a row, applied afterwards.
+q and k go into matmuls as they are stored. Their norms and the scale multiply the rows of the results.
 """
 
 import triton
@@ -17,14 +17,15 @@ def invert(a, F: tl.constexpr):
     """(I + a)⁻¹ for an `a` that is 0 on and above its diagonal. Each round doubles the inverted blocks."""
     i, j = tl.arange(0, F.chunk)[:, None], tl.arange(0, F.chunk)[None, :]
     eye = (i == j).to(F.wide)
-    high, low = split(a, F)
-    inverse = tl.where((i ^ j) == 1, -a, eye).to(F.narrow)
-    for level in range(1, F.levels):
+    high, low = split(-a - eye, F)
+    inverse = tl.where((i ^ 1) == j, -a, eye)
+    levels: tl.constexpr = F.levels
+    for level in tl.static_range(1, levels):
         corners = dot(dot(inverse, high, None, F), inverse, None, F)  # (eq: doubling)
-        inverse = tl.where((i ^ j) >> level == 1, (-corners).to(F.narrow), inverse)  # (eq: doubling)
+        inverse = tl.where(((i >> level) ^ 1) == (j >> level), corners, inverse)  # (eq: doubling)
     if F.splits:  # a step of Newton's method squares the error that bfloat16 has left
-        excess = dot(inverse, low, dot(inverse, high, inverse.to(F.wide) - eye, F), F)  # (eq: newton)
-        inverse = dot(-excess, inverse, inverse.to(F.wide), F)  # (eq: newton)
+        correction = dot(inverse, low, dot(inverse, high, 2 * eye, F), F)  # (eq: newton)
+        inverse = dot(correction, inverse, None, F)  # (eq: newton)
     return inverse
 
 
@@ -39,7 +40,7 @@ def factor_of(x, F: tl.constexpr):
 
 @triton.jit(do_not_specialize=["seq", "tokens", "for_backward"])
 def prepare_kernel(
-    Q, K, G, BETA, BOUNDS, FACTORS, READS, WRITES, UPDATES, scale, seq, tokens, for_backward, F: tl.constexpr
+    Q, K, G, BETA, FACTORS, READS, WRITES, UPDATES, scale, for_backward, BOUNDS, seq, tokens, F: tl.constexpr
 ):
     """A program takes one head of a chunk. UPDATES is `inverse · beta`, which only backward reads."""
     head = tl.program_id(0) % F.heads
@@ -60,10 +61,10 @@ def prepare_kernel(
         tl.store(p.factor_at(FACTORS, p.Q_FACTOR, head, start + i, tokens), q_factor, i < length)
         tl.store(p.factor_at(FACTORS, p.K_FACTOR, head, start + i, tokens), k_factor, i < length)
 
-        decay = p.decay_of(summed_g) * k_factor[None, :]
+        decay = p.decay_of(summed_g, length) * k_factor[None, :]
         overlap = p.below_diagonal(decay * k_factor[:, None] * dot(k, tl.trans(k), None, F))  # (eq: overlap)
-        scores = decay * q_factor[:, None] * dot(q, tl.trans(k), None, F)  # (eq: scores)
         inverse = invert(beta[:, None] * overlap, F)  # (eq: inverse)
+        scores = decay * q_factor[:, None] * dot(q, tl.trans(k), None, F)  # (eq: scores)
         reads = fine_dot(split(scores, F), split(inverse, F), F)  # (eq: reads)
         if for_backward:
             p.write_parts(READS, start, length, head, i, reads, F.chunk, F)
@@ -80,17 +81,13 @@ def prepare_kernel(
 def my_columns(F: tl.constexpr, COLS: tl.constexpr):
     """A scanning program's window, head, and columns of the state. No column depends on another."""
     blocks: tl.constexpr = (F.value_width + COLS - 1) // COLS
-    program = tl.program_id(0)
-    return (
-        program // blocks // F.heads,
-        program // blocks % F.heads,
-        program % blocks * COLS + tl.arange(0, COLS),
-    )
+    head, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    return head // F.heads, head % F.heads, block * COLS + tl.arange(0, COLS)
 
 
 @triton.jit(do_not_specialize=["seq", "tokens", "span"])
 def scan_kernel(
-    Q, K, V, BOUNDS, FACTORS, READS, WRITES, OUT, STATES, ERRORS, seq, tokens, span,
+    Q, K, V, FACTORS, READS, WRITES, OUT, STATES, ERRORS, span, BOUNDS, seq, tokens,
     F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Forward writes OUT. Backward scans again, and writes STATES and ERRORS instead."""
@@ -127,7 +124,7 @@ def scan_kernel(
 
 @triton.jit(do_not_specialize=["seq", "tokens", "span"])
 def reverse_scan_kernel(
-    DO, Q, K, BOUNDS, FACTORS, READS, WRITES, DSTATES, DSTEPS, seq, tokens, span,
+    DO, Q, K, FACTORS, READS, WRITES, DSTATES, DSTEPS, span, BOUNDS, seq, tokens,
     F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     window, head, cols = my_columns(F, COLS)
@@ -153,11 +150,8 @@ def reverse_scan_kernel(
             dstep = dot(writes, dstate, parts_dot(transposed(reads), do, None, F), F)  # (eq: dstep)
             p.write_parts(DSTEPS, start, length, head, cols, dstep, F.value_width, F)
             from_start = exp(summed_g)
-            dstate = exp(total_g)[:, None] * dstate  # (eq: dstate)
-            dstate = dot(
-                tl.trans(q), (from_start * q_factor)[:, None] * do.to(F.wide), dstate, F
-            )  # (eq: dstate)
-            dstate = dot(
-                tl.trans(k), -(from_start * k_factor * beta)[:, None] * dstep, dstate, F
-            )  # (eq: dstate)
+            dquery_read = (from_start * q_factor)[:, None] * do.to(F.wide)
+            dkey_read = -(from_start * k_factor * beta)[:, None] * dstep
+            dstate = dot(tl.trans(q), dquery_read, exp(total_g)[:, None] * dstate, F)  # (eq: dstate)
+            dstate = dot(tl.trans(k), dkey_read, dstate, F)  # (eq: dstate)
         first = end
