@@ -115,11 +115,12 @@ def backward(
     key_heads = f.heads // f.group
     if need_q or need_g:
         c.over_chunks(
-            dq_kernel, plan.dq, key_heads, upstream, c.q, c.k, factors, states, dqk, dg_pairs, dq, dg_queries
-        )
+            dq_kernel, plan.dq, key_heads, upstream, c.q, c.k, factors, states, dsteps, dqk, dg_pairs,
+            dq, dg_queries,
+        )  # fmt: skip
     if need_k or need_g:
         c.over_chunks(
-            dk_kernel, plan.dk, key_heads, c.q, c.k, factors, updates, states, errors, dstates, dsteps,
+            dk_kernel, plan.dk, key_heads, c.q, c.k, factors, updates, states, errors, dstates, dv,
             dqk[0], dkk, dg_queries, dk, dg,
         )  # fmt: skip
     return [d if need else None for d, need in zip((dq, dk, dv, dg, dbeta), needs, strict=True)]

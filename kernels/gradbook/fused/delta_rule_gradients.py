@@ -84,7 +84,7 @@ def write_head_gradient(DX, dx, view, start, length, key_head, F: tl.constexpr):
 
 @triton.jit(do_not_specialize=["seq", "tokens"])
 def dq_kernel(
-    DO, Q, K, FACTORS, STATES, DQK, DG_SO_FAR, DQ, DG, BOUNDS, seq, tokens,
+    DO, Q, K, FACTORS, STATES, DSTEPS, DQK, DG_SO_FAR, DQ, DG, BOUNDS, seq, tokens,
     F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """A program takes one key head of a chunk, and in turn each head that it serves."""
@@ -99,40 +99,43 @@ def dq_kernel(
         k = read(given(K, row, position, key_head), length, keys, F.chunk, F.key_width)
         dq = p.zeros(F.chunk, F.keys, F)
         for head in tl.range(key_head * F.group, (key_head + 1) * F.group, disable_licm=True):
-            summed_g, _beta, q_factor, _k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+            summed_g, beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
             dqk = p.read_parts(DQK, start, length, head, i, F.chunk, F)
             dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
             dq = parts_dot(dqk, k, dq, F)  # (eq: dq)
             from_start = exp(summed_g) * q_factor
-            entering = tl.zeros_like(summed_g)
+            by_queries, by_keys = tl.zeros_like(beta), tl.zeros_like(beta)
             for col in tl.range(0, F.value_width, COLS, num_stages=STAGES, disable_licm=True):
                 cols = col + tl.arange(0, COLS)
                 state = p.read_state(STATES, start, head, cols, start > first, F)
                 do = read(given(DO, row, position, head), length, cols, F.chunk, F.value_width)
                 dread = from_start[:, None] * do.to(F.wide)
-                entering += tl.sum(dread * dot(q, state, None, F), 1)
+                dstep = p.joined(p.read_parts(DSTEPS, start, length, head, cols, F.value_width, F), F)
+                by_queries += tl.sum(dread * dot(q, state, None, F), 1)
+                by_keys += tl.sum(dstep * dot(k, state, None, F), 1)
                 dq = dot(dread, tl.trans(state), dq, F)  # (eq: dq)
+            entering = by_queries - exp(summed_g) * k_factor * beta * by_keys
             tl.store(of_tokens(DG, start, head, F), dg + sum_from(entering), i < length)  # (eq: dg)
         write_head_gradient(DQ, dq, given(Q, row, position, key_head), start, length, key_head, F)
         start += length
 
 
 @triton.jit
-def state_times_gradient(STATES, DSTATES, start, head, F: tl.constexpr):
+def state_times_gradient(STATES, DSTATES, start, head, F: tl.constexpr, STAGES: tl.constexpr):
     """The sum of their products. Each lies in one piece, which is read as a vector."""
     size: tl.constexpr = F.key_width * F.value_width
-    total = tl.sum(p.zeros(1, 1, F))
-    for first in tl.range(0, size, 4096, disable_licm=True):
-        at = first + tl.arange(0, 4096)
-        state = tl.load(p.state_view(STATES, start, head, F)[0] + at, at < size, other=0.0)
-        dstate = tl.load(p.state_view(DSTATES, start, head, F)[0] + at, at < size, other=0.0)
-        total += tl.sum(state.to(F.wide) * dstate.to(F.wide))
-    return total
+    at = tl.arange(0, 2048)
+    total = tl.zeros_like(at).to(F.wide)
+    for first in tl.range(0, size, 2048, num_stages=2 * STAGES - 1, disable_licm=True):
+        state = tl.load(p.state_view(STATES, start, head, F)[0] + first + at, first + at < size, other=0.0)
+        dstate = tl.load(p.state_view(DSTATES, start, head, F)[0] + first + at, first + at < size, other=0.0)
+        total += state.to(F.wide) * dstate.to(F.wide)
+    return tl.sum(total)
 
 
 @triton.jit(do_not_specialize=["seq", "tokens"])
 def dk_kernel(
-    Q, K, FACTORS, UPDATES, STATES, ERRORS, DSTATES, DSTEPS, DQK, DKK, DG_SO_FAR, DK, DG, BOUNDS, seq, tokens,
+    Q, K, FACTORS, UPDATES, STATES, ERRORS, DSTATES, DV, DQK, DKK, DG_SO_FAR, DK, DG, BOUNDS, seq, tokens,
     F: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """As `dq_kernel`. A key reads the state that enters its chunk, and writes to the one that leaves."""
@@ -146,25 +149,16 @@ def dk_kernel(
         k = read(given(K, row, position, key_head), length, keys, F.chunk, F.key_width)
         dk = p.zeros(F.chunk, F.keys, F)
         for head in tl.range(key_head * F.group, (key_head + 1) * F.group, disable_licm=True):
-            q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
-            dqk = p.read_own(DQK, start, length, head, i, F.chunk, F)
-            dkk = p.read_own(DKK, start, length, head, i, F.chunk, F)
-            dk = dot(tl.trans(dqk), q, dk, F)  # (eq: dk)
-            dk = dot(tl.trans(dkk), k, dot(dkk, k, dk, F), F)  # (eq: dk)
-
-            summed_g, beta, _q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+            summed_g, _beta, _q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
             total_g = p.read_total_g(FACTORS, start, length, head, tokens, F.chunk)
             updates = p.read_parts(UPDATES, start, length, head, i, F.chunk, F)
-            dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
             from_start, to_end = exp(summed_g) * k_factor, exp(total_g - summed_g) * k_factor
-            entering, leaving = tl.zeros_like(beta), tl.zeros_like(beta)
+            leaving = tl.zeros_like(summed_g)
             for col in tl.range(0, F.value_width, COLS, num_stages=STAGES, disable_licm=True):
                 cols = col + tl.arange(0, COLS)
                 state = p.read_state(STATES, start, head, cols, start > first, F)
-                dstep = p.joined(p.read_parts(DSTEPS, start, length, head, cols, F.value_width, F), F)
-                dread = -(from_start * beta)[:, None] * dstep
-                entering += tl.sum(dread * dot(k, state, None, F), 1)
-                dk = dot(dread, tl.trans(state), dk, F)  # (eq: dk)
+                dv = p.read_own(DV, start, length, head, cols, F.value_width, F)
+                dk = dot(-from_start[:, None] * dv.to(F.wide), tl.trans(state), dk, F)  # (eq: dk)
 
                 dstate = p.read_state(DSTATES, start, head, cols, start + length < end, F)
                 error = p.read_own(ERRORS, start, length, head, cols, F.value_width, F)
@@ -172,10 +166,18 @@ def dk_kernel(
                 leaving += tl.sum(update * dot(k, dstate, None, F), 1)
                 dk = dot(update, tl.trans(dstate), dk, F)  # (eq: dk)
 
+            q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
+            dqk = p.read_own(DQK, start, length, head, i, F.chunk, F)
+            dkk = p.read_own(DKK, start, length, head, i, F.chunk, F)
+            dk = dot(tl.trans(dqk), q, dk, F)  # (eq: dk)
+            dk = dot(tl.trans(dkk), k, dot(dkk, k, dk, F), F)  # (eq: dk)
+
+            dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
             leaving = tl.where(i < length - 1, leaving, 0.0)  # no decay follows the last token
-            dg += sum_from(entering) + (tl.cumsum(leaving, 0) - leaving)  # (eq: dg)
+            dg += tl.cumsum(leaving, 0) - leaving  # (eq: dg)
             if (start > first) & (start + length < end):
-                dg += exp(total_g) * state_times_gradient(STATES, DSTATES, start, head, F)  # (eq: dg)
+                through = state_times_gradient(STATES, DSTATES, start, head, F, STAGES)
+                dg += exp(p.read_total_g(FACTORS, start, length, head, tokens, F.chunk)) * through  # (eq: dg)
             tl.store(of_tokens(DG, start, head, F), dg, i < length)
         write_head_gradient(DK, dk, given(K, row, position, key_head), start, length, key_head, F)
         start += length

@@ -94,7 +94,7 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool) -> Plan:
     is_usual = is_bf16 and h.key_width in (64, 96, 128) and h.value_width % 64 == 0
     if is_usual and gpu.arch == "sm90":
         form = _form(gpu, dtype, h, normalize, CHUNK)
-        return Plan(form, 4, Strip(32, 3), Strip(32, 3), Strip(32, 3), Strip(64, 2), Strip(32, 3))
+        return Plan(form, 4, Strip(32, 3), Strip(32, 3), Strip(32, 3), Strip(32, 3), Strip(32, 3))
     if gpu is INTERPRETER:  # a turn of a loop costs milliseconds there, whatever its size
         strip = Strip(min(_padded(h.value_width), 128))
         return Plan(_form(gpu, dtype, h, normalize, CHUNK), 4, strip, strip, strip, strip, strip)
