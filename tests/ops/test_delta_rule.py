@@ -157,12 +157,12 @@ def test_no_tile_is_fetched_over_one_that_a_matmul_still_reads(widths):
     Triton 3.6 leaves that buffer out if the tile is also read into registers.
     """
     offline = pytest.importorskip("gradbook.runtime.offline")
-    from gradbook.fused.delta_rule import plan_for
+    from gradbook.fused.delta_rule_plan import Heads, plan_for
 
     with offline.compile_for("sm90") as launches, gb.backend("interpret"), shapes_only():
         ours(make("cpu", 1024, BF16, heads=(8, 32), widths=widths), normalize_qk=True)
-    plan = plan_for(offline.TARGETS["sm90"].card, BF16, 32, 8, *widths, True)
-    strips = [plan.scan, plan.rescan, plan.reverse_scan, plan.pairs, plan.dq, plan.dk]
+    plan = plan_for(offline.TARGETS["sm90"].card, BF16, Heads(32, 8, *widths), True)
+    strips = [plan.scan, plan.scan, plan.reverse_scan, plan.pairs, plan.dq, plan.dk]
     looping = [x for x in launches if x.name not in ("bounds_kernel", "prepare_kernel")]
     for compiled, strip in zip(looping, strips, strict=True):
         if compiled.name == "reverse_scan_kernel":  # it reads do both ways, but waits for that matmul

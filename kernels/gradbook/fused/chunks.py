@@ -48,8 +48,9 @@ def bounds_of(x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
 def strided(x: Tensor) -> tuple[Tensor | int, ...]:
     """A [batch, seq, heads, width] tensor as `given` takes it.
 
-    It is read in place, unless a head's columns are apart, or heads that could be loaded 16 bytes at a time do
-    not lie so. A token's stride is a constant, since a model has only one: a tile's rows then share an address.
+    It is read in place, unless a head's columns are apart, or heads that could be loaded 16 bytes at a time
+    do not lie so. A token's stride is a constant, since a model has only one. A tile's rows then share one
+    address in registers.
     """
     is_aligned = all(n % 16 == 0 for n in (*x.stride()[:3], x.storage_offset()))
     if x.stride(3) != 1 or (x.shape[3] % 16 == 0 and not is_aligned):

@@ -79,7 +79,9 @@ class Call:
         if self.x.cu_seqlens is not None:
             span = ceil_div(span, ceil_div(_WAVES * card(self.x.v).processors, max(programs, 1)))
         sizes = span, self.bounds, self.seq, self.tokens, self.form
-        launch(kernel, (ceil_div(self.tokens, span) * programs,), self.x.v)(*tensors, *sizes, **strip._asdict())
+        launch(kernel, (ceil_div(self.tokens, span) * programs,), self.x.v)(
+            *tensors, *sizes, **strip._asdict()
+        )
 
 
 def forward(x: Inputs, scale: float, normalize_qk: bool) -> Tensor:

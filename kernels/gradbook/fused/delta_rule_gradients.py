@@ -150,7 +150,7 @@ def dk_kernel(
         dk = p.zeros(F.chunk, F.keys, F)
         for head in tl.range(key_head * F.group, (key_head + 1) * F.group, disable_licm=True):
             summed_g, _beta, _q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
-            total_g = p.read_total_g(FACTORS, start, length, head, tokens, F.chunk)
+            total_g = tl.load(p.factor_at(FACTORS, p.SUMMED_G, head, start + length - 1, tokens))
             updates = p.read_parts(UPDATES, start, length, head, i, F.chunk, F)
             from_start, to_end = exp(summed_g) * k_factor, exp(total_g - summed_g) * k_factor
             leaving = tl.zeros_like(summed_g)
@@ -177,7 +177,7 @@ def dk_kernel(
             dg += tl.cumsum(leaving, 0) - leaving  # (eq: dg)
             if (start > first) & (start + length < end):
                 through = state_times_gradient(STATES, DSTATES, start, head, F, STAGES)
-                dg += exp(p.read_total_g(FACTORS, start, length, head, tokens, F.chunk)) * through  # (eq: dg)
+                dg += exp(total_g) * through  # (eq: dg)
             tl.store(of_tokens(DG, start, head, F), dg, i < length)
         write_head_gradient(DK, dk, given(K, row, position, key_head), start, length, key_head, F)
         start += length
