@@ -33,6 +33,26 @@ class Slot(NamedTuple):
     seed: int
 
 
+class Slots(NamedTuple):
+    """Several slots, as a list for each field."""
+
+    weights: Sequence[Tensor]
+    grads: Sequence[Tensor]
+    remainders: Sequence[Tensor | None]
+    firsts: Sequence[Tensor]
+    seconds: Sequence[Tensor]
+    scales: Sequence[Tensor | None]
+    steps: Sequence[Tensor]
+    seeds: Sequence[int]
+
+    @staticmethod
+    def of(slots: Sequence[Slot]) -> "Slots":
+        return Slots._make(zip(*slots, strict=True))
+
+    def each(self) -> Iterator[Slot]:
+        return map(Slot, *self)
+
+
 class Settings(NamedTuple):
     """What one step is told. The tensors are scalars on the weights' device."""
 
@@ -121,9 +141,9 @@ def pieces(x: Tensor) -> Iterator[tuple[slice, slice]]:
         yield blocks, slice(blocks.start * BLOCK, blocks.stop * BLOCK)
 
 
-def step(slots: Sequence[Slot], settings: Settings) -> None:
+def step(slots: Slots, settings: Settings) -> None:
     """Update each weight and its state in place. The slots share their device and their dtypes."""
-    for slot in slots:
+    for slot in slots.each():
         if has_values(slot.weight):
             _step_one(slot, settings)
 

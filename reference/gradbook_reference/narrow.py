@@ -1,4 +1,4 @@
-"""The narrow forms in which AdamW stores float32 values. Each is rounded at random, so none has a bias.
+"""The narrow forms in which AdamW stores float32 values. Each is rounded at random, to keep its mean.
 
 A float's bits, read as an integer, grow with its size. So adding random low bits and then dropping the low
 bits is stochastic rounding. Every function takes blocks: matrices with `BLOCK` columns.
@@ -82,6 +82,8 @@ def quantise_moments(m: Tensor, v: Tensor, noise: Tensor) -> tuple[Tensor, Tenso
     """m / √v on an even scale, and √v on a logarithmic one. A zero stays exactly zero in both.
 
     The gradients in a block may differ by orders of magnitude, but m / √v is of the order of 1 for them all.
+    The logarithm is a float's bits, which bend at each power of two. Between the two codes around one, the
+    mean is too high by up to an eighth of their distance.
     """
     ratio = m * torch.rsqrt(v + TINY)  # (eq: ratio)
     ratio = torch.where(ratio == ratio, ratio, 0)  # a NaN does not spread to its block

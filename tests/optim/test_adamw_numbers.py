@@ -144,12 +144,15 @@ def test_a_split_weight_is_the_nearest_and_has_no_bias(value, dtype):
 
 
 @pytest.mark.parametrize("form", [torch.bfloat16, torch.uint8], ids=str)
-def test_rounded_moments_have_no_bias(form):
+def test_rounded_moments_keep_their_mean(form):
     v = torch.rand(128).add(0.1).expand(2**15, 128)
     m = torch.randn(128) * v.sqrt()
     back = adamw.read_moments(*adamw.write_moments(m, v, form, noise(2**15)))
     assert ((back[0].mean(0) - m[0]).abs() / v[0].sqrt()).max() < 1e-3
-    assert (back[1].mean(0) / v[0] - 1).abs().max() < 4e-4
+    bias = (back[1].mean(0) / v[0] - 1).abs()
+    low, high = back[1].aminmax(dim=0)
+    bends = (low.sqrt().log2().floor() != high.sqrt().log2().floor()) & (form == torch.uint8)
+    assert bias[~bends].max() < 2e-4 and (bias[bends] < (high / low - 1)[bends] / 8).all()
 
 
 def test_no_two_tensors_steps_rows_or_columns_share_their_noise():

@@ -6,7 +6,7 @@ all the tensors, and each finds its own tensor by bisection.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,10 +16,11 @@ from torch import Tensor
 from gradbook.fused import narrow
 from gradbook.fused.dropout import key
 from gradbook.runtime.launch import INTERPRETER, card, launch
-from gradbook.runtime.upload import upload
+from gradbook.runtime.tables import tables
 from gradbook_reference import adamw as reference
-from gradbook_reference.adamw import Settings, Slot
+from gradbook_reference.adamw import Settings, Slots
 from gradbook_reference.narrow import BLOCK
+from gradbook_reference.pieces import ceil_div
 
 # The columns of the table. START is the number of the tensor's first program.
 START, SIZE, GRAD, WEIGHT, REMAINDER, FIRST, SECOND, SCALES, STEP, SEED, COLUMNS = map(
@@ -33,12 +34,11 @@ class Share(NamedTuple):
     rows: int  # blocks at a time
     turns: int
     stages: int  # turns whose loads are in flight
-    width: int  # neighbouring elements that a thread holds
-    threads: int
 
 
-SHARES = {16: Share(8, 1, 1, 8, 128), 8: Share(8, 8, 3, 8, 128)}  # for wide moments, and for 8-bit ones
-INTERPRETED = Share(64, 2, 1, 8, 128)  # a program costs milliseconds there, whatever its size
+# For wide moments, and for 8-bit ones. Those take so much arithmetic that the loads must run ahead of it.
+SHARES = {16: Share(rows=8, turns=1, stages=1), 8: Share(rows=16, turns=8, stages=3)}
+INTERPRETED = Share(rows=64, turns=2, stages=1)  # a program costs milliseconds there, whatever its size
 SQUARES = 2**14  # that one program adds up
 _TYPES = {
     torch.float32: tl.float32,
@@ -111,7 +111,6 @@ def adamw_kernel(
     TABLE, SCALARS, SKIP, n_tensors, beta1, rest1, beta2, rest2, eps,
     w_type: tl.constexpr, g_type: tl.constexpr, m_type: tl.constexpr, v_type: tl.constexpr,
     ALIGNED: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, TURNS: tl.constexpr, STAGES: tl.constexpr,
-    WIDTH: tl.constexpr,
 ):  # fmt: skip
     if SKIP is not None:
         if tl.load(SKIP) != 0:
@@ -132,7 +131,7 @@ def adamw_kernel(
 
     for turn in tl.range(0, 1 if TURNS == 1 else tl.cdiv(count, ROWS * BLOCK), num_stages=STAGES):
         rows = turn * ROWS + tl.arange(0, ROWS)[:, None]
-        i = tl.max_contiguous(rows * BLOCK + cols, [1, WIDTH])  # a thread has the same elements of each array
+        i = tl.max_contiguous(rows * BLOCK + cols, [1, 8])  # a thread has the same 8 elements of each array
         inside, has_block = i < count, rows * BLOCK < count
         g, w = tl.load(G + i, inside, other=0.0).to(tl.float32), tl.load(W + i, inside, other=0.0)
         m, v = tl.load(M + i, inside, other=0.0), tl.load(V + i, inside, other=0.0)
@@ -171,18 +170,8 @@ def squares_kernel(TABLE, SUMS, n_tensors, g_type: tl.constexpr, ALIGNED: tl.con
     tl.store(SUMS + tl.program_id(0), tl.sum(g * g))
 
 
-class Table:
-    """The rows of one launch."""
-
-    def __init__(self, elements: int) -> None:
-        self.elements = elements  # of one program
-        self.values: list[int] = []
-        self.tensors = self.programs = 0
-
-    def add(self, size: int, *columns: int) -> None:
-        self.values += (self.programs, size, *columns)
-        self.tensors += 1
-        self.programs -= -size // self.elements
+def _addresses(tensors: Sequence[Any]) -> list[int] | None:
+    return None if tensors[0] is None else list(map(Tensor.data_ptr, tensors))
 
 
 def _serves(x: Tensor) -> bool:
@@ -190,75 +179,59 @@ def _serves(x: Tensor) -> bool:
     return x.dtype in _TYPES and not (x.is_cuda and card(x) is INTERPRETER)
 
 
-def step(slots: Sequence[Slot], settings: Settings) -> None:
-    like = slots[0]
-    if not (_serves(like.weight) and _serves(like.grad)):
-        reference.step(slots, settings)
-        return
-    share = INTERPRETED if card(like.weight) is INTERPRETER else SHARES[16 if like.scales is None else 8]
-    ragged, aligned = (Table(share.turns * share.rows * BLOCK) for _ in range(2))
-    for slot in slots:
-        weight, grad, remainder, first, second, scales, count, seed = slot
-        if not (weight.is_contiguous() and grad.is_contiguous()):
-            _step_on_a_copy(slot, settings)
-            continue
-        size, g, w, m, v = (
-            weight.numel(),
-            grad.data_ptr(),
-            weight.data_ptr(),
-            first.data_ptr(),
-            second.data_ptr(),
-        )
-        r = 0 if remainder is None else remainder.data_ptr()
-        s = 0 if scales is None else scales.data_ptr()
-        table = ragged if (size | g | w | r | m | v) % 16 else aligned
-        table.add(size, g, w, r, m, v, s, count.data_ptr(), seed)
-    for table in (aligned, ragged):
-        if table.tensors:
-            _launch(table, like, settings, share, table is aligned)
-
-
-def _step_on_a_copy(slot: Slot, settings: Settings) -> None:
-    weight = slot.weight.contiguous()
-    step([slot._replace(weight=weight, grad=slot.grad.contiguous())], settings)
-    if weight is not slot.weight:
-        slot.weight.copy_(weight)
-
-
-def _launch(table: Table, like: Slot, s: Settings, share: Share, aligned: bool) -> None:
-    x, n = like.weight, table.tensors
-    rows, scalars = upload(table.values, x.device), x.new_empty((n, 5), dtype=torch.float32)
+def step(slots: Slots, settings: Settings) -> None:
+    weights, grads, remainders, firsts, seconds, scales, steps, seeds = slots
+    x, s = weights[0], settings
+    if not (_serves(x) and _serves(grads[0])):
+        return reference.step(slots, settings)
+    if not all(map(Tensor.is_contiguous, (*weights, *grads))):
+        return _step_with_copies(slots, settings)
+    share = INTERPRETED if card(x) is INTERPRETER else SHARES[16 if scales[0] is None else 8]
+    addresses = map(_addresses, (grads, weights, remainders, firsts, seconds, scales, steps))
+    columns = [list(map(Tensor.numel, weights)), *addresses, seeds]
+    types = [_TYPES[tensors[0].dtype] for tensors in (weights, grads, firsts, seconds)]
     lr_tensor, lr = (s.lr, 0.0) if isinstance(s.lr, Tensor) else (None, s.lr)
     logs = [math.log(beta) if beta else -1e3 for beta in (s.beta1, s.beta2)]
-    # With a thread for each tensor, none can read a count that another has written.
-    launch(count_step_kernel, (triton.cdiv(n, 64),), x)(
-        rows, scalars, lr_tensor, s.factor, s.skip, n, lr, s.weight_decay, *logs, 64, num_warps=1
-    )
-    types = [_TYPES[t.dtype] for t in (like.weight, like.grad, like.first, like.second)]
-    launch(adamw_kernel, (table.programs,), x)(
-        rows, scalars, s.skip, n, s.beta1, 1 - s.beta1, s.beta2, 1 - s.beta2, s.eps, *types, aligned,
-        BLOCK, share.rows, share.turns, share.stages, share.width,
-        num_warps=max(share.threads // card(x).warp, 1),
-    )  # fmt: skip
+    for rows, n, programs, aligned in tables(columns, 6, share.turns * share.rows * BLOCK, x.device):
+        scalars = x.new_empty((n, 5), dtype=torch.float32)
+        # With a thread for each tensor, none can read a count that another has written.
+        launch(count_step_kernel, (ceil_div(n, 64),), x)(
+            rows, scalars, lr_tensor, s.factor, s.skip, n, lr, s.weight_decay, *logs, 64, num_warps=1
+        )
+        launch(adamw_kernel, (programs,), x)(
+            rows, scalars, s.skip, n, s.beta1, 1 - s.beta1, s.beta2, 1 - s.beta2, s.eps, *types, aligned,
+            BLOCK, *share, num_warps=128 // card(x).warp,
+        )  # fmt: skip
+
+
+def _step_with_copies(slots: Slots, settings: Settings) -> None:
+    """Each tensor with other strides goes alone, so that few copies exist at once."""
+    contiguous = []
+    for slot in slots.each():
+        weight, grad = slot.weight.contiguous(), slot.grad.contiguous()
+        if weight is slot.weight and grad is slot.grad:
+            contiguous.append(slot)
+            continue
+        step(Slots.of([slot._replace(weight=weight, grad=grad)]), settings)
+        if weight is not slot.weight:
+            slot.weight.copy_(weight)
+    if contiguous:
+        step(Slots.of(contiguous), settings)
 
 
 def sum_of_squares(grads: Sequence[Tensor]) -> Tensor:
-    like = grads[0]
-    if not _serves(like):
+    x = grads[0]
+    if not _serves(x):
         return reference.sum_of_squares(grads)
-    sums, ragged, aligned = [], Table(SQUARES), Table(SQUARES)
-    for grad in grads:
-        if grad.is_contiguous():
-            size, g = grad.numel(), grad.data_ptr()
-            (ragged if (size | g) % 16 else aligned).add(size, g)
-        else:
-            sums.append(sum_of_squares([grad.contiguous()]))
-    for table in (aligned, ragged):
-        if table.tensors:
-            parts = like.new_empty(table.programs, dtype=torch.float32)
-            launch(squares_kernel, (table.programs,), like)(
-                upload(table.values, like.device), parts, table.tensors, _TYPES[like.dtype], table is aligned,
-                SQUARES, num_warps=256 // card(like).warp,
-            )  # fmt: skip
-            sums.append(parts.sum())
+    sums = []
+    if not all(map(Tensor.is_contiguous, grads)):
+        sums = [sum_of_squares([grad.contiguous()]) for grad in grads if not grad.is_contiguous()]
+        grads = [grad for grad in grads if grad.is_contiguous()]
+    columns = [list(map(Tensor.numel, grads)), list(map(Tensor.data_ptr, grads))]
+    for rows, n, programs, aligned in tables(columns, 2, SQUARES, x.device):
+        parts = x.new_empty(programs, dtype=torch.float32)
+        launch(squares_kernel, (programs,), x)(
+            rows, parts, n, _TYPES[x.dtype], aligned, SQUARES, num_warps=256 // card(x).warp
+        )
+        sums.append(parts.sum())
     return sums[0] if len(sums) == 1 else torch.stack(sums).sum()

@@ -1,46 +1,18 @@
-"""The optimizer: it sorts the weights into batches, and gives each to the reference or to its twin."""
+"""The optimizer: it gives each batch of weights to the reference or to its twin, and loads states."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradbook.backends import implementation, use_triton
-from gradbook.optim import groups, shards, state
+from gradbook.optim import groups, state
+from gradbook.optim.batches import Batch, is_capturing, seed_of, sort
 from gradbook.optim.groups import Group
-from gradbook_reference import protocols
-from gradbook_reference.adamw import Settings, Slot
-from gradbook_reference.narrow import SIXTEEN_BITS
+from gradbook_reference.adamw import Settings
 
-_PLAIN = (nn.Parameter, Tensor)
-_SHARDS = 2**20  # apart in their seeds: more than there are tensors
 _alive: "weakref.WeakSet[AdamW]" = weakref.WeakSet()
-
-
-class Kind(NamedTuple):
-    """What the weights of one batch share."""
-
-    device: torch.device
-    dtype: torch.dtype
-    grad_dtype: torch.dtype
-    form: torch.dtype  # of the second moment
-    has_remainder: bool
-    has_address: bool = True  # a subclass that wraps other tensors has none
-    mesh: Any = None
-    cuts: tuple[int, ...] = ()  # the mesh's dimensions along which ranks hold different parts
-
-
-class Batch(NamedTuple):
-    group: Group
-    kind: Kind
-    slots: list[Slot]
-
-    @property
-    def code(self) -> protocols.AdamW:
-        return implementation(self.kind.has_address and use_triton(self.slots[0].weight)).adamw
 
 
 class AdamW(torch.optim.Optimizer):
@@ -180,48 +152,18 @@ class AdamW(torch.optim.Optimizer):
         for number, (name, (weight, bits)) in enumerate(zip(names, weights, strict=True)):
             if its_state := saved["state"].get(name):
                 try:
-                    states[weight] = state.loaded(weight, its_state, bits, _seed(number, weight))
+                    states[weight] = state.loaded(weight, its_state, bits, seed_of(number, weight))
                 except ValueError as error:
                     raise ValueError(f"AdamW: cannot load the state of parameter {name}: {error}") from None
         return options, states
 
     def _batches(self) -> tuple[list[Batch], list[Tensor]]:
-        """The batches, and the tensors that they will write to. The loop is most of a small step's time."""
-        batches, written, number = [], [], -1
+        batches, written, count = [], [], 0
         for group in self.param_groups:
-            by_kind: dict[tuple[Any, ...], list[Slot]] = defaultdict(list)
-            for weight in group["params"]:
-                number += 1
-                grad = weight.grad
-                if grad is None:
-                    continue
-                if grad.layout is not torch.strided:
-                    raise RuntimeError("AdamW does not support sparse gradients; use torch.optim.SparseAdam")
-                its = self.state[weight]
-                if not its:
-                    groups.check_weights([weight])
-                    its.update(_new_state(weight, group["moment_bits"]))
-                second, remainder, device = its["second"], its.get("remainder"), weight.device
-                if not (
-                    weight.shape == second.shape == grad.shape and device == second.device == grad.device
-                ):
-                    raise RuntimeError(_changed("shape or device"))
-                slot = Slot(
-                    weight, grad, remainder, its["first"], second, its.get("scales"), its["step"], number
-                )
-                kind: tuple[Any, ...] = (
-                    device,
-                    weight.dtype,
-                    grad.dtype,
-                    second.dtype,
-                    remainder is not None,
-                )
-                written.append(weight)
-                if type(weight) not in _PLAIN or type(grad) is not Tensor:
-                    slot, kind = _unwrapped(slot, Kind(*kind))
-                    written.append(slot.weight)
-                by_kind[kind].append(slot)
-            batches += [Batch(group, _checked(Kind(*kind)), slots) for kind, slots in by_kind.items()]
+            its_batches, its_weights = sort(group, count, self.state)
+            batches += its_batches
+            written += its_weights
+            count += len(group["params"])
         return batches, written
 
 
@@ -235,53 +177,13 @@ def state_to_come() -> dict[int, int]:
     }
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _new_state(weight: Tensor, moment_bits: int) -> state.State:
-    if _is_capturing(weight.device):
-        raise RuntimeError("AdamW: take a step before capturing one, or each replay would zero the state")
-    return state.new(weight, moment_bits)
-
-
-def _changed(what: str) -> str:
-    return (
-        f"AdamW: a parameter's {what} has changed since its state was made. After a move or a cast, "
-        "optimizer.load_state_dict(optimizer.state_dict()) makes the state follow"
-    )
-
-
-def _checked(kind: Kind) -> Kind:
-    forms = [state.moment_dtypes(kind.dtype, bits)[1] for bits in (16, 8)]
-    if kind.form not in forms or kind.has_remainder != (kind.dtype in SIXTEEN_BITS):
-        raise RuntimeError(_changed("dtype"))
-    return kind
-
-
-def _seed(number: int, weight: Tensor) -> int:
-    """No two tensors or shards share their noise, and replicas do."""
-    return number + _SHARDS * shards.shard_number(weight)
-
-
-def _unwrapped(slot: Slot, kind: Kind) -> tuple[Slot, Kind]:
-    """For a subclass of Tensor: the tensors that hold this rank's values."""
-    weight: Any = slot.weight
-    if shards.is_sharded(weight):
-        kind = kind._replace(mesh=weight.device_mesh, cuts=shards.cutting_dimensions(weight))
-        grad = shards.placed_like(weight, slot.grad)
-        slot = Slot._make(map(shards.local, slot._replace(grad=grad, seed=_seed(slot.seed, weight))))
-    is_wrapper = any(type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__ for x in slot[:2])
-    return slot, kind._replace(has_address=not is_wrapper)
-
-
 def _sum_of_squares(batches: list[Batch]) -> Tensor:
     """Σ g² over every gradient, on the first one's device. A value that several ranks hold counts once."""
-    device = batches[0].kind.device
+    device = batches[0].device
     sums: dict[tuple[Any, tuple[int, ...]], Tensor] = {}
     for batch in batches:
-        part = batch.code.sum_of_squares([slot.grad for slot in batch.slots]).to(device)
-        ranks = batch.kind.mesh, batch.kind.cuts
+        part = batch.code.sum_of_squares(batch.slots.grads).to(device)
+        ranks = batch.mesh, batch.cuts
         sums[ranks] = sums[ranks] + part if ranks in sums else part
     for (mesh, cuts), part in sums.items():
         for dimension in cuts:
@@ -291,7 +193,7 @@ def _sum_of_squares(batches: list[Batch]) -> Tensor:
 
 
 def _settings(batch: Batch, norm: Tensor | None, scale: Tensor | None, skip: Tensor | None) -> Settings:
-    group, device = batch.group, batch.kind.device
+    group, device = batch.group, batch.device
 
     def here(x: Tensor) -> Tensor:
         return x.to(device).reshape(())
@@ -299,7 +201,7 @@ def _settings(batch: Batch, norm: Tensor | None, scale: Tensor | None, skip: Ten
     lr = group["lr"]
     if isinstance(lr, Tensor) and not lr.is_cpu:
         lr = here(lr)
-    elif _is_capturing(device) and (isinstance(lr, Tensor) or "initial_lr" in group):
+    elif is_capturing(device) and (isinstance(lr, Tensor) or "initial_lr" in group):
         raise RuntimeError(
             "AdamW: a captured step would keep today's learning rate for good. To change it between replays, "
             "pass lr=torch.tensor(rate, device='cuda')"

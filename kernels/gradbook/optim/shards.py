@@ -36,13 +36,14 @@ def placed_like(weight: Any, x: Any) -> Tensor:
 
 def cutting_dimensions(weight: Any) -> tuple[int, ...]:
     """The dimensions of the mesh along which ranks hold different parts."""
-    return tuple(i for i, placement in enumerate(weight.placements) if not placement.is_replicate())
+    placements = weight.placements if is_sharded(weight) else ()
+    return tuple(i for i, placement in enumerate(placements) if not placement.is_replicate())
 
 
 def shard_number(weight: Any) -> int:
     """Which part this rank holds. Ranks that hold the same part have the same number."""
     number = 0
-    for i in cutting_dimensions(weight) if is_sharded(weight) else ():
+    for i in cutting_dimensions(weight):
         number = number * weight.device_mesh.size(i) + weight.device_mesh.get_local_rank(i)
     return number
 
@@ -50,7 +51,7 @@ def shard_number(weight: Any) -> int:
 def largest_shard(weight: Any) -> int:
     """The most elements that one rank holds."""
     shape = list(weight.shape)
-    for i in cutting_dimensions(weight) if is_sharded(weight) else ():
+    for i in cutting_dimensions(weight):
         axis = weight.placements[i].dim
         shape[axis] = ceil_div(shape[axis], weight.device_mesh.size(i))
     return math.prod(shape)
@@ -58,7 +59,7 @@ def largest_shard(weight: Any) -> int:
 
 def block_layout(weight: Any) -> int:
     """0 if the ranks' blocks, one after another, are those of the whole weight. Else the size of a shard."""
-    cuts = cutting_dimensions(weight) if is_sharded(weight) else ()
+    cuts = cutting_dimensions(weight)
     ranks = math.prod(weight.device_mesh.size(i) for i in cuts)
     size = largest_shard(weight)
     if ranks == 1:

@@ -1,0 +1,69 @@
+"""Tables that tell one launch about many tensors. They reach the GPU without a wait, also in a capture."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_RESERVE = 2**17  # integers
+
+# A captured copy reads the host's memory at each replay, so that memory is never used again. It is pinned
+# beforehand, since some versions of PyTorch cannot pin during a capture.
+_reserve: list[Tensor] = []
+_captured: list[Tensor] = []
+
+
+class Table(NamedTuple):
+    """A row of int64s for each tensor: the number of its first program, and then the caller's columns."""
+
+    rows: Tensor
+    tensors: int
+    programs: int
+    aligned: bool
+
+
+def tables(
+    columns: Sequence[Sequence[int] | None], vectors: int, elements: int, device: torch.device
+) -> list[Table]:
+    """A table for the tensors whose first `vectors` columns are multiples of 16, and one for the others.
+
+    The first column holds their sizes, of which a program takes `elements`. A column of None holds zeros.
+    """
+    count = len(columns[0] or ())
+    rows = np.zeros((count, 1 + len(columns)), np.int64)
+    for i, column in enumerate(columns, 1):
+        if column is not None:  # struct reads a list several times as fast as NumPy or PyTorch
+            rows[:, i] = np.frombuffer(struct.pack(f"{count}q", *column), np.int64)
+    odd = rows[:, 1 : 1 + vectors] & 15
+    parts = {True: rows[~odd.any(1)], False: rows[odd.any(1)]} if odd.any() else {True: rows}
+    return [_table(part, elements, aligned, device) for aligned, part in parts.items() if len(part)]
+
+
+def _table(rows: np.ndarray, elements: int, aligned: bool, device: torch.device) -> Table:
+    ends = np.cumsum((rows[:, 1] + (elements - 1)) // elements)
+    rows[1:, 0] = ends[:-1]
+    return Table(_upload(torch.from_numpy(rows.reshape(-1)), device), len(rows), int(ends[-1]), aligned)
+
+
+def _upload(table: Tensor, device: torch.device) -> Tensor:
+    if device.type != "cuda":
+        return table
+    if torch.cuda.is_current_stream_capturing():
+        return _kept_for_good(table).to(device, non_blocking=True)
+    if not _reserve or len(_reserve[0]) < _RESERVE // 2:
+        with torch.inference_mode(False):
+            _reserve[:] = [torch.empty(_RESERVE, dtype=torch.int64, device="cpu", pin_memory=True)]
+    return table.pin_memory().to(device, non_blocking=True)
+
+
+def _kept_for_good(table: Tensor) -> Tensor:
+    if _reserve and len(_reserve[0]) >= len(table):
+        pinned = _reserve[0][: len(table)].copy_(table)
+        _reserve[0] = _reserve[0][len(table) :]
+    else:
+        pinned = table.pin_memory()
+    _captured.append(pinned)
+    return pinned
