@@ -35,6 +35,10 @@ class Share(NamedTuple):
     turns: int
     stages: int  # turns whose loads are in flight
 
+    def in_small_turns(self) -> "Share":
+        """The same elements, for loads of one value at a time, whose addresses take many registers."""
+        return Share(self.rows // 4, 4 * self.turns, 1)
+
 
 # For wide moments, and for 8-bit ones. Those take so much arithmetic that the loads must run ahead of it.
 SHARES = {16: Share(rows=8, turns=1, stages=1), 8: Share(rows=16, turns=8, stages=3)}
@@ -200,7 +204,7 @@ def step(slots: Slots, settings: Settings) -> None:
         )
         launch(adamw_kernel, (programs,), x)(
             rows, scalars, s.skip, n, s.beta1, 1 - s.beta1, s.beta2, 1 - s.beta2, s.eps, *types, aligned,
-            BLOCK, *share, num_warps=128 // card(x).warp,
+            BLOCK, *(share if aligned else share.in_small_turns()), num_warps=128 // card(x).warp,
         )  # fmt: skip
 
 
