@@ -183,3 +183,29 @@ def test_large_trained_layers_are_not_replayed(config, tokens, replays):
         layers = transformers.AutoModel.from_config(copy.deepcopy(config)).layers
     assert (Trained.of(layers.modules(), 2).obstacle(tokens) is None) == replays
     assert Trained.of(layers.requires_grad_(False).modules(), 2).obstacle(tokens) is None
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gemma4_text",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (
+                "gpt_oss",
+                "gemma2",
+                "gemma3",
+                "gemma4",
+                "qwen3_moe",
+                "qwen3_5_text",
+                "qwen3_next",
+                "lfm2",
+            )
+        ),
+    ],
+)
+def test_the_probe_passes_at_a_real_models_size(name):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(name))
+    found = finding(gradbook.hf.patch(model.train(), pack=True), "pack")
+    assert found.fused, found.detail

@@ -98,6 +98,7 @@ class Trial:
         with _probing():
             self.seen = masks.check(self.miniature, _cloned(self.inputs), self.real.long())
             self.miniature.shorten_windows()
+            _soften_scores(layers)
             expected = self._run_padded(self.inputs)
             with_extras = list(self._run_with_extras())
             self.mask_has_positions = self._splits_a_flattened_row()
@@ -188,6 +189,13 @@ class Trial:
         with _NoNumbering(packing.real):
             output = decoder(**given, **arguments)
         return packing.unpack(output[0])
+
+
+def _soften_scores(layers: list[Any]) -> None:
+    """Gemma 4 does not scale its scores. With random weights, its layers then amplify float32's rounding."""
+    for layer in layers:
+        if getattr(layer, "scaling", None) == 1 and hasattr(layer, "head_dim"):
+            layer.scaling = layer.head_dim**-0.5
 
 
 def _cloned(arguments: dict[str, Any]) -> dict[str, Any]:
