@@ -21,6 +21,7 @@ nav:
       - Packing and replay: packing.md
       - Attention: attention.md
       - Mixtures of experts: experts.md
+      - The optimizer: optimizer.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md
@@ -36,6 +37,7 @@ nav:
       - Experts: api/experts.md
       - Losses: api/losses.md
       - Modules: api/modules.md
+      - Optimizer: api/optim.md
       - Backends and integrations: api/integrations.md
       - Your own op: api/your-own-op.md
   - Contributing:
