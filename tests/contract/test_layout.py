@@ -123,7 +123,9 @@ def test_measure_uses_no_tool():
     assert within(imports("gradbook.measure"), TOOLS) == set()
 
 
-@pytest.mark.parametrize("part", ["gradbook.nn", "gradbook.optim", "gradbook.plain", "gradbook.hf", "gradbook.parallel"])
+@pytest.mark.parametrize(
+    "part", ["gradbook.nn", "gradbook.optim", "gradbook.plain", "gradbook.hf", "gradbook.parallel"]
+)
 def test_the_library_uses_no_tool(part):
     assert within(imports(part), [*TOOLS, "gradbook.measure"]) == set()
 

@@ -109,12 +109,11 @@ def test_experts_that_run_another_function():
 
 
 @pytest.mark.parametrize("interleave", [False, True])
-def test_deepseeks_rope_is_fused_only_where_it_runs(interleave):
+def test_deepseeks_rope_is_fused_in_both_layouts(interleave):
     model = tiny("deepseek_v3", rope_interleave=interleave, num_key_value_heads=2, head_dim=8)
     patch = gb.hf.patch(model, strict=True)
-    assert fused(patch, "rope") == [not interleave] * 2
     step(model)
-    assert fused(patch, "rope") == [not interleave] * 2 and patch.calls["rope"] == 2 * (not interleave)
+    assert fused(patch, "rope") == [True, True] and patch.calls["rope"] == 2
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,9 @@ from padded import flattened, padded
 from tiny_models import DEFAULT, batch, counting, error, step, tiny
 
 MODEL_TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-KINDS = ("norm", "rope", "mlp", "experts", "head")
+MIXERS = ("delta_rule", "conv")
+COLUMNS = [("norm",), ("rope",), MIXERS, ("mlp",), ("experts",), ("head",), ("pack",), ("replay",)]
 RANDOM = re.compile("^p$|drop|jitter")
-OPTIONS = ("pack", "replay")
 TOLERANCE = 1e-4
 
 # Tried in turn, until the unpatched model trains. Four layers reach the attention of most hybrid models.
@@ -94,8 +94,8 @@ Of {types} model types, {built} could be built. Of those, {heads} have a fused h
 
 A dash means that no such layer was found. The numbers refer to the [reasons](#reasons).
 
-| model type | norm | RoPE | MLP | experts | head | pack | replay |
-|---|---|---|---|---|---|---|---|
+| model type | norm | RoPE | linear attention | MLP | experts | head | pack | replay |
+|---|---|---|---|---|---|---|---|---|
 {rows}
 
 ## Reasons
@@ -144,6 +144,7 @@ def try_model(model_type):
     patch = gradbook.hf.patch(model)
     with counting() as calls:
         got = step(model, inputs)
+    calls.update({kind: patch.calls[kind] for kind in MIXERS if patch.calls[kind]})
     findings = patch.findings
     patch.undo()
     step_findings, errors = try_pack_and_replay(model, state)
@@ -204,7 +205,7 @@ def table(results, unbuilt):
     rows = [
         f"| `{name}` | "
         + " | ".join(
-            cell([f for f in r.findings + r.step_findings if f.kind == k], notes) for k in KINDS + OPTIONS
+            cell([f for f in r.findings + r.step_findings if f.kind in kinds], notes) for kinds in COLUMNS
         )
         + " |"
         for name, r in results.items()

@@ -119,6 +119,7 @@ def assert_same(got, expected):
 OPS = {
     "rms_norm": "norm",
     "rope": "rope",
+    "attention": "attention",
     "rms_norm_rope": "norm norm rope",
     "linear_cross_entropy": "head",
     "linear_logprobs": "head",

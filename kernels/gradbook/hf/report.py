@@ -124,18 +124,19 @@ class Patch:
             return f"{title}: undone"
         findings = self.findings + self.step_findings
         lines = [title]
+        width = max([8, *(len(finding.kind) + 1 for finding in findings)])
         for kind, is_on in self._lines.items():
-            lines += _lines_of(kind, is_on, [finding for finding in findings if finding.kind == kind])
+            lines += _lines_of(kind, is_on, [finding for finding in findings if finding.kind == kind], width)
         if self.calls:
             kinds = {*(finding.kind for finding in findings), *self.calls} - {*_UNCOUNTED}
             in_order = dict.fromkeys([*self._lines, *self.calls])
             counts = [f"{kind} {self.calls[kind]:,}" for kind in in_order if kind in kinds]
-            lines.append(f"  {'fused calls':<19}{', '.join(counts)}")
+            lines.append(f"  {'fused calls':<{width + 11}}{', '.join(counts)}")
         memory = self.memory
         if memory is not None:
             sizes = {"kept": memory.kept, "budget": memory.budget, "offloaded": memory.offloaded or None}
             shown = [f"{name} {size:,}" for name, size in sizes.items() if size is not None]
-            lines.append(f"  {'activation bytes':<19}{', '.join(shown)}")
+            lines.append(f"  {'activation bytes':<{width + 11}}{', '.join(shown)}")
         return "\n".join(lines)
 
 
@@ -149,17 +150,17 @@ def strip(model: nn.Module) -> None:
             override.remove(module)
 
 
-def _lines_of(kind: str, is_on: bool, findings: list[Finding]) -> list[str]:
+def _lines_of(kind: str, is_on: bool, findings: list[Finding], width: int) -> list[str]:
     """The report's lines for one kind. Layers in the same state share two."""
     if not findings and kind in _ALWAYS_LISTED:
-        return [f"  {kind:<8}{'not fused':<11}{'none found' if is_on else 'switched off'}"]
+        return [f"  {kind:<{width}}{'not fused':<11}{'none found' if is_on else 'switched off'}"]
     groups = defaultdict(list)
     for finding in findings:
         groups[finding.fused, finding.detail].append(finding.name)
     lines = []
     for (fused, detail), names in groups.items():
-        lines.append(f"  {kind:<8}{'fused' if fused else 'not fused':<11}{detail}")
-        lines.append(f"  {'':<19}{len(names)} x {_abbreviate(names)}")
+        lines.append(f"  {kind:<{width}}{'fused' if fused else 'not fused':<11}{detail}")
+        lines.append(f"  {'':<{width + 11}}{len(names)} x {_abbreviate(names)}")
     return lines
 
 

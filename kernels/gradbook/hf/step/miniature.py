@@ -44,7 +44,8 @@ class _Tokenwise(nn.Module):
         width = x.shape[-1]
         down = _randn(8, width, generator=generator)
         up = _randn(8, self.out_features or width, generator=generator)
-        y = (x.float() @ down.T / width**0.5).tanh() @ up / 3
+        # With the offset, a deep stack of these and of norms does not amplify rounding errors.
+        y = ((x.float() @ down.T / width**0.5).tanh() + 0.5) @ up / 3
         for weights in (t for t in (*routing, *named.values()) if t.is_floating_point()):
             y = y * (1 + weights.square().sum(-1).reshape(*y.shape[:-1], 1))  # the router's part counts too
         return y

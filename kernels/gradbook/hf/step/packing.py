@@ -67,7 +67,7 @@ def packing_of(real: Array, first: Array, positions: Array, bucketed: bool, devi
     Args:
         real: True where a token is not padding.
         first: True where a sequence starts.
-        positions: Each token's position, which it keeps. Several axes of them are one more dimension, in front.
+        positions: Each token's position, which it keeps. Several axes are one more dimension, in front.
     """
     index = np.flatnonzero(real)
     count = len(index)

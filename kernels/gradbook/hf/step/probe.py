@@ -3,7 +3,7 @@
 The decoder's own code runs, on a `Miniature`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -98,7 +98,7 @@ class Trial:
         with _probing():
             self.seen = masks.check(self.miniature, _cloned(self.inputs), self.real.long())
             self.miniature.shorten_windows()
-            _soften_scores(layers)
+            _calm(names)
             expected = self._run_padded(self.inputs)
             with_extras = list(self._run_with_extras())
             self.mask_has_positions = self._splits_a_flattened_row()
@@ -191,11 +191,16 @@ class Trial:
         return packing.unpack(output[0])
 
 
-def _soften_scores(layers: list[Any]) -> None:
-    """Gemma 4 does not scale its scores. With random weights, its layers then amplify float32's rounding."""
-    for layer in layers:
-        if getattr(layer, "scaling", None) == 1 and hasattr(layer, "head_dim"):
-            layer.scaling = layer.head_dim**-0.5
+def _calm(modules: Iterable[Any]) -> None:
+    """Gemma 4 does not scale its scores, and shrinks its residual stream after each layer.
+
+    With random weights, the first amplifies float32's rounding, and the second hides an early layer's error.
+    """
+    for module in modules:
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "head_dim"):
+            module.scaling = module.head_dim**-0.5
+        if isinstance(getattr(module, "layer_scalar", None), Tensor):
+            module.layer_scalar.fill_(1)
 
 
 def _cloned(arguments: dict[str, Any]) -> dict[str, Any]:
