@@ -33,12 +33,28 @@ class Layer(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Room for a layer's gradients. One that is not needed is None."""
+    """A layer's gradients, laid out as its tensors are. One that is not needed is None."""
 
     weight: Tensor | None = None
     bias: Tensor | None = None
     a: Tensor | None = None
     b: Tensor | None = None
+
+
+class LayerNeeds(NamedTuple):
+    weight: bool = False
+    bias: bool = False
+    a: bool = False
+    b: bool = False
+
+
+class Needs(NamedTuple):
+    """Which gradients backward computes."""
+
+    x: bool
+    scores: bool
+    gate_up: LayerNeeds
+    down: LayerNeeds
 
 
 class Kept(NamedTuple):
@@ -116,40 +132,43 @@ def second_half(m: Tensor, kept: Kept, routes: Routes, down: Layer, y: Tensor, s
 
 
 def backward(
-    dy: Tensor, x: Tensor, routes: Routes, kept: Kept, gate_up: Layer, down: Layer, unit: Unit,
-    interleaved: bool, dx: Tensor | None, dscores: Tensor | None, dgate_up: Gradients, ddown: Gradients,
-    steps: Steps = REFERENCE,
-) -> None:  # fmt: skip
-    """Fill each gradient for which room is given. `dx` and `dscores` are contiguous."""
+    dy: Tensor, x: Tensor, scores: Tensor, routes: Routes, kept: Kept, gate_up: Layer, down: Layer,
+    unit: Unit, interleaved: bool, needs: Needs, steps: Steps = REFERENCE,
+) -> tuple[Tensor | None, Tensor | None, Gradients, Gradients]:  # fmt: skip
+    """The gradients of x, the scores and the two layers."""
     z = kept.z
     x_rows, dy_rows = Rows(as_rows(x), routes.tokens), Rows(as_rows(dy), routes.tokens)
-    needs_dz = dx is not None or any(gradient is not None for gradient in dgate_up)
-    needs_m = ddown.weight is not None or ddown.a is not None
+    needs_dz = needs.x or any(needs.gate_up)
+    needs_m = needs.down.weight or needs.down.a
+    dx = dscores = dz = m = from_bias = None
 
     dthin = thin_gradient(dy_rows, down, routes, steps)
-    dz = m = None
-    if needs_dz or dscores is not None:
+    if needs_dz or needs.scores:
         dm = input_gradient(dy_rows, dthin, down, routes, steps)  # (eq: dm)
-        from_bias = None
-        if dscores is not None and down.bias is not None:
+        if needs.scores and down.bias is not None:
             bias, wide = down.bias[:, None], compute_dtype(z.dtype)
             from_bias = steps.grouped.product(dy_rows, bias, routes, dtype=wide)  # (eq: dscore-bias)
+        dscores = scores.new_empty(scores.shape) if needs.scores else None
         dz = torch.empty_like(z) if needs_dz else None
         m = torch.empty_like(dm) if needs_m else None
         steps.scored_glu.backward(dm, z, routes, unit, interleaved, from_bias, dz, dscores, m)  # (eq: dscore)
         del dm
     elif needs_m:
         m = steps.scored_glu.forward(z, routes, unit, interleaved)
-    m_rows = None if m is None else Rows(m)
-    layer_gradients(dy_rows, dthin, m_rows, kept.down_thin, routes.scores, routes, ddown, steps)
-    del m, m_rows
+    inputs = LayerInputs(None if m is None else Rows(m), kept.down_thin, routes.scores)
+    ddown = layer_gradients(dy_rows, dthin, inputs, down, needs.down, routes, steps)
+    del m, inputs
+    if dz is None:
+        return dx, dscores, Gradients(), ddown
 
-    if dz is not None:
-        dthin = thin_gradient(Rows(dz), gate_up, routes, steps)
-        layer_gradients(Rows(dz), dthin, x_rows, kept.gate_up_thin, None, routes, dgate_up, steps)
-        if dx is not None:
-            rows = input_gradient(Rows(dz), dthin, gate_up, routes, steps)  # (eq: dx)
-            steps.routing.combine(rows, routes, dx)  # (eq: dx)
+    dthin = thin_gradient(Rows(dz), gate_up, routes, steps)
+    inputs = LayerInputs(x_rows, kept.gate_up_thin, None)
+    dgate_up = layer_gradients(Rows(dz), dthin, inputs, gate_up, needs.gate_up, routes, steps)
+    if needs.x:
+        dx = x.new_empty(x.shape)
+        rows = input_gradient(Rows(dz), dthin, gate_up, routes, steps)  # (eq: dx)
+        steps.routing.combine(rows, routes, dx)  # (eq: dx)
+    return dx, dscores, dgate_up, ddown
 
 
 def thin_output(x: Rows, layer: Layer, routes: Routes, steps: Steps) -> Tensor | None:
@@ -172,18 +191,29 @@ def input_gradient(dy: Rows, dthin: Tensor | None, layer: Layer, routes: Routes,
     return steps.grouped.product(dy, layer.weight, routes, extras, transposed=True)
 
 
+class LayerInputs(NamedTuple):
+    """What a layer's tensors multiply."""
+
+    x: Rows | None  # the weight and a
+    thin: Tensor | None  # b
+    bias_scale: Tensor | None  # the bias. None means 1.
+
+
 def layer_gradients(
-    dy: Rows, dthin: Tensor | None, x: Rows | None, thin: Tensor | None, bias_scale: Tensor | None,
-    routes: Routes, out: Gradients, steps: Steps,
-) -> None:  # fmt: skip
-    """Fill `out`. Each gradient is a sum over an expert's rows, of an output's gradient times an input."""
-    if out.weight is not None and x is not None:
-        steps.grouped.weight_gradient(dy, x, routes, out.weight)  # (eq: grouped-dw)
-    if out.a is not None and x is not None and dthin is not None:
-        steps.grouped.weight_gradient(Rows(dthin), x, routes, out.a)
-    if out.b is not None and thin is not None:
-        steps.grouped.weight_gradient(dy, Rows(thin), routes, out.b)
-    if out.bias is not None:  # a bias is a weight whose input is the score, or 1
-        inputs = torch.ones_like(routes.scores) if bias_scale is None else bias_scale
-        column = Rows(inputs.to(dy.values.dtype)[:, None])
-        steps.grouped.weight_gradient(dy, column, routes, out.bias[..., None])  # (eq: dbias)
+    dy: Rows, dthin: Tensor | None, inputs: LayerInputs, layer: Layer, needs: LayerNeeds, routes: Routes,
+    steps: Steps,
+) -> Gradients:  # fmt: skip
+    """Each is a sum over an expert's rows, of an output's gradient times an input."""
+    x, thin, bias_scale = inputs
+    dweight = dbias = da = db = None
+    if needs.weight and x is not None and isinstance(layer.weight, Tensor):
+        dweight = steps.grouped.weight_gradient(dy, x, routes, layer.weight)
+    if needs.a and x is not None and dthin is not None and layer.a is not None:
+        da = steps.grouped.weight_gradient(Rows(dthin), x, routes, layer.a)
+    if needs.b and thin is not None and layer.b is not None:
+        db = steps.grouped.weight_gradient(dy, Rows(thin), routes, layer.b)
+    if needs.bias and layer.bias is not None:  # a bias is a weight with one input
+        column = torch.ones_like(routes.scores) if bias_scale is None else bias_scale
+        column = column.to(dy.values.dtype)[:, None]
+        dbias = steps.grouped.weight_gradient(dy, Rows(column), routes, layer.bias[..., None])[..., 0]
+    return Gradients(dweight, dbias, da, db)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradbook_reference.four_bit import FourBitStack, dequantise_stack
-from gradbook_reference.precision import compute_dtype, upcast
+from gradbook_reference.precision import compute_dtype, round_like, upcast
 from gradbook_reference.routing import TILE, Routes
 
 
@@ -39,7 +39,7 @@ NO_EXTRAS = Extras()
 def each_tile(routes: Routes) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each tile's expert, as a tensor of one element, its rows, and which of those are that expert's."""
     n = len(routes.slots)
-    experts, first, stop = routes.tiles.long().split(1, 1)
+    experts, first, stop, _ = routes.tiles.long().split(1, 1)
     rows = first + torch.arange(min(TILE, n), device=first.device)
     return zip(experts, rows.clamp(max=n - 1), rows < stop, strict=True)
 
@@ -76,10 +76,10 @@ def product(
     return out[:n]
 
 
-def weight_gradient(dy: Rows, x: Rows, routes: Routes, out: Tensor) -> None:
-    """Write `dy.T @ x` over each expert's rows to `out`, [E, out, in]. An expert with no rows gets zeros."""
-    total = out.new_zeros(out.shape, dtype=compute_dtype(x.values.dtype))
+def weight_gradient(dy: Rows, x: Rows, routes: Routes, like: Tensor) -> Tensor:
+    """`dy.T @ x` over each expert's rows, or zeros if it has none. It is laid out as the stack `like`."""
+    total = like.new_zeros(like.shape, dtype=compute_dtype(x.values.dtype))
     for expert, rows, inside in each_tile(routes):
         left, right = (torch.where(inside[:, None], side.take(rows), 0) for side in (dy, x))
         total.index_add_(0, expert, (left.T @ right)[None])  # (eq: grouped-dw)
-    out.copy_(total)
+    return round_like(total, like)

@@ -24,9 +24,7 @@ class Routes(NamedTuple):
     rows: Tensor  # [tokens, K]: each slot's row, or -1 if it names no expert
     starts: Tensor  # [E + 1]: each expert's first row, then the end of the last run
     first_tiles: Tensor  # [E + 1]: each expert's first tile, then the number of tiles in use
-    tiles: (
-        Tensor  # [most_tiles, 3]: each tile's expert, its first row and the end of its run. Zeros if unused.
-    )
+    tiles: Tensor  # [most_tiles, 4]: each tile's expert and first row, and its run's stop and start; or 0
 
 
 def most_tiles(rows: int, experts: int) -> int:
@@ -44,7 +42,7 @@ def empty_routes(scores: Tensor, experts: int) -> Routes:
     return Routes(
         integers(n), integers(n), scores.new_empty(n, dtype=compute_dtype(scores.dtype)),
         integers(*scores.shape), integers(experts + 1), integers(experts + 1),
-        integers(most_tiles(n, experts), 3),
+        integers(most_tiles(n, experts), 4),
     )  # fmt: skip
 
 
@@ -60,7 +58,8 @@ def route(ids: Tensor, scores: Tensor, experts: int) -> tuple[Routes, Tensor]:
     tile = torch.arange(most_tiles(ids.numel(), experts), device=ids.device)
     expert = torch.searchsorted(first_tiles, tile, right=True).clamp(max=experts) - 1
     first = starts[expert] + (tile - first_tiles[expert]) * TILE
-    tiles = torch.stack([expert, first, starts[expert + 1]], 1) * (tile < first_tiles[-1])[:, None]
+    tiles = torch.stack([expert, first, starts[expert + 1], starts[expert]], 1)
+    tiles = tiles * (tile < first_tiles[-1])[:, None]
 
     tokens = slots // ids.shape[1]
     return Routes(

@@ -92,6 +92,11 @@ def test_runs_longer_than_a_tile_with_adapters(device, dtype, transposed):
     assert all(got[name].stride() == t[name].stride() for name in t)  # so that autograd copies nothing
 
 
+def test_a_run_of_more_tiles_than_a_group(kernel_device):
+    ids, t = draw(kernel_device, BF16, tokens=700, hidden=136, width=8, experts=2)
+    check(torch.zeros_like(ids), t)
+
+
 @pytest.mark.parametrize("rank", [1, 70])
 def test_ranks(device, rank):
     check(*draw(device, BF16, hidden=72, rank=rank))

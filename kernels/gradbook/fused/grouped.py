@@ -11,7 +11,13 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gradbook.fused.four_bit import dequantise_stack
-from gradbook.fused.grouped_kernels import product_kernel, weight_gradient_kernel
+from gradbook.fused.grouped_kernels import (
+    clear_unused_kernel,
+    product_kernel,
+    transpose_kernel,
+    weight_gradient_kernel,
+)
+from gradbook.fused.routing import sum_rows
 from gradbook.fused.tiled_product import _NoMemory
 from gradbook.runtime.launch import INTERPRETER, Card, card, launch, next_power_of_2
 from gradbook_reference.four_bit import FourBitStack
@@ -40,6 +46,8 @@ class Tiling(NamedTuple):
     persistent: int = 0
     flatten: bool = False
     describe: bool = True
+    group: int = 8
+    early: bool = False
 
 
 def product_tiling(gpu: Card, itemsize: int, width: int, gathers: bool) -> Tiling:
@@ -51,7 +59,7 @@ def product_tiling(gpu: Card, itemsize: int, width: int, gathers: bool) -> Tilin
     if width <= THIN:
         return Tiling(64, narrow, 128, 128, 3 if gpu.arch.startswith("sm") else 2)
     if gpu.arch == "sm90":
-        return Tiling(128, 256, 64, 256, 4, 1)
+        return Tiling(128, 256, 64, 256, 3, 1, True)
     return Tiling(128, 128, 32, 256, 3 if gpu.arch.startswith("sm") else 2)
 
 
@@ -94,7 +102,20 @@ def _readable(stack: Tensor, dtype: torch.dtype) -> Tensor:
     """The stack, or a copy if its matrices are scattered, as PEFT's B is: there the expert is fastest."""
     if stack.stride(1) == 1 or stack.stride(2) == 1:
         return stack
-    return stack.new_empty(stack.shape, dtype=dtype).copy_(stack)
+    copy = stack.new_empty(stack.shape, dtype=dtype)
+    if not _has_experts_last(stack):
+        return copy.copy_(stack)
+    _transpose(stack, copy, stack.numel() // len(stack), len(stack))
+    return copy
+
+
+def _has_experts_last(stack: Tensor) -> bool:
+    return not stack.is_contiguous() and stack.permute(1, 2, 0).is_contiguous()
+
+
+def _transpose(x: Tensor, out: Tensor, height: int, width: int) -> None:
+    """Treats the memory of both as matrices. PyTorch's strided copy is slower."""
+    launch(transpose_kernel, (ceil_div(height, 64) * ceil_div(width, 64),), x)(x, out, height, width, 64, 64)
 
 
 def _multiply(
@@ -128,12 +149,54 @@ def _multiply(
         _strided(extras.thin_weight), _strided(extras.bias), bias_scale, out, routes.tiles,
         routes.first_tiles, first_expert, first_expert + experts, scale, width, depth, rank,
         x_tiles is not None, dense if w_tiles else None, depth % t.depth == 0, _DTYPES[values.dtype],
-        TILE // t.rows, t.rows, t.cols, t.depth, rank_step, ceil_div(rank, rank_step), t.flatten,
+        TILE, t.rows, t.cols, t.depth, rank_step, ceil_div(rank, rank_step),
+        t.flatten and w_tiles is not None, t.group, t.early,
         num_warps=t.threads // gpu.warp, num_stages=t.stages,
     )  # fmt: skip
 
 
-def weight_gradient(dy: Rows, x: Rows, routes: Routes, out: Tensor) -> None:
+def weight_gradient(dy: Rows, x: Rows, routes: Routes, like: Tensor) -> Tensor:
+    if len(routes.slots) > 0 and _library_serves(x.values, like):
+        if like.is_contiguous():
+            return _library_gradient(dy, x, routes)
+        return _library_gradient(x, dy, routes).mT
+    out = torch.empty_like(like)
+    if _has_experts_last(out):  # a tile's stores would each fill a few bytes of a line
+        dense = like.new_empty(like.shape)
+        _launch_gradient(dy, x, routes, dense)
+        _transpose(dense, out, len(out), out.numel() // len(out))
+    else:
+        _launch_gradient(dy, x, routes, out)
+    return out
+
+
+def _library_serves(x: Tensor, like: Tensor) -> bool:
+    """Whether PyTorch's grouped matmul is the faster. On other cards or dtypes, it waits for the host."""
+    experts, height, width = like.shape
+    return (
+        like.is_cuda and has_values(like) and card(like).arch == "sm90"
+        and x.dtype == like.dtype == torch.bfloat16 and (like.is_contiguous() or like.mT.is_contiguous())
+        and experts < 1024 and min(height, width) > THIN and height % 8 == width % 8 == 0
+    )  # fmt: skip
+
+
+def _library_gradient(dy: Rows, x: Rows, routes: Routes) -> Tensor:
+    out = torch._grouped_mm(_gathered(dy).T, _gathered(x), routes.starts[1:])
+    # It may leave an empty run's result unwritten.
+    launch(clear_unused_kernel, (len(out) * 8,), out)(out, routes.starts, out[0].numel(), 2048, 8)
+    return out
+
+
+def _gathered(x: Rows) -> Tensor:
+    values = x.values.contiguous()
+    if x.tokens is None:
+        return values
+    out = values.new_empty(len(x.tokens), values.shape[1])
+    sum_rows(values, x.tokens[:, None], out)
+    return out
+
+
+def _launch_gradient(dy: Rows, x: Rows, routes: Routes, out: Tensor) -> None:
     if out.shape[1] <= THIN < out.shape[2]:  # the tensor cores want the long side first
         dy, x, out = x, dy, out.mT
     (experts, height, width), gpu = out.shape, card(out)

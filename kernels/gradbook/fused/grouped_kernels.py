@@ -25,30 +25,54 @@ def weight_tile(W, expert, ks, cols, mask):
     return tl.load(start + cols[None, :].to(tl.int64) * W[2] + ks[:, None].to(tl.int64) * W[3], mask, 0)
 
 
+@triton.jit
+def adapter_tiles(THIN, THIN_W, expert, rows, cols, ks, width, rank):
+    thin = tl.load(row_starts(THIN, None, rows, None)[:, None] + ks * THIN[2], ks < rank, 0)
+    return thin, weight_tile(THIN_W, expert, ks, cols, (ks < rank)[:, None] & (cols < width)[None, :])
+
+
+@triton.jit
+def locate(
+    job, TILES, across, TILE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, GROUP: tl.constexpr
+):
+    """A job's expert, its first row, the stop of its run, and its first column.
+
+    Jobs go down a group of tiles before they move across, so those that read the same weights run together.
+    """
+    jobs = TILE // ROWS * across  # in a tile
+    entry = TILES + 4 * (job // jobs)
+    expert, first, stop, start = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    earlier = (first - start) // TILE % GROUP  # tiles of its group
+    top = first - earlier * TILE
+    height = tl.maximum(tl.minimum(tl.cdiv(stop - top, TILE), GROUP), 1) * (TILE // ROWS)
+    in_group = earlier * jobs + job % jobs
+    return expert, top + in_group % height * ROWS, stop, in_group // height * COLS
+
+
 @triton.jit(do_not_specialize=["first_expert", "stop_expert"])
 def product_kernel(
     X, TOKENS, W, THIN, THIN_W, BIAS, BIAS_SCALE, OUT, TILES, FIRST_TILES, first_expert, stop_expert, scale,
     width, depth, rank, X_DESCRIBED: tl.constexpr, W_DESCRIBED: tl.constexpr, WHOLE_STEPS: tl.constexpr,
-    DTYPE: tl.constexpr, SPLIT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
-    RANK: tl.constexpr, RANK_STEPS: tl.constexpr, FLATTEN: tl.constexpr,
+    DTYPE: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+    RANK: tl.constexpr, RANK_STEPS: tl.constexpr, FLATTEN: tl.constexpr, GROUP: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     """OUT = X · W[e]ᵀ for the tiles of the experts from `first_expert` on, whose matrices W holds.
 
     A job is ROWS rows of a tile, by COLS columns. W_DESCRIBED is None, or the dimension of W that is dense.
     """
     across = tl.cdiv(width, COLS)
-    first_job = tl.load(FIRST_TILES + first_expert) * SPLIT * across
-    stop_job = tl.load(FIRST_TILES + stop_expert) * SPLIT * across
+    first_job = tl.load(FIRST_TILES + first_expert) * (TILE // ROWS) * across
+    stop_job = tl.load(FIRST_TILES + stop_expert) * (TILE // ROWS) * across
     for job in tl.range(first_job + tl.program_id(0), stop_job, tl.num_programs(0), flatten=FLATTEN):
-        tile = TILES + 3 * (job // across // SPLIT)
-        expert, stop = tl.load(tile), tl.load(tile + 2)  # (eq: tile)
-        first_row = tl.load(tile + 1) + job // across % SPLIT * ROWS  # (eq: tile)
-        first_col = job % across * COLS
+        expert, first_row, stop, first_col = locate(job, TILES, across, TILE, ROWS, COLS, GROUP)
         rows, cols = first_row + tl.arange(0, ROWS), first_col + tl.arange(0, COLS)
         sources = tl.minimum(rows, stop - 1)  # past its run, a tile repeats the last row, and needs no mask
         if not X_DESCRIBED:
             x_rows = row_starts(X, TOKENS, sources, sources < stop)[:, None]
 
+        if EARLY and RANK_STEPS > 0:
+            thin, b = adapter_tiles(THIN, THIN_W, expert, sources, cols, tl.arange(0, RANK), width, rank)
         y = upcast(tl.zeros((ROWS, COLS), DTYPE))
         for k in range(0, depth, DEPTH):
             ks = k + tl.arange(0, DEPTH)
@@ -68,9 +92,9 @@ def product_kernel(
         if scale is not None:
             y *= scale
         for step in tl.static_range(RANK_STEPS):  # an adapter is one more step of the loop above
-            ks = step * RANK + tl.arange(0, RANK)
-            thin = tl.load(row_starts(THIN, None, sources, None)[:, None] + ks * THIN[2], ks < rank, 0)
-            b = weight_tile(THIN_W, expert, ks, cols, (ks < rank)[:, None] & (cols < width)[None, :])
+            if step > 0 or not EARLY:
+                ranks = step * RANK + tl.arange(0, RANK)
+                thin, b = adapter_tiles(THIN, THIN_W, expert, sources, cols, ranks, width, rank)
             y = tl.dot(thin, b.to(DTYPE), y, "ieee", out_dtype=y.dtype)  # (eq: adapter)
         if BIAS is not None:
             at = BIAS[0] + expert.to(tl.int64) * BIAS[1] + cols.to(tl.int64) * BIAS[2]
@@ -103,3 +127,23 @@ def weight_gradient_kernel(
         total = tl.dot(dy.T, x, total, "ieee", out_dtype=total.dtype)  # (eq: grouped-dw)
     at = OUT[0] + expert.to(tl.int64) * OUT[1] + outs[:, None] * OUT[2] + ins[None, :] * OUT[3]
     tl.store(at, total, (outs < height)[:, None] & (ins < width)[None, :])
+
+
+@triton.jit
+def clear_unused_kernel(OUT, STARTS, size, BLOCK: tl.constexpr, PARTS: tl.constexpr):
+    """Zeros for the contiguous matrix of each expert that has no rows."""
+    expert = tl.program_id(0) // PARTS
+    if tl.load(STARTS + expert) == tl.load(STARTS + expert + 1):
+        for i in range(tl.program_id(0) % PARTS, tl.cdiv(size, BLOCK), PARTS):
+            at = block(i, BLOCK)
+            tl.store(OUT + expert.to(tl.int64) * size + at, 0.0, at < size)
+
+
+@triton.jit
+def transpose_kernel(X, OUT, height, width, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """OUT = Xᵀ. Both are contiguous."""
+    across = tl.cdiv(width, COLS)
+    rows = block(tl.program_id(0) // across, ROWS)[:, None]
+    cols = block(tl.program_id(0) % across, COLS)[None, :]
+    inside = (rows < height) & (cols < width)
+    tl.store(OUT + cols * height + rows, upcast(tl.load(X + rows * width + cols, inside, 0)), inside)

@@ -28,10 +28,7 @@ def count_kernel(IDS, BELOW, n, part, PARTS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["n", "part"])
-def place_kernel(
-    IDS, SCORES, BELOW, SLOTS, TOKENS, SORTED_SCORES, ROWS, n, part, experts, top,
-    PARTS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+def place_kernel(IDS, BELOW, SLOTS, n, part, PARTS: tl.constexpr, BLOCK: tl.constexpr):
     """Gives a row to each slot of part p that names expert e."""
     e, p = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS
     parts = tl.arange(0, PARTS)
@@ -42,9 +39,6 @@ def place_kernel(
         mine = tl.load(IDS + slots, slots < n, -1) == e
         rows = row + tl.cumsum(mine.to(tl.int32), 0) - 1  # (eq: sort)
         tl.store(SLOTS + rows, slots, mine)
-        tl.store(TOKENS + rows, slots.to(tl.int32) // top, mine)
-        tl.store(SORTED_SCORES + rows, upcast(tl.load(SCORES + slots, mine, 0)), mine)
-        tl.store(ROWS + slots, tl.where(e < experts, rows, -1), mine)
         row += tl.sum(mine.to(tl.int32))
 
 
@@ -58,10 +52,10 @@ def ids_below(BELOW, e, PARTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["n", "n_tiles"])
 def tile_kernel(
-    BELOW, STARTS, FIRST_TILES, TILES, VALID, n, n_tiles, experts,
-    PARTS: tl.constexpr, TILE: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
+    SCORES, BELOW, SLOTS, TOKENS, SORTED_SCORES, ROWS, STARTS, FIRST_TILES, TILES, VALID, n, n_tiles,
+    experts, top, PARTS: tl.constexpr, TILE: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Cuts expert e's rows into tiles. The last program clears the unused tiles, and checks the ids."""
+    """Describes expert e's rows and tiles. The last program clears the unused tiles, and checks the ids."""
     e, others = tl.program_id(0), tl.arange(0, EXPERTS)
     earlier = tl.minimum(others, e)
     sizes = ids_below(BELOW, tl.minimum(others + 1, e), PARTS) - ids_below(BELOW, earlier, PARTS)
@@ -70,13 +64,20 @@ def tile_kernel(
     tl.store(STARTS + e, start)
     tl.store(FIRST_TILES + e, first_tile)
     used = e < experts
+    for first in range(start, stop, BLOCK):
+        rows = first + tl.arange(0, BLOCK)
+        slots = tl.load(SLOTS + rows, rows < stop, 0)
+        tl.store(TOKENS + rows, slots // top, rows < stop)
+        tl.store(SORTED_SCORES + rows, upcast(tl.load(SCORES + slots, rows < stop, 0)), rows < stop)
+        tl.store(ROWS + slots, tl.where(used, rows, -1), rows < stop)
     count = tl.where(used, tl.cdiv(stop - start, TILE), n_tiles - first_tile)
     for done in range(0, count, BLOCK):
         i = done + tl.arange(0, BLOCK)
-        entry = TILES + 3 * (first_tile + i)
+        entry = TILES + 4 * (first_tile + i)
         tl.store(entry, tl.where(used, e, 0), i < count)
         tl.store(entry + 1, tl.where(used, start + i * TILE, 0), i < count)
         tl.store(entry + 2, tl.where(used, stop, 0), i < count)
+        tl.store(entry + 3, tl.where(used, start, 0), i < count)
     if e == experts:
         tl.store(VALID, (tl.sum(sizes) == start) & (stop == n))  # no id is below 0, and all are below E + 1
 
@@ -99,16 +100,20 @@ def route(ids: Tensor, scores: Tensor, experts: int) -> tuple[Routes, Tensor]:
     part = ceil_div(n, parts * size)  # in blocks
     below = routes.starts.new_empty(experts + 2, parts)
     launch(count_kernel, (below.numel(),), ids)(ids, below, n, part, parts, size)
-    launch(place_kernel, ((experts + 1) * parts,), ids)(
-        ids, scores, below, *routes[:4], n, part, experts, ids.shape[1], parts, size
-    )
+    launch(place_kernel, ((experts + 1) * parts,), ids)(ids, below, routes.slots, n, part, parts, size)
     launch(tile_kernel, (experts + 1,), ids)(
-        below, *routes[4:], valid, n, len(routes.tiles), experts, parts, TILE, next_power_of_2(experts), 128
-    )
+        scores, below, *routes, valid, n, len(routes.tiles), experts, ids.shape[1], parts, TILE,
+        next_power_of_2(experts), size,
+    )  # fmt: skip
     return routes, valid
 
 
 def combine(values: Tensor, routes: Routes, out: Tensor) -> None:
-    (tokens, top), width = routes.rows.shape, values.shape[1]
-    cols = min(next_power_of_2(width), 1024)
-    launch(combine_kernel, (tokens * ceil_div(width, cols),), out)(values, routes.rows, out, width, top, cols)
+    sum_rows(values, routes.rows, out)
+
+
+def sum_rows(values: Tensor, rows: Tensor, out: Tensor) -> None:
+    """out[n] = Σₖ values[rows[n, k]], for contiguous tensors. A negative row adds nothing."""
+    (count, top), width = rows.shape, values.shape[1]
+    cols = min(next_power_of_2(width), 2048 if top == 1 else 1024)
+    launch(combine_kernel, (count * ceil_div(width, cols),), out)(values, rows, out, width, top, cols)

@@ -9,7 +9,7 @@ from gradbook.backends import implementation
 from gradbook.ops.core.autocast import AutocastOff
 from gradbook.ops.core.binding import Flags, Op, Tensors, as_stored, is_tracing
 from gradbook_reference import experts
-from gradbook_reference.experts import Gradients, Kept, Layer, Steps
+from gradbook_reference.experts import Kept, Layer, LayerNeeds, Needs, Steps
 from gradbook_reference.four_bit import FourBitStack
 from gradbook_reference.glu import Unit
 from gradbook_reference.pieces import as_rows, has_values
@@ -109,19 +109,15 @@ def _steps(fused: bool) -> Steps:
 def _check_ids(ids: Tensor, valid: Tensor, count: int) -> None:
     """On a GPU the check is a device-side assert."""
     needs = f"an expert from 0 to {count - 1}, or {count} for a slot that adds nothing"
-    if ids.is_cuda:
+    if not has_values(ids):
+        return
+    try:
         torch._assert_async(valid, f"gradbook: each id of experts must be {needs}")
-    elif has_values(ids) and not valid:
+    except RuntimeError:
+        if not ids.is_cpu:
+            raise
         bad = ids[(ids < 0) | (ids > count)]
-        raise ValueError(f"experts: ids holds {int(bad[0])}, but each id must be {needs}")
-
-
-def _room(needs: Flags, t: Inputs) -> list[Tensor | None]:
-    """A tensor for each gradient that is needed. A stack's has its strides, as autograd wants them."""
-    return [
-        None if not need or x is None else x.new_empty(x.shape) if i < 2 else torch.empty_like(x)
-        for i, (need, x) in enumerate(zip(needs[:10], t[:10], strict=True))
-    ]
+        raise ValueError(f"experts: ids holds {int(bad[0])}, but each id must be {needs}") from None
 
 
 class _Experts(Op[Settings, Inputs, Outputs, Saved]):
@@ -141,16 +137,16 @@ class _Experts(Op[Settings, Inputs, Outputs, Saved]):
         return Saved(inputs._replace(ids=None), outputs.kept, outputs.routes)
 
     def backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
-        room = _room(needs, saved.inputs)
         # A saved-tensor hook may have changed their strides.
         routes = Routes(*[x.contiguous() for x in saved.routes])
         kept = saved.kept._replace(z=saved.kept.z.contiguous())
+        wanted = Needs(needs.x, needs.scores, LayerNeeds(*needs[2:6]), LayerNeeds(*needs[6:10]))
         with AutocastOff():
-            experts.backward(
-                grad.y, saved.inputs.x, routes, kept, *_layers(s, saved.inputs), s.unit, s.interleaved,
-                room[0], room[1], Gradients(*room[2:6]), Gradients(*room[6:]), _steps(s.fused),
+            dx, dscores, dgate_up, ddown = experts.backward(
+                grad.y, saved.inputs.x, saved.inputs.scores, routes, kept, *_layers(s, saved.inputs), s.unit,
+                s.interleaved, wanted, _steps(s.fused),
             )  # fmt: skip
-        return room
+        return dx, dscores, *dgate_up, *ddown
 
     def fake_forward(self, s: Any, inputs: Inputs) -> Outputs:
         x, rows = inputs.x, inputs.scores.numel()
@@ -162,7 +158,10 @@ class _Experts(Op[Settings, Inputs, Outputs, Saved]):
         return Outputs(x.new_empty(x.shape), None, kept, routes)
 
     def fake_backward(self, s: Any, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
-        return _room(needs, saved.inputs)
+        x, scores, *stacks = saved.inputs[:10]
+        gradients = [x.new_empty(x.shape), scores.new_empty(scores.shape)]
+        gradients += [None if stack is None else torch.empty_like(stack) for stack in stacks]
+        return [gradient if need else None for gradient, need in zip(gradients, needs, strict=False)]
 
 
 EXPERTS = _Experts("experts", Settings, Inputs, Outputs, Saved)
