@@ -48,6 +48,7 @@ class Tiling(NamedTuple):
     describe: bool = True
     group: int = 8
     early: bool = False
+    prefetch: bool = False
 
 
 def product_tiling(gpu: Card, itemsize: int, width: int, gathers: bool) -> Tiling:
@@ -150,7 +151,7 @@ def _multiply(
         routes.first_tiles, first_expert, first_expert + experts, scale, width, depth, rank,
         x_tiles is not None, dense if w_tiles else None, depth % t.depth == 0, _DTYPES[values.dtype],
         TILE, t.rows, t.cols, t.depth, rank_step, ceil_div(rank, rank_step),
-        t.flatten and w_tiles is not None, t.group, t.early,
+        t.flatten and w_tiles is not None, t.group, t.early, t.prefetch,
         num_warps=t.threads // gpu.warp, num_stages=t.stages,
     )  # fmt: skip
 

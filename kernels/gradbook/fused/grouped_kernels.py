@@ -26,6 +26,12 @@ def weight_tile(W, expert, ks, cols, mask):
 
 
 @triton.jit
+def prefetch(addresses):
+    """Asks an NVIDIA card to bring those lines into its L2 cache, and does not wait for them."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
 def adapter_tiles(THIN, THIN_W, expert, rows, cols, ks, width, rank):
     thin = tl.load(row_starts(THIN, None, rows, None)[:, None] + ks * THIN[2], ks < rank, 0)
     return thin, weight_tile(THIN_W, expert, ks, cols, (ks < rank)[:, None] & (cols < width)[None, :])
@@ -55,7 +61,7 @@ def product_kernel(
     width, depth, rank, X_DESCRIBED: tl.constexpr, W_DESCRIBED: tl.constexpr, WHOLE_STEPS: tl.constexpr,
     DTYPE: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
     RANK: tl.constexpr, RANK_STEPS: tl.constexpr, FLATTEN: tl.constexpr, GROUP: tl.constexpr,
-    EARLY: tl.constexpr,
+    EARLY: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """OUT = X · W[e]ᵀ for the tiles of the experts from `first_expert` on, whose matrices W holds.
 
@@ -71,6 +77,10 @@ def product_kernel(
         if not X_DESCRIBED:
             x_rows = row_starts(X, TOKENS, sources, sources < stop)[:, None]
 
+        if PREFETCH and RANK_STEPS > 0:  # along a diagonal, which meets each cache line in either layout
+            b_at = THIN_W[0] + expert.to(tl.int64) * THIN_W[1] + cols % rank * THIN_W[3]
+            prefetch(b_at + tl.minimum(cols, width - 1) * THIN_W[2])
+            prefetch(row_starts(THIN, None, sources, None))
         if EARLY and RANK_STEPS > 0:
             thin, b = adapter_tiles(THIN, THIN_W, expert, sources, cols, tl.arange(0, RANK), width, rank)
         y = upcast(tl.zeros((ROWS, COLS), DTYPE))
