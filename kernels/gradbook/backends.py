@@ -117,6 +117,7 @@ class Implementation(NamedTuple):
     routing: protocols.Routing
     grouped: protocols.Grouped
     scored_glu: protocols.ScoredGLU
+    adamw: protocols.AdamW
 
 
 @functools.cache
@@ -131,6 +132,7 @@ def implementation(fused: bool) -> Implementation:
             f.sequences, f.attention,
             f.causal_conv1d, f.gated_rms_norm,
             f.routing, f.grouped, f.scored_glu,
+            f.adamw,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
@@ -138,4 +140,5 @@ def implementation(fused: bool) -> Implementation:
         r.sequences, r.attention,
         r.causal_conv1d, r.gated_rms_norm,
         r.routing, r.grouped, r.scored_glu,
+        r.adamw,
     )  # fmt: skip
