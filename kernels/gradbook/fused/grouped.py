@@ -175,7 +175,7 @@ def _library_serves(x: Tensor, like: Tensor) -> bool:
     """Whether PyTorch's grouped matmul is the faster. On other cards or dtypes, it waits for the host."""
     experts, height, width = like.shape
     return (
-        like.is_cuda and has_values(like) and card(like).arch == "sm90"
+        card(like).arch == "sm90"
         and x.dtype == like.dtype == torch.bfloat16 and (like.is_contiguous() or like.mT.is_contiguous())
         and experts < 1024 and min(height, width) > THIN and height % 8 == width % 8 == 0
     )  # fmt: skip

@@ -28,7 +28,9 @@ def weight_tile(W, expert, ks, cols, mask):
 @triton.jit
 def prefetch(addresses):
     """Asks an NVIDIA card to bring those lines into its L2 cache, and does not wait for them."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1
+    )
 
 
 @triton.jit

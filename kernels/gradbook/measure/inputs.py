@@ -40,7 +40,7 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         "gate_up_biases": (EXPERTS, 2 * s.intermediate),
         "down_biases": (EXPERTS, s.hidden),
         "gate_up_a_stack": (EXPERTS, RANK, s.hidden),
-        "gate_up_b_stack": (EXPERTS, 2 * s.intermediate, RANK),
+        "lora_b_as_in_peft": (2 * s.intermediate, RANK, EXPERTS),
         "down_a_stack": (EXPERTS, RANK, s.intermediate),
         "down_b_stack": (EXPERTS, s.hidden, RANK),
         "x": (*rows, s.hidden),

@@ -17,7 +17,7 @@ _CODES = ("gate_up_codes", "gate_up_scales", "down_codes", "down_exponents")
 _EXTRAS = (
     "gate_up_biases",
     "gate_up_a_stack",
-    "gate_up_b_stack",
+    "lora_b_as_in_peft",
     "down_biases",
     "down_a_stack",
     "down_b_stack",
@@ -38,6 +38,7 @@ def _adapted(
     x: Tensor, ids: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, *extras: Tensor
 ) -> Tensor:
     gate_up_bias, gate_up_a, gate_up_b, down_bias, down_a, down_b = extras
+    gate_up_b = gate_up_b.permute(2, 0, 1)
     return gb.experts(
         x, ids, scores, gate_up, down, gate_up_bias=gate_up_bias, down_bias=down_bias, interleaved=True,
         activation="geglu", gate_up_lora=(gate_up_a, gate_up_b), down_lora=(down_a, down_b), lora_scale=0.5,
@@ -48,6 +49,7 @@ def _adapted_definition(
     x: Tensor, ids: Tensor, scores: Tensor, gate_up: Tensor, down: Tensor, *extras: Tensor
 ) -> Tensor:
     gate_up_bias, gate_up_a, gate_up_b, down_bias, down_a, down_b = extras
+    gate_up_b = gate_up_b.permute(2, 0, 1)
     first = Layer(gate_up, gate_up_bias, gate_up_a, gate_up_b, 0.5)
     second = Layer(down, down_bias, down_a, down_b, 0.5)
     return experts.definition(x, ids, scores, first, second, glu.Unit("geglu"), interleaved=True)
