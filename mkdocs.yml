@@ -18,6 +18,7 @@ nav:
       - LoRA and QLoRA: adapters.md
       - A memory budget: memory.md
       - Packing and replay: packing.md
+      - Hybrid models: hybrids.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md

@@ -149,6 +149,9 @@ def _layers(judge: _Judge) -> Iterator[Verdict]:
         yield from judge(
             f"{case}: time / best peer's", shapes, partial(judge.over_fastest_peer, case), "≤ 1.02"
         )
+    for case, least in ("causal_conv1d", 0.85), ("gated_rms_norm", 0.9):
+        share = judge.figure(case, "share_of_floor")
+        yield from judge(f"{case}: share of copy rate", _shapes(case), share, f"≥ {least}")
     for case in ("rms_norm", "add_rms_norm", "rope", "rms_norm_rope", "swiglu", "geglu", "situ_glu"):
         shapes = _shapes(case, tiny_call=True)
         for peer in ("compile",) if case == "situ_glu" else ("compile", "liger"):  # Liger has no SiTU
