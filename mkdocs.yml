@@ -19,6 +19,8 @@ nav:
       - A memory budget: memory.md
       - Packing and replay: packing.md
       - Hybrid models: hybrids.md
+      - Attention: attention.md
+      - Mixtures of experts: experts.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md
