@@ -1,7 +1,8 @@
 """The causal convolution in Triton: one pass over memory each way. The twin of the reference's module.
 
 A program walks down a span of tokens, for a block of channels. Each thread keeps the last few inputs of its
-own channels in registers, as a tuple with an entry for each lag, so no input is loaded twice.
+own channels in registers, as a tuple with an entry for each lag, so no input is loaded twice. The
+loads of its next few rows are in flight while it computes.
 """
 
 import functools
@@ -118,8 +119,7 @@ def load_positions(POSITION, first, i, stop, ROWS: tl.constexpr):
 @triton.jit(do_not_specialize=["n_rows", "span"])
 def forward_kernel(
     X, Y, W, BIAS, POSITION, n_rows, n_cols, span, x_gap,
-    GROUP: tl.constexpr, SILU: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+    GROUP: tl.constexpr, SILU: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     cols, first, start, stop, _ = my_span(n_rows, n_cols, span, WIDTH - 1, 0, COLS)
     mask = cols < n_cols
@@ -127,17 +127,12 @@ def forward_kernel(
     zero = tl.zeros((COLS,), tl.float64 if X[0].dtype.element_ty == tl.float64 else tl.float32)
     taps, bias = load_filter(W, BIAS, cols, mask, zero, WIDTH)
     window = zeros(zero, WIDTH)
-    if STAGES:
-        next_xs = load_rows(X, first, 0, 0, stop, x_cols, mask, ROWS)
-        next_position = load_positions(POSITION, first, 0, stop, ROWS)
+    next_xs = load_rows(X, first, 0, 0, stop, x_cols, mask, ROWS)
+    next_position = load_positions(POSITION, first, 0, stop, ROWS)
     for i in range(0, stop, ROWS):
-        if STAGES:
-            xs, position = next_xs, next_position
-            next_xs = load_rows(X, first, i + ROWS, 0, stop, x_cols, mask, ROWS)
-            next_position = load_positions(POSITION, first, i + ROWS, stop, ROWS)
-        else:
-            xs = load_rows(X, first, i, 0, stop, x_cols, mask, ROWS)
-            position = load_positions(POSITION, first, i, stop, ROWS)
+        xs, position = next_xs, next_position
+        next_xs = load_rows(X, first, i + ROWS, 0, stop, x_cols, mask, ROWS)
+        next_position = load_positions(POSITION, first, i + ROWS, stop, ROWS)
         for k in tl.static_range(ROWS):
             window = push(xs[k].to(zero.dtype), window)
             y = convolve(window, taps, bias, position[k])
@@ -158,8 +153,7 @@ def add_products(sums, dz, factors, reach):
 @triton.jit(do_not_specialize=["n_rows", "span"])
 def backward_kernel(
     X, DY, DX, W, BIAS, POSITION, PARTIAL_DW, PARTIAL_DBIAS, n_rows, n_cols, span, x_gap, dx_gap,
-    GROUP: tl.constexpr, SILU: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
+    GROUP: tl.constexpr, SILU: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """Each token adds to the dx of those that it read. A dx is whole WIDTH − 1 tokens later."""
     cols, first, start, stop, end = my_span(n_rows, n_cols, span, WIDTH - 1, WIDTH - 1, COLS)
@@ -172,20 +166,14 @@ def backward_kernel(
     dx = zeros(zero, WIDTH)
     dtaps = zeros(zero, WIDTH)
     dbias = zero
-    if STAGES:
-        next_xs = load_rows(X, first, 0, 0, end, x_cols, mask, ROWS)
-        next_dys = load_rows(DY, first, 0, start, end, cols, mask, ROWS)
-        next_position = load_positions(POSITION, first, 0, end, ROWS)
+    next_xs = load_rows(X, first, 0, 0, end, x_cols, mask, ROWS)
+    next_dys = load_rows(DY, first, 0, start, end, cols, mask, ROWS)
+    next_position = load_positions(POSITION, first, 0, end, ROWS)
     for i in range(0, stop + WIDTH - 1, ROWS):
-        if STAGES:
-            xs, dys, position = next_xs, next_dys, next_position
-            next_xs = load_rows(X, first, i + ROWS, 0, end, x_cols, mask, ROWS)
-            next_dys = load_rows(DY, first, i + ROWS, start, end, cols, mask, ROWS)
-            next_position = load_positions(POSITION, first, i + ROWS, end, ROWS)
-        else:
-            xs = load_rows(X, first, i, 0, end, x_cols, mask, ROWS)
-            dys = load_rows(DY, first, i, start, end, cols, mask, ROWS)
-            position = load_positions(POSITION, first, i, end, ROWS)
+        xs, dys, position = next_xs, next_dys, next_position
+        next_xs = load_rows(X, first, i + ROWS, 0, end, x_cols, mask, ROWS)
+        next_dys = load_rows(DY, first, i + ROWS, start, end, cols, mask, ROWS)
+        next_position = load_positions(POSITION, first, i + ROWS, end, ROWS)
         for k in tl.static_range(ROWS):
             window = push(xs[k].to(zero.dtype), window)
             dz = dys[k].to(zero.dtype)
@@ -214,18 +202,26 @@ class Walk(NamedTuple):
     rows: int  # loaded at once
     cols: int
     warps: int
-    stages: int
     programs: int  # enough to fill the card
 
 
 @functools.cache
-def choose_walk(width: int, itemsize: int, is_backward: bool, gpu: Card) -> Walk:
+def choose_walk(width: int, itemsize: int, inputs: int, gpu: Card) -> Walk:
     """A thread holds several numbers for each tap of each of its channels, so wide filters get fewer."""
     if gpu is INTERPRETER:
-        return Walk(1, 1024, 4, 1, gpu.processors)
-    registers = next_power_of_2(width) * (2 if itemsize == 8 else 1)
-    channels = min(max((16 if is_backward else 32) // registers, 1), 16 // itemsize)
-    return Walk(4, 128 * channels, 128 // gpu.warp, 0, gpu.processors * 4)
+        return Walk(1, 1024, 4, gpu.processors)
+    fewer = next_power_of_2(ceil_div(width, 4))
+    channels = max((2 if itemsize == 8 else 4) // fewer, 1)
+    rows = max(16 // itemsize // inputs // fewer, 1)
+    return Walk(rows, 128 * channels, 128 // gpu.warp, 4 * gpu.processors)
+
+
+def _with_dw(walk: Walk, is_roomy: bool) -> Walk:
+    """The sums for dw take registers, so fewer programs fit. If twice the channels fit in a thread, they
+    share the work on each row's addresses and masks, which would otherwise hold the memory up."""
+    if is_roomy:
+        return walk._replace(cols=2 * walk.cols, programs=walk.programs // 2)
+    return walk._replace(programs=ceil_div(3 * walk.programs, 4))
 
 
 def _spans(n_rows: int, n_cols: int, width: int, walk: Walk) -> tuple[int, int]:
@@ -271,13 +267,13 @@ def forward(
     n_cols, width = weight.shape
     x = _with_unit_stride(x)
     y = x.new_empty(x.shape)
-    walk = choose_walk(width, x.itemsize, False, card(x))
+    walk = choose_walk(width, x.itemsize, 1, card(x))
     span, spans = _spans(n_rows, n_cols, width, walk)
     _, x_rows, y_rows = _rows(position[..., None], x, y)
     launch(forward_kernel, (spans * ceil_div(n_cols, walk.cols),), x)(
         x_rows, y_rows, weight.contiguous(), None if bias is None else bias.contiguous(), position,
         n_rows, n_cols, span, _gap(x), x.shape[3] if _gap(x) else None, activation == "silu", width,
-        walk.rows, walk.cols, walk.stages, num_warps=walk.warps,
+        walk.rows, walk.cols, num_warps=walk.warps,
     )  # fmt: skip
     return y
 
@@ -296,7 +292,10 @@ def backward(
     n_cols, width = weight.shape
     x = _with_unit_stride(x)
     position = position.contiguous()
-    walk = choose_walk(width, x.itemsize, True, card(x))
+    walk = choose_walk(width, x.itemsize, 2, card(x))
+    if needs[0]:
+        is_plain = x.itemsize == 2 and width <= 4 and bias is None and n_cols % 16 == 0
+        walk = _with_dw(walk, is_plain and card(x).arch == "sm90")
     span, spans = _spans(n_rows, n_cols, width, walk)
     dw = partial_dw = dbias = partial_dbias = None
     if needs[0]:
@@ -310,7 +309,7 @@ def backward(
         *operands, weight.contiguous(), None if bias is None else bias.contiguous(), position,
         partial_dw, partial_dbias, n_rows, n_cols, span, _gap(x), _gap(dx),
         x.shape[3] if _gap(x) or _gap(dx) else None, activation == "silu", width,
-        walk.rows, walk.cols, walk.stages, num_warps=walk.warps,
+        walk.rows, walk.cols, num_warps=walk.warps,
     )  # fmt: skip
     for partials, total in (partial_dw, dw), (partial_dbias, dbias):
         if partials is not None and total is not None:

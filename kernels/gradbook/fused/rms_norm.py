@@ -152,11 +152,13 @@ def backward_tile(n_cols: int, itemsize: int, inputs: int, gpu: Card) -> tuple[T
 
 @functools.cache
 def gated_backward_tile(n_cols: int, itemsize: int, gpu: Card) -> tuple[Tile, int, int]:
-    """`backward_tile` with a gate, whose arithmetic needs more warps and leaves fewer registers."""
-    cols = min(next_power_of_2(n_cols), ROOMY.value if n_cols % 16 == 0 and itemsize < 8 else 2048)
-    rows = max(2048 // cols, 1)
-    threads = min(rows * cols // 8, 512)
-    return Tile(rows, cols, threads // gpu.warp), 1, gpu.processors * (1024 // threads)
+    """`backward_tile` with a gate. Three inputs are enough loads in flight, so nothing is fetched ahead."""
+    aligned = n_cols % 16 == 0 and itemsize < 8
+    size = 4096 if aligned else 2048  # the elements of a tile for 256 threads
+    cols = min(next_power_of_2(n_cols), ROOMY.value if aligned else size)
+    rows = max(size // cols, 1)
+    threads = 256 * rows * cols // size
+    return Tile(rows, cols, threads // gpu.warp), 1, gpu.processors * (512 // threads)
 
 
 @functools.cache

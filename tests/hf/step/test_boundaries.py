@@ -93,7 +93,7 @@ def test_a_hybrid_model_is_given_its_boundaries():
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
 def test_boundaries_that_the_stock_model_refuses_are_refused(family):
     """Without their kernels, some versions of transformers refuse them, and some ignore them."""
-    model, stock, _ = pair(hybrid(family), pack=True, replay=True)
+    model, stock, _ = pair(hybrid(family), pack=True, replay=True, linear_attention=False)
     try:
         expected = step(stock, collated((5, 7)))
     except ValueError as refusal:

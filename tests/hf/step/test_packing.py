@@ -194,7 +194,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_that_is_not_proved_runs_padded(name):
     reason, make = MODELS[name]
-    model, stock, patch = pair(make(), pack=True, mlp=False, adapter=False, trust_code=True)
+    unfused = {"mlp": False, "adapter": False, "linear_attention": False}
+    model, stock, patch = pair(make(), pack=True, trust_code=True, **unfused)
     assert finding(patch, "pack").detail.startswith(reason)
     inputs = padded(left=True)
     inputs["input_ids"][:, 7] = 5
