@@ -31,13 +31,12 @@ def definition(
     wide = upcast(x)
     width = weight.shape[1]
     ends = [0, x.shape[1]] if cu_seqlens is None else cu_seqlens.tolist()
-    pieces = []
+    pieces = [wide[:, :0]]
     for start, stop in itertools.pairwise(ends):
         padded = F.pad(wide[:, start:stop], (0, 0, width - 1, 0))
-        pieces.append(
-            sum(padded[:, j : j + stop - start] * weight[:, j].to(wide.dtype) for j in range(width))
-        )
-    z = torch.cat([wide[:, :0], *pieces], 1)
+        windows = torch.stack([padded[:, j : j + stop - start] for j in range(width)], 3)
+        pieces.append((windows * weight.to(wide.dtype)).sum(3))
+    z = torch.cat(pieces, 1)
     if bias is not None:
         z = z + bias.to(z.dtype)
     return (F.silu(z) if activation == "silu" else z).to(x.dtype)

@@ -35,7 +35,7 @@ def line_of(patch, kind="delta_rule"):
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5_moe_text", "qwen4_text"])
 def test_the_whole_layer_is_fused(family):
-    model, stock, patch = pair(hybrid(family), rope=family != "qwen4_text", norm=family != "qwen4_text")
+    model, stock, patch = pair(hybrid(family, use_cache=True, output_gate_type="sigmoid"))
     for inputs in padded(), padded(left=True):
         assert_same(step(model, inputs), step(stock, inputs))
     assert mixer_calls(patch) == (2, 0 if family == "lfm2" else 2)
@@ -212,6 +212,21 @@ def test_a_training_step_fills_a_cache_only_if_it_is_asked_to():
         continued(model)
     with pytest.warns(FusionLostWarning, match="it has a cache to fill"):
         torch.testing.assert_close(continued(model, use_cache=True), continued(stock), rtol=1e-4, atol=1e-4)
+
+
+def test_a_cache_that_a_models_own_forward_brings_is_read():
+    model, stock, _ = pair(hybrid(use_cache=True))
+    ids = batch(device=DEVICE)["input_ids"]
+    for each in model, stock:
+        with torch.no_grad():
+            cache = each(ids).past_key_values
+        (name,) = {"cache", "past_key_values"} & inspect.signature(each.model.forward).parameters.keys()
+        bring = {name: cache}
+        each.model.register_forward_pre_hook(
+            lambda _, args, kwargs, bring=bring: (args, kwargs | bring), with_kwargs=True
+        )
+    with pytest.warns(FusionLostWarning, match="it has a cache to fill"):
+        torch.testing.assert_close(model(ids).logits, stock(ids).logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", DELTA)

@@ -7,7 +7,7 @@ loads of its next few rows are in flight while it computes.
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -64,7 +64,7 @@ def spread(cols, gap, GROUP: tl.constexpr):
 @triton.jit
 def load_filter(W, BIAS, cols, mask, zero, WIDTH: tl.constexpr):
     """The taps by lag, and the bias, in the dtype of `zero`."""
-    taps = ()
+    taps = ()  # type: tuple[Any, ...]
     for lag in tl.static_range(WIDTH):
         taps += (tl.load(W + cols.to(tl.int64) * WIDTH + (WIDTH - 1 - lag), mask, other=0.0).to(zero.dtype),)
     bias = zero
@@ -75,7 +75,7 @@ def load_filter(W, BIAS, cols, mask, zero, WIDTH: tl.constexpr):
 
 @triton.jit
 def zeros(zero, COUNT: tl.constexpr):
-    values = ()
+    values = ()  # type: tuple[Any, ...]
     for _ in tl.static_range(COUNT):
         values += (zero,)
     return values
@@ -101,7 +101,7 @@ def convolve(window, taps, bias, position):
 @triton.jit
 def load_rows(X, first, i, start, stop, cols, mask, ROWS: tl.constexpr):
     """ROWS rows at once: a load that waited for the previous row's store would leave the memory idle."""
-    rows = ()
+    rows = ()  # type: tuple[Any, ...]
     for k in tl.static_range(ROWS):
         is_there = mask & (start <= i + k) & (i + k < stop)
         rows += (tl.load(pointers(X, first + i + k, cols), is_there, other=0.0),)
@@ -110,7 +110,7 @@ def load_rows(X, first, i, start, stop, cols, mask, ROWS: tl.constexpr):
 
 @triton.jit
 def load_positions(POSITION, first, i, stop, ROWS: tl.constexpr):
-    positions = ()
+    positions = ()  # type: tuple[Any, ...]
     for k in tl.static_range(ROWS):
         positions += (tl.load(POSITION + first + i + k, i + k < stop, other=0),)
     return positions
@@ -231,10 +231,11 @@ def _spans(n_rows: int, n_cols: int, width: int, walk: Walk) -> tuple[int, int]:
     return span, ceil_div(n_rows, span)
 
 
-def _rows(*tensors: Tensor | None) -> list[Matrix | None]:
-    """Each as a matrix whose rows are the tokens, in their order. The first must be contiguous."""
-    first_groups = matrices(*(x if x is None or x.ndim == 3 else x[:, :, 0] for x in tensors))
-    return [matrix and (x, *matrix[1:]) for x, matrix in zip(tensors, first_groups, strict=True)]
+def _rows(position: Tensor, *tensors: Tensor | None) -> list[Matrix | None]:
+    """Each as a matrix whose rows are the tokens, in the order of `position`, which is contiguous."""
+    first_groups = [x if x is None or x.ndim == 3 else x[:, :, 0] for x in tensors]
+    _, *found = matrices(position[..., None], *first_groups)
+    return [matrix and (x, *matrix[1:]) for x, matrix in zip(tensors, found, strict=True)]
 
 
 def _gap(x: Tensor | None) -> int:
@@ -269,9 +270,9 @@ def forward(
     y = x.new_empty(x.shape)
     walk = choose_walk(width, x.itemsize, 1, card(x))
     span, spans = _spans(n_rows, n_cols, width, walk)
-    _, x_rows, y_rows = _rows(position[..., None], x, y)
+    operands = _rows(position, x, y)
     launch(forward_kernel, (spans * ceil_div(n_cols, walk.cols),), x)(
-        x_rows, y_rows, weight.contiguous(), None if bias is None else bias.contiguous(), position,
+        *operands, weight.contiguous(), None if bias is None else bias.contiguous(), position,
         n_rows, n_cols, span, _gap(x), x.shape[3] if _gap(x) else None, activation == "silu", width,
         walk.rows, walk.cols, num_warps=walk.warps,
     )  # fmt: skip
@@ -304,7 +305,7 @@ def backward(
     if needs[1] and bias is not None:
         dbias = bias.new_empty(n_cols)
         partial_dbias = x.new_empty((spans, n_cols), dtype=compute_dtype(x.dtype))
-    _, *operands = _rows(position[..., None], x, dy.flatten(2), dx)
+    operands = _rows(position, x, dy.flatten(2), dx)
     launch(backward_kernel, (spans * ceil_div(n_cols, walk.cols),), x)(
         *operands, weight.contiguous(), None if bias is None else bias.contiguous(), position,
         partial_dw, partial_dbias, n_rows, n_cols, span, _gap(x), _gap(dx),

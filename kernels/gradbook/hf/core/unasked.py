@@ -3,13 +3,15 @@
 A fused layer with a recurrent state leaves such a cache unfilled, and marks it, so that using it raises.
 """
 
+from typing import Any
+
 from torch import nn
 
 from gradbook.hf.core.context import context
 from gradbook.hf.core.override import Arguments, Keywords, is_training
 
 CACHES = ("cache", "past_key_values", "cache_params")  # by family, and by version of transformers
-_UNFILLED = "_gradbook_unfilled"  # on a cache: the token of the call that left it unfilled
+_UNFILLED = "_gradbook_unfilled"  # on a cache: the numbers of the layers that have left it unfilled
 
 
 def token(model: nn.Module, args: Arguments, kwargs: Keywords) -> object:
@@ -19,15 +21,19 @@ def token(model: nn.Module, args: Arguments, kwargs: Keywords) -> object:
     return object() if is_training(model) and not asks and not asks_by_position else None
 
 
-def may_skip(cache: object) -> bool:
-    """Whether a layer may leave `cache` unfilled, which marks it. Raises if an earlier call has done so."""
-    current = context.unasked_cache
-    if vars(cache).get(_UNFILLED, current) is not current:
+def may_skip(cache: Any, layer: nn.Module) -> bool:
+    """Whether `layer` may leave `cache` unfilled, which marks it. Raises if it has done so before."""
+    index = getattr(layer, "layer_idx", None)
+    skipped = vars(cache).get(_UNFILLED, ())
+    if index in skipped:
         raise RuntimeError(
             "gradbook.hf.patch: this cache lacks the states of the linear attention layers, because it comes "
             "from a training step that did not ask for one. To get one, call the model with use_cache=True, "
             "or after model.eval()."
         )
-    if current is not None:
-        setattr(cache, _UNFILLED, current)
-    return current is not None
+    if context.unasked_cache is None or index is None or not is_training(layer):
+        return False
+    if cache.has_previous_state(index, state_idx=0):  # the model's own forward has brought it
+        return False
+    setattr(cache, _UNFILLED, (*skipped, index))
+    return True

@@ -115,7 +115,7 @@ class FusedMixer(Override):
             name: x for name, x in (*zip(self.names, args, strict=False), *kwargs.items()) if x is not None
         }
         rows = rows_of(kwargs)
-        if rows is None and self._has_cache(given):
+        if rows is None and self._has_cache(module, given):
             if not is_training(module):  # generation: nothing is lost
                 return (self._hub_kernel(module) or stock)(module, *args, **kwargs)
             if torch.compiler.is_compiling():
@@ -138,11 +138,11 @@ class FusedMixer(Override):
         (y,) = plan.out.outputs(self.mix(module, plan.inputs.outputs(x), boundaries))
         return y
 
-    def _has_cache(self, given: Keywords) -> bool:
+    def _has_cache(self, module: nn.Module, given: Keywords) -> bool:
         """Whether the call has a cache that must be read or filled."""
         for name in unasked.CACHES:
             if name in given:
-                return torch.compiler.is_compiling() or not unasked.may_skip(given[name])
+                return torch.compiler.is_compiling() or not unasked.may_skip(given[name], module)
         return False
 
     def _refusal(self, module: Any, given: Keywords, is_packed: bool) -> Decline | None:

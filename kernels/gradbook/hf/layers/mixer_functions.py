@@ -107,8 +107,8 @@ def parameters_of(call: Call) -> set[str]:
 
 def _chosen(call: Call) -> set[str]:
     """The arguments of the form that transformers has chosen."""
-    function = _callable_of(call.installed)
-    return set(library.closure_of(function).get("applicable_params", ()))  # type: ignore[arg-type]
+    names: Any = library.closure_of(_callable_of(call.installed)).get("applicable_params", ())
+    return set(names)
 
 
 def ignores_boundaries(call: Call) -> bool:
