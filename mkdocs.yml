@@ -22,6 +22,7 @@ nav:
       - Hybrid models: hybrids.md
       - Attention: attention.md
       - Mixtures of experts: experts.md
+      - The optimizer: optimizer.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md
@@ -37,6 +38,7 @@ nav:
       - Experts: api/experts.md
       - Losses: api/losses.md
       - Modules: api/modules.md
+      - Optimizer: api/optim.md
       - Backends and integrations: api/integrations.md
       - Your own op: api/your-own-op.md
   - Contributing:

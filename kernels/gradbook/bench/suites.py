@@ -16,6 +16,8 @@ from gradbook.bench import (
     layers,
     memory,
     models,
+    optimizer,
+    quality,
     sft,
     train,
     trl,
@@ -80,6 +82,8 @@ BY_NAME = {
     "host": Suite(host.host, host.METHOD, host.checked),
     "models": Suite(models.models, models.METHOD, models.checked),
     "sft": Suite(sft.sft, sft.METHOD, sft.checked),
+    "optimizer": Suite(optimizer.optimizer, optimizer.METHOD, optimizer.checked),
+    "quality": Suite(quality.quality, quality.METHOD, quality.with_shares),
 }
 
 
