@@ -7,7 +7,7 @@ loads of its next few rows are in flight while it computes.
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -64,9 +64,9 @@ def spread(cols, gap, GROUP: tl.constexpr):
 @triton.jit
 def load_filter(W, BIAS, cols, mask, zero, WIDTH: tl.constexpr):
     """The taps by lag, and the bias, in the dtype of `zero`."""
-    taps = ()  # type: tuple[Any, ...]
+    taps = ()
     for lag in tl.static_range(WIDTH):
-        taps += (tl.load(W + cols.to(tl.int64) * WIDTH + (WIDTH - 1 - lag), mask, other=0.0).to(zero.dtype),)
+        taps += (tl.load(W + cols.to(tl.int64) * WIDTH + (WIDTH - 1 - lag), mask, other=0.0).to(zero.dtype),)  # type: ignore[assignment]
     bias = zero
     if BIAS is not None:
         bias = tl.load(BIAS + cols, mask, other=0.0).to(zero.dtype)
@@ -75,9 +75,9 @@ def load_filter(W, BIAS, cols, mask, zero, WIDTH: tl.constexpr):
 
 @triton.jit
 def zeros(zero, COUNT: tl.constexpr):
-    values = ()  # type: tuple[Any, ...]
+    values = ()
     for _ in tl.static_range(COUNT):
-        values += (zero,)
+        values += (zero,)  # type: ignore[assignment]
     return values
 
 
@@ -101,18 +101,18 @@ def convolve(window, taps, bias, position):
 @triton.jit
 def load_rows(X, first, i, start, stop, cols, mask, ROWS: tl.constexpr):
     """ROWS rows at once: a load that waited for the previous row's store would leave the memory idle."""
-    rows = ()  # type: tuple[Any, ...]
+    rows = ()
     for k in tl.static_range(ROWS):
         is_there = mask & (start <= i + k) & (i + k < stop)
-        rows += (tl.load(pointers(X, first + i + k, cols), is_there, other=0.0),)
+        rows += (tl.load(pointers(X, first + i + k, cols), is_there, other=0.0),)  # type: ignore[assignment]
     return rows
 
 
 @triton.jit
 def load_positions(POSITION, first, i, stop, ROWS: tl.constexpr):
-    positions = ()  # type: tuple[Any, ...]
+    positions = ()
     for k in tl.static_range(ROWS):
-        positions += (tl.load(POSITION + first + i + k, i + k < stop, other=0),)
+        positions += (tl.load(POSITION + first + i + k, i + k < stop, other=0),)  # type: ignore[assignment]
     return positions
 
 
