@@ -3,7 +3,7 @@
 The decoder's own code runs, on a `Miniature`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -98,6 +98,7 @@ class Trial:
         with _probing():
             self.seen = masks.check(self.miniature, _cloned(self.inputs), self.real.long())
             self.miniature.shorten_windows()
+            _calm(names)
             expected = self._run_padded(self.inputs)
             with_extras = list(self._run_with_extras())
             self.mask_has_positions = self._splits_a_flattened_row()
@@ -188,6 +189,18 @@ class Trial:
         with _NoNumbering(packing.real):
             output = decoder(**given, **arguments)
         return packing.unpack(output[0])
+
+
+def _calm(modules: Iterable[Any]) -> None:
+    """Gemma 4 does not scale its scores, and shrinks its residual stream after each layer.
+
+    With random weights, the first amplifies float32's rounding, and the second hides an early layer's error.
+    """
+    for module in modules:
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "head_dim"):
+            module.scaling = module.head_dim**-0.5
+        if isinstance(getattr(module, "layer_scalar", None), Tensor):
+            module.layer_scalar.fill_(1)
 
 
 def _cloned(arguments: dict[str, Any]) -> dict[str, Any]:
