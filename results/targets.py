@@ -366,8 +366,8 @@ def _models(judge: _Judge) -> Iterator[Verdict]:
             yield from judge(f"{case}: memory / best peer's", at, over_best_peer(case, "peak_gib"), "≤ 1")
     in_4_bits = judge.over("moe-lora-4bit", _REPLAY, peer_case="moe-lora", ours=_REPLAY)
     yield from judge("moe-lora: time in 4 bits / in 16", ["2x2048"], in_4_bits, "≤ 1.3")
-    speed = judge.figure("gemma-chat", "tokens_per_s", _REPLAY)
-    yield from judge("gemma-chat: tokens/s", ["8xany"], speed, "≥ 21000")
+    tokens = judge.figure("gemma-chat", "tokens_per_s", _REPLAY)
+    yield from judge("gemma-chat: tokens/s", ["8xany"], tokens, "≥ 21000")
     for case, cap in ("moe-fits", 22), ("oss-fits", 15):
         yield from judge(f"{case}: reserved GiB", ["1x4096"], judge.figure(case, "reserved_gib"), f"≤ {cap}")
     for name in "packed", "replayed":

@@ -11,6 +11,7 @@ import transformers
 
 import gradbook.hf
 from gradbook.hf.step import proof
+from modern_families import MODELS
 from padded import DEVICE, finding, padded, pair, shapes_seen, with_lora
 from site_tools import ROOT, need_modules
 from tiny_models import assert_same, step, tiny, tiny_tokenizer
@@ -24,7 +25,7 @@ pytestmark = [
 QUIET = {"use_cpu": DEVICE == "cpu", "save_strategy": "no", "disable_tqdm": True, "report_to": []}
 
 
-def build(name, folder, lora=None, **settings):
+def build(name, folder, lora=None, model=None, **settings):
     import datasets
     import trl
 
@@ -39,10 +40,9 @@ def build(name, folder, lora=None, **settings):
             "rejected": text(i + 20, 2),
         },
     }[name]
-    data, model = (
-        datasets.Dataset.from_list([rows(i) for i in range(16)]),
-        with_lora(tiny("llama"), **lora or {}),
-    )
+    data = datasets.Dataset.from_list([rows(i) for i in range(16)])
+    if model is None:
+        model = with_lora(tiny("llama"), **lora or {})
     arguments = transformers.TrainingArguments if name == "Trainer" else getattr(trl, f"{name}Config")
     config = arguments(
         folder, per_device_train_batch_size=4, gradient_accumulation_steps=2, max_steps=4, optim="sgd",
@@ -77,6 +77,25 @@ def test_patch_trainer_turns_both_on(name, settings, tmp_path):
     assert_trains_alike(trainer, stock)
     assert finding(patch, "pack").detail.startswith("8 of 8 steps"), str(patch)
     assert finding(patch, "replay").fused and "after 1 capture" in str(patch), str(patch)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gpt_oss",
+        "gemma3",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("gemma2", "gemma4_text", "gemma4", "qwen3_vl")
+        ),
+    ],
+)
+def test_every_step_of_a_modern_family_is_packed(family, tmp_path):
+    trainer, stock = (build("SFT", tmp_path, model=MODELS[family]()) for _ in range(2))
+    patch = gradbook.hf.patch_trainer(trainer, norm=trainer.model.dtype == torch.float32)
+    assert_trains_alike(trainer, stock)
+    assert finding(patch, "pack").detail.startswith("8 of 8 steps"), str(patch)
+    assert finding(patch, "replay").fused and patch.calls["attention"] >= 16, str(patch)
 
 
 def test_a_reference_pass_leaves_compiled_layers_padded(tmp_path):

@@ -40,7 +40,7 @@ class _Case(NamedTuple):
 
 
 def terms_of(
-    function: Function, module: nn.Module, qkv: tuple[Tensor, ...], mask: torch.dtype | None, kwargs: Keywords
+    function: Any, module: nn.Module, qkv: tuple[Tensor, ...], mask: torch.dtype | None, kwargs: Keywords
 ) -> Keywords:
     """The op's `softcap` and `sinks`, with which it equals `function` in this call. Or else `Decline`.
 

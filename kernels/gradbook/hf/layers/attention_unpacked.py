@@ -129,7 +129,7 @@ def _layout(mask: Any, q: Tensor, window: int | None) -> Layout:
     return layout
 
 
-def _check_weights_unread(module: nn.Module, kwargs: Keywords) -> None:
+def _check_weights_unread(module: Any, kwargs: Keywords) -> None:
     """The eager function returns the attention weights too, which the op never holds."""
     if kwargs.get("output_attentions") or module.config.output_attentions:
         raise Decline("the call has output_attentions", warns=False)

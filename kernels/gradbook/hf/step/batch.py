@@ -95,7 +95,7 @@ def _starts_in_masks(masks: Masks, shape: torch.Size) -> Array:
 def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) -> None:
     """Raise unless each mask shows the real tokens what packed attention does."""
     for kind, window in splitting.windows.items():
-        if kind not in masks:
+        if kind is None or kind not in masks:
             raise Decline("its masks are not named after its types of layer")
         mask = masks[kind]
         is_causal = np.ones_like(real)

@@ -32,7 +32,7 @@ def inputs_of(decoder: "PreTrainedModel", given: Keywords) -> dict[str, Tensor]:
     inputs = {"inputs_embeds": x}
     if PER_LAYER in given:
         inputs[PER_LAYER] = given[PER_LAYER]
-    elif ids is not None and getattr(decoder, "hidden_size_per_layer_input", 0):
+    elif ids is not None and getattr(decoder, "hidden_size_per_layer_input", None):
         takes_embeddings = "inputs_embeds" in inspect.signature(decoder.get_per_layer_inputs).parameters
         inputs[PER_LAYER] = decoder.get_per_layer_inputs(*[ids, x] if takes_embeddings else [ids])
     if given.get(IMAGE_FEATURES):
