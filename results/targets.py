@@ -150,6 +150,9 @@ def _layers(judge: _Judge) -> Iterator[Verdict]:
         yield from judge(
             f"{case}: time / best peer's", shapes, partial(judge.over_fastest_peer, case), "≤ 1.02"
         )
+    for case, least in ("causal_conv1d", 0.85), ("gated_rms_norm", 0.9):
+        share = judge.figure(case, "share_of_floor")
+        yield from judge(f"{case}: share of copy rate", _shapes(case), share, f"≥ {least}")
     for case in ("rms_norm", "add_rms_norm", "rope", "rms_norm_rope", "swiglu", "geglu", "situ_glu"):
         shapes = _shapes(case, tiny_call=True)
         for peer in ("compile",) if case == "situ_glu" else ("compile", "liger"):  # Liger has no SiTU
@@ -375,8 +378,8 @@ def _models(judge: _Judge) -> Iterator[Verdict]:
             yield from judge(f"{case}: memory / best peer's", at, over_best_peer(case, "peak_gib"), "≤ 1")
     in_4_bits = judge.over("moe-lora-4bit", _REPLAY, peer_case="moe-lora", ours=_REPLAY)
     yield from judge("moe-lora: time in 4 bits / in 16", ["2x2048"], in_4_bits, "≤ 1.3")
-    speed = judge.figure("gemma-chat", "tokens_per_s", _REPLAY)
-    yield from judge("gemma-chat: tokens/s", ["8xany"], speed, "≥ 21000")
+    tokens = judge.figure("gemma-chat", "tokens_per_s", _REPLAY)
+    yield from judge("gemma-chat: tokens/s", ["8xany"], tokens, "≥ 21000")
     for case, cap in ("moe-fits", 22), ("oss-fits", 15):
         yield from judge(f"{case}: reserved GiB", ["1x4096"], judge.figure(case, "reserved_gib"), f"≤ {cap}")
     for name in "packed", "replayed":
