@@ -35,6 +35,7 @@ nav:
   - API:
       - Layers: api/layers.md
       - Attention: api/attention.md
+      - The gated delta rule: api/delta-rule.md
       - Experts: api/experts.md
       - Losses: api/losses.md
       - Modules: api/modules.md
