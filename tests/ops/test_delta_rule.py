@@ -57,14 +57,11 @@ def test_packed_rows(device, dtype, limit):
     assert_within(limit, tensors, cu_seqlens=boundaries(device, *lengths), normalize_qk=True)
 
 
+SLOW_WIDTHS = [(128, 128), (64, 64), (128, 64), (32, 32), (80, 40), (256, 24), (500, 1)]
+
+
 @pytest.mark.parametrize(
-    "widths",
-    [
-        (96, 192),
-        pytest.param((256, 24), marks=pytest.mark.slow),
-        pytest.param((500, 1), marks=pytest.mark.slow),
-    ],
-    ids=str,
+    "widths", [(96, 192), *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_WIDTHS)], ids=str
 )
 def test_other_widths(kernel_device, widths):
     assert_within(6e-3, make(kernel_device, 130, BF16, heads=(1, 1), widths=widths), normalize_qk=True)
@@ -73,7 +70,7 @@ def test_other_widths(kernel_device, widths):
 @pytest.mark.parametrize("tokens", [320, pytest.param(4096, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("regime", REGIMES)
 def test_bfloat16_where_rounding_is_magnified(kernel_device, regime, tokens):
-    tensors = make(kernel_device, tokens, BF16, REGIMES[regime], heads=(1, 1), widths=(128, 32))
+    tensors = make(kernel_device, tokens, BF16, REGIMES[regime], heads=(1, 1), widths=(128, 64))
     assert_within(1e-2, tensors, normalize_qk=True)
 
 
@@ -149,28 +146,55 @@ def test_empty_sequences_cost_no_program_and_no_memory_and_only_the_inputs_are_k
     assert [x.data_ptr() for x in saved] == [x.data_ptr() for x in tensors[:5]]
 
 
+TUNED = [(128, 128), (96, 192), (64, 64)]
+
+
+def compiled_for_hopper(widths):
+    """Each launch, with its `Strip` if it has one."""
+    offline = pytest.importorskip("gradbook.runtime.offline")
+    from gradbook.fused.delta_rule_plan import Heads, plan_for
+
+    with offline.compile_for("sm90") as launches, gb.backend("interpret"), shapes_only():
+        ours(make("cpu", 1024, BF16, heads=(16, 32), widths=widths), normalize_qk=True)
+    plan = plan_for(offline.TARGETS["sm90"].card, BF16, Heads(32, 16, *widths), True)
+    return [(x, getattr(plan, x.name.removesuffix("_kernel"), None)) for x in launches]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("widths", [(128, 128), (96, 192)], ids=str)
+@pytest.mark.parametrize("widths", TUNED, ids=str)
 def test_no_tile_is_fetched_over_one_that_a_matmul_still_reads(widths):
     """Hopper's matmuls read shared memory while the loop goes on, so such a tile needs a buffer more.
 
     Triton 3.6 leaves that buffer out if the tile is also read into registers.
     """
-    offline = pytest.importorskip("gradbook.runtime.offline")
-    from gradbook.fused.delta_rule_plan import Heads, plan_for
-
-    with offline.compile_for("sm90") as launches, gb.backend("interpret"), shapes_only():
-        ours(make("cpu", 1024, BF16, heads=(8, 32), widths=widths), normalize_qk=True)
-    plan = plan_for(offline.TARGETS["sm90"].card, BF16, Heads(32, 8, *widths), True)
-    strips = [plan.scan, plan.scan, plan.reverse_scan, plan.pairs, plan.dq, plan.dk]
-    looping = [x for x in launches if x.name not in ("bounds_kernel", "prepare_kernel")]
-    for compiled, strip in zip(looping, strips, strict=True):
-        if compiled.name == "reverse_scan_kernel":  # it reads do both ways, but waits for that matmul
+    for compiled, strip in compiled_for_hopper(widths):
+        if strip is None or compiled.name == "reverse_scan_kernel":  # that one waits for its matmul with do
             continue
         code = compiled.kernel.asm["ttgir"]
         layouts = "|".join(re.findall(r"(#shared\d*) = #ttg.nvmma_shared", code))
         buffers = re.findall(rf"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16, (?:{layouts}),", code)
-        assert set(buffers) == ({str(strip.STAGES)} if strip.STAGES > 1 else set()), compiled.name
+        assert set(buffers) == {str(strip.STAGES)}, compiled.name
+
+
+def fetched_too_early(sass):
+    """The registers that are copied to a uniform register before any instruction has written them."""
+    written, early = set(), []
+    for name, first in re.findall(r"\*/\s+(?:@!?U?P\d )?([\w.]+) [^;]*?\bR(\d+)", sass):
+        if name.startswith("R2UR"):
+            early += [int(first)] if int(first) not in written else []
+        else:
+            count = 4 if ".128" in name else 2 if re.search(r"\.64|WIDE|CS2R", name) else 1
+            written.update(range(int(first), int(first) + count))
+    return early
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("widths", TUNED, ids=str)
+def test_no_matmul_gets_its_address_from_an_unwritten_register(widths):
+    """ptxas 12.8 can fetch a matmul's descriptor from a register before it has put it there."""
+    assert fetched_too_early("/*23f0*/ R2UR UR12, R202 ; /*2a60*/ IMAD.U32 R202, RZ, RZ, UR50 ;") == [202]
+    for compiled, _ in compiled_for_hopper(widths):
+        assert fetched_too_early(compiled.cuobjdump("-sass")) == [], compiled.name
 
 
 @pytest.mark.gpu
