@@ -98,7 +98,10 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool) -> Plan:
     if gpu is INTERPRETER:  # a turn of a loop costs milliseconds there, whatever its size
         strip = Strip(min(_padded(h.value_width), 128))
         return Plan(_form(gpu, dtype, h, normalize, CHUNK), 4, strip, strip, strip, strip, strip)
-    chunk = 32 if keys <= (256 if is_bf16 else 128) and dtype != torch.float64 else 16
+    if is_bf16:
+        chunk = 32 if keys <= 256 else 16
+    else:  # 32 spills registers, which is worth it only where backward's states would be large
+        chunk = 32 if keys == 128 and dtype != torch.float64 else 16
     warps = 4 if is_bf16 and keys <= 128 else 8
     stages = 2 if is_bf16 and keys <= 256 and gpu.arch in PIPELINED else 1
     strip = Strip(min(_padded(h.value_width), 32 if is_bf16 and keys <= 256 else 16), stages, warps)

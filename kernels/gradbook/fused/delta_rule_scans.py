@@ -17,7 +17,7 @@ def invert(a, F: tl.constexpr):
     """(I + a)⁻¹ for an `a` that is 0 on and above its diagonal. Each round doubles the inverted blocks."""
     i, j = tl.arange(0, F.chunk)[:, None], tl.arange(0, F.chunk)[None, :]
     eye = (i == j).to(F.wide)
-    high, low = split(-a - eye, F)
+    high, low = split(-a - eye, F)  # negated once, for the minus in every product below
     inverse = tl.where((i ^ 1) == j, -a, eye)
     levels: tl.constexpr = F.levels
     for level in tl.static_range(1, levels):
