@@ -34,7 +34,9 @@ class Call:
         batch, self.seq, heads, value_width = x.v.shape
         self.x = x
         self.tokens = batch * self.seq
-        self.plan = plan_for(card(x.v), x.v.dtype, Heads(heads, *x.q.shape[2:], value_width), normalize_qk)
+        shape = Heads(heads, x.q.shape[2], x.q.shape[3], value_width)
+        is_one_sequence = (batch if x.cu_seqlens is None else len(x.cu_seqlens) - 1) == 1
+        self.plan = plan_for(card(x.v), x.v.dtype, shape, normalize_qk, is_one_sequence)
         self.form = self.plan.form
         self.windows = ceil_div(self.tokens, self.form.chunk)
         self.wide = compute_dtype(x.v.dtype)
@@ -64,7 +66,7 @@ class Call:
         p = Prepared(factors, reads, self.buffer(f.key_width), updates)
         launch(prepare_kernel, (self.windows * f.heads,), x.v)(
             self.q, self.k, x.g.contiguous(), x.beta.contiguous(), *p, scale, int(for_backward),
-            self.bounds, self.seq, self.tokens, f, num_warps=self.plan.warps, num_stages=1,
+            self.bounds, self.seq, self.tokens, f, num_stages=1, **self.plan.prepare,
         )  # fmt: skip
         return p
 

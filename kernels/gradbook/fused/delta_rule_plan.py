@@ -47,7 +47,7 @@ class Strip(NamedTuple):
 
 class Plan(NamedTuple):
     form: Form
-    warps: int  # of `prepare_kernel`
+    prepare: dict[str, int]
     scan: Strip
     reverse_scan: Strip
     pairs: Strip
@@ -82,7 +82,7 @@ def _padded(width: int) -> int:
 
 
 @functools.cache
-def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool) -> Plan:
+def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, is_one_sequence: bool = False) -> Plan:
     if h.key_width > WIDEST_KEY:
         raise ValueError(
             f"gated_delta_rule: q and k have heads of size {h.key_width}, but the Triton kernels take at "
@@ -94,10 +94,14 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool) -> Plan:
     is_usual = is_bf16 and h.key_width in (64, 96, 128) and h.value_width % 64 == 0
     if is_usual and gpu.arch == "sm90":
         form = _form(gpu, dtype, h, normalize, CHUNK)
-        return Plan(form, 4, Strip(32, 3), Strip(32, 3), Strip(32, 3), Strip(32, 3), Strip(32, 3))
+        narrow = Strip(32, 3)
+        # A narrow scan takes less time for a turn, but two of them take more than a wide one.
+        has_an_sm_each = is_one_sequence and h.heads * h.value_width // narrow.COLS <= gpu.processors
+        scan = narrow if has_an_sm_each else Strip(64, 3)
+        return Plan(form, {"num_warps": 4}, scan, narrow, narrow, narrow, narrow)
     if gpu is INTERPRETER:  # a turn of a loop costs milliseconds there, whatever its size
         strip = Strip(min(_padded(h.value_width), 128))
-        return Plan(_form(gpu, dtype, h, normalize, CHUNK), 4, strip, strip, strip, strip, strip)
+        return Plan(_form(gpu, dtype, h, normalize, CHUNK), {}, strip, strip, strip, strip, strip)
     if is_bf16:
         chunk = 32 if keys <= 256 else 16
     else:  # 32 spills registers, which is worth it only where backward's states would be large
@@ -105,4 +109,4 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool) -> Plan:
     warps = 4 if is_bf16 and keys <= 128 else 8
     stages = 2 if is_bf16 and keys <= 256 and gpu.arch in PIPELINED else 1
     strip = Strip(min(_padded(h.value_width), 32 if is_bf16 and keys <= 256 else 16), stages, warps)
-    return Plan(_form(gpu, dtype, h, normalize, chunk), warps, strip, strip, strip, strip, strip)
+    return Plan(_form(gpu, dtype, h, normalize, chunk), {"num_warps": warps}, strip, strip, strip, strip, strip)
