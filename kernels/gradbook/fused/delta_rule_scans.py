@@ -14,17 +14,16 @@ from gradbook.fused.elementary import exp
 
 @triton.jit
 def invert(a, F: tl.constexpr):
-    """(I + a)⁻¹ for an `a` that is 0 on and above its diagonal. Each round doubles the inverted blocks."""
+    """(I + a)⁻¹ for a triangular `a`, whose diagonal is left out. Each round doubles the inverted blocks."""
     i, j = tl.arange(0, F.chunk)[:, None], tl.arange(0, F.chunk)[None, :]
-    eye = (i == j).to(F.wide)
-    high, low = split(-a - eye, F)  # negated once, for the minus in every product below
-    inverse = tl.where((i ^ 1) == j, -a, eye)
+    high, low = split(tl.where(i == j, -1.0, -a), F)  # −(I + a): every product below has that minus
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ 1) == j, -a, 0.0))
     levels: tl.constexpr = F.levels
     for level in tl.static_range(1, levels):
         corners = dot(dot(inverse, high, None, F), inverse, None, F)  # (eq: doubling)
         inverse = tl.where(((i >> level) ^ 1) == (j >> level), corners, inverse)  # (eq: doubling)
     if F.splits:  # a step of Newton's method squares the error that bfloat16 has left
-        correction = dot(inverse, low, dot(inverse, high, 2 * eye, F), F)  # (eq: newton)
+        correction = dot(inverse, low, dot(inverse, high, tl.where(i == j, 2.0, 0.0).to(F.wide), F), F)  # (eq: newton)
         inverse = dot(correction, inverse, None, F)  # (eq: newton)
     return inverse
 
@@ -33,7 +32,7 @@ def invert(a, F: tl.constexpr):
 def factor_of(x, F: tl.constexpr):
     """What `normalize_qk` multiplies each row by."""
     if F.normalize:
-        return p.inverse_norm(tl.sum(x.to(F.wide) * x.to(F.wide), 1))
+        return p.inverse_norm(p.diagonal(dot(x, tl.trans(x), None, F)))
     else:
         return tl.full((F.chunk,), 1.0, F.wide)
 
@@ -61,18 +60,20 @@ def prepare_kernel(
         tl.store(p.factor_at(FACTORS, p.Q_FACTOR, head, start + i, tokens), q_factor, i < length)
         tl.store(p.factor_at(FACTORS, p.K_FACTOR, head, start + i, tokens), k_factor, i < length)
 
-        decay = p.decay_of(summed_g, length) * k_factor[None, :]
-        overlap = p.below_diagonal(decay * k_factor[:, None] * dot(k, tl.trans(k), None, F))  # (eq: overlap)
-        inverse = invert(beta[:, None] * overlap, F)  # (eq: inverse)
-        scores = decay * q_factor[:, None] * dot(q, tl.trans(k), None, F)  # (eq: scores)
-        reads = fine_dot(split(scores, F), split(inverse, F), F)  # (eq: reads)
+        # Each matrix is held transposed, with a row for each source: `inverse` is then always a left factor.
+        decay = k_factor[:, None] * exp(summed_g[None, :] - summed_g[:, None])  # (eq: decay)
+        decay = tl.where(i[:, None] <= i[None, :], decay, 0.0)
+        scores = split(dot(k, tl.trans(q), None, F) * decay * q_factor[None, :], F)  # (eq: scores)
+        overlap = dot(k, tl.trans(k), None, F) * decay * (beta * k_factor)[None, :]  # (eq: overlap)
+        inverse = invert(overlap, F)  # (eq: inverse)
+        reads = tl.trans(fine_dot(split(inverse, F), scores, F))  # (eq: reads)
         if for_backward:
             p.write_parts(READS, start, length, head, i, reads, F.chunk, F)
-            p.write_parts(UPDATES, start, length, head, i, inverse * beta[None, :], F.chunk, F)
+            p.write_parts(UPDATES, start, length, head, i, tl.trans(beta[:, None] * inverse), F.chunk, F)
         else:
             p.write_own(READS[0], start, length, head, i, reads, F.chunk, F)
         to_end = exp(tl.sum(tl.where(i == length - 1, summed_g, 0.0)) - summed_g) * k_factor
-        writes = parts_dot(transposed(split(to_end[:, None] * inverse, F)), k, None, F)  # (eq: writes)
+        writes = parts_dot(split(inverse * to_end[None, :], F), k, None, F)  # (eq: writes)
         p.write_own(WRITES, start, length, head, keys, writes, F.key_width, F)
         start += length
 
