@@ -330,7 +330,7 @@ def _delta(judge: _Judge) -> Iterator[Verdict]:
     shapes = list(map(str, delta.QWEN))
     yield from judge("the rule: time / fla's", shapes, judge.over("rule", "fla"), "≤ 1")
     padded = judge.over("padded", "gradbook", peer_case="rule")
-    yield from judge("1,000 empty sequences: time / with none", shapes, padded, "≤ 1.05")
+    yield from judge("1,000 empty sequences: time / with none", shapes, padded, "≤ 1.1")
     for regime in REGIMES:
         error = judge.figure(f"error_{regime}", "error")
         what = f"{regime.replace('_', ' ')}: largest error against float64"

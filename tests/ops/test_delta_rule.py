@@ -133,7 +133,7 @@ def test_empty_sequences_cost_no_program_and_no_memory_and_only_the_inputs_are_k
     costs = []
     with gb.backend("interpret"), shapes_only():
         tensors = make("cpu", 8192, BF16, heads=(16, 32), widths=(128, 128))
-        for sequences in (1, 4096):
+        for sequences in (2, 4096):
             cu_seqlens = torch.empty(sequences + 1, dtype=torch.int32)
             memory = measure(gb.gated_delta_rule, *tensors[:5], cu_seqlens=cu_seqlens)
             costs.append((memory.peak, launched(lambda cu=cu_seqlens: ours(tensors, cu_seqlens=cu))))
@@ -198,8 +198,27 @@ def test_no_matmul_gets_its_address_from_an_unwritten_register(widths):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "widths"), [((16, 32), (128, 128)), ((30, 30), (96, 192))], ids=["qwen", "olmo"]
+)
+def test_the_binaries_that_a_model_runs(heads, widths):
+    """The compiler's faults depend on the constants, so these are a model's: its heads, and its slices."""
+    for regime, lengths in itertools.product(REGIMES.values(), [(1500,), (700, 0, 1, 799)]):
+        tensors = make("cuda", 1500, BF16, regime, heads, widths)
+        flat = [x.flatten(2) for x in tensors[:3]]
+        slices = torch.cat(flat, 2).split([x.shape[2] for x in flat], 2)
+        tensors[:3] = [x.view(like.shape) for x, like in zip(slices, tensors, strict=False)]
+        options = {"cu_seqlens": boundaries("cuda", *lengths), "normalize_qk": True}
+        got = ours(tensors, **options)
+        assert all(map(torch.equal, got, ours(tensors, **options)))
+        with gb.backend("reference"):
+            found = errors(got, ours([x.detach().double().requires_grad_() for x in tensors], **options))
+        assert all(error <= 1e-2 for error in found.values()), (regime, lengths, found)
+
+
+@pytest.mark.gpu
 def test_a_graph_replays_with_other_boundaries():
-    tensors = make("cuda", 700, BF16, heads=(2, 4), widths=(128, 128))
+    tensors = make("cuda", 700, BF16, heads=(16, 32), widths=(128, 128))
     options = {"cu_seqlens": boundaries("cuda", 700, 0, 0, 0), "normalize_qk": True}
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())

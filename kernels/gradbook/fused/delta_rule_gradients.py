@@ -37,7 +37,7 @@ def pairs_kernel(
     for _ in tl.range(chunks, disable_licm=True):
         length = tl.minimum(sequence_of(BOUNDS, start)[1] - start, F.chunk)
         row, position = start // seq, start % seq
-        summed_g, beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
+        beta = p.read_factors(FACTORS, start, length, head, tokens, F)[1]
         updates = transposed(p.read_parts(UPDATES, start, length, head, i, F.chunk, F))
         q = read(given(Q, row, position, head // F.group), length, keys, F.chunk, F.key_width)
         k = read(given(K, row, position, head // F.group), length, keys, F.chunk, F.key_width)
@@ -57,9 +57,10 @@ def pairs_kernel(
         dbeta = p.diagonal(dstep_error)  # (eq: dbeta)
         dstep_update = fine_dot(split(dstep_error, F), updates, F)
         dscores = fine_dot(split(do_error, F), updates, F)  # (eq: dscores)
+        summed_g, _beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
         decay = p.decay_of(summed_g, length) * k_factor[None, :]
-        dqk = decay * q_factor[:, None] * dscores
-        dkk = -p.below_diagonal(decay * k_factor[:, None] * dstep_update)  # but for beta  (eq: doverlap)
+        dqk = dscores * decay * q_factor[:, None]
+        dkk = -p.below_diagonal(dstep_update * decay * k_factor[:, None])  # but for beta  (eq: doverlap)
         p.write_parts(DQK, start, length, head, i, dqk, F.chunk, F)
         p.write_own(DKK, start, length, head, i, beta[:, None] * dkk, F.chunk, F)  # (eq: doverlap)
 
@@ -101,7 +102,6 @@ def dq_kernel(
         for head in tl.range(key_head * F.group, (key_head + 1) * F.group, disable_licm=True):
             summed_g, beta, q_factor, k_factor = p.read_factors(FACTORS, start, length, head, tokens, F)
             dqk = p.read_parts(DQK, start, length, head, i, F.chunk, F)
-            dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
             dq = parts_dot(dqk, k, dq, F)  # (eq: dq)
             from_start = exp(summed_g) * q_factor
             by_queries, by_keys = tl.zeros_like(beta), tl.zeros_like(beta)
@@ -114,6 +114,7 @@ def dq_kernel(
                 by_queries += tl.sum(dread * dot(q, state, None, F), 1)
                 by_keys += tl.sum(dstep * dot(k, state, None, F), 1)
                 dq = dot(dread, tl.trans(state), dq, F)  # (eq: dq)
+            dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
             entering = by_queries - exp(summed_g) * k_factor * beta * by_keys
             tl.store(of_tokens(DG, start, head, F), dg + sum_from(entering), i < length)  # (eq: dg)
         write_head_gradient(DQ, dq, given(Q, row, position, key_head), start, length, key_head, F)

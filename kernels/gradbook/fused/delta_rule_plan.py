@@ -47,7 +47,7 @@ class Strip(NamedTuple):
 
 class Plan(NamedTuple):
     form: Form
-    prepare: dict[str, int]
+    warps: int  # of `prepare_kernel`
     scan: Strip
     reverse_scan: Strip
     pairs: Strip
@@ -98,10 +98,10 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, is_one_se
         # A narrow scan takes less time for a turn, but two of them take more than a wide one.
         has_an_sm_each = is_one_sequence and h.heads * h.value_width // narrow.COLS <= gpu.processors
         scan = narrow if has_an_sm_each else Strip(64, 3)
-        return Plan(form, {"num_warps": 4}, scan, narrow, narrow, narrow, narrow)
+        return Plan(form, 4, scan, narrow, narrow, narrow, narrow)
     if gpu is INTERPRETER:  # a turn of a loop costs milliseconds there, whatever its size
         strip = Strip(min(_padded(h.value_width), 128))
-        return Plan(_form(gpu, dtype, h, normalize, CHUNK), {}, strip, strip, strip, strip, strip)
+        return Plan(_form(gpu, dtype, h, normalize, CHUNK), 4, strip, strip, strip, strip, strip)
     if is_bf16:
         chunk = 32 if keys <= 256 else 16
     else:  # 32 spills registers, which is worth it only where backward's states would be large
@@ -109,4 +109,4 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, is_one_se
     warps = 4 if is_bf16 and keys <= 128 else 8
     stages = 2 if is_bf16 and keys <= 256 and gpu.arch in PIPELINED else 1
     strip = Strip(min(_padded(h.value_width), 32 if is_bf16 and keys <= 256 else 16), stages, warps)
-    return Plan(_form(gpu, dtype, h, normalize, chunk), {"num_warps": warps}, strip, strip, strip, strip, strip)
+    return Plan(_form(gpu, dtype, h, normalize, chunk), warps, strip, strip, strip, strip, strip)
