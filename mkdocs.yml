@@ -21,6 +21,7 @@ nav:
       - The optimizer: optimizer.md
       - TRL: trl.md
       - Distillation: distillation.md
+      - A model of your own: pretraining.md
       - Models: models.md
       - Several GPUs: several-gpus.md
       - Coming from Liger, fla, torchtitan or PyTorch: migrating.md

@@ -272,6 +272,12 @@ def _host(judge: _Judge) -> Iterator[Verdict]:
     yield from judge("300 chat batches: reserved in the last 100 / before", chat, growth, "≤ 1")
 
 
+def _pretrain(judge: _Judge) -> Iterator[Verdict]:
+    over = partial(judge.over, "pretrain", "compile_graphs", ours=_REPLAY)
+    yield from judge("speed / torch.compile's with CUDA graphs", ["16x1024"], over("tokens_per_s"), "≥ 1.5")
+    yield from judge("reserved / torch.compile's with CUDA graphs", ["16x1024"], over("reserved_gib"), "< 1")
+
+
 def _sft(judge: _Judge) -> Iterator[Verdict]:
     yield from judge(
         "chat: speed / the stock trainer's", ["8xany"], judge.speed_over_peers("chat", _REPLAY), "≥ 2"
@@ -422,6 +428,7 @@ _BY_SUITE = {
     "adapters": _adapters,
     "host": _host,
     "models": _models,
+    "pretrain": _pretrain,
     "sft": _sft,
     "memory": _memory,
     "optimizer": _optimizer,

@@ -53,7 +53,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         help="print stored results and measure nothing; with no FILE, the recorded H100 results",
     )
     ops = "head, losses, trl, rows, layers, awkward, ladder, accuracy, distil"
-    steps = "train, adapters, memory, host, models, sft, optimizer, quality"
+    steps = "train, adapters, memory, host, models, pretrain, sft, optimizer, quality"
     _add_names(parser, "--suite", f"{ops}, {steps} (default: all)")
     _add_names(parser, "--case", "only these cases, such as rms_norm or softcap")
     _add_names(parser, "--shape", "only these shapes, such as 8192x896x151936")

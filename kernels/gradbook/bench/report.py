@@ -45,6 +45,7 @@ _COLUMNS = {
     "adapters": _STEPS,
     "host": _STEPS,
     "models": [*_STEPS, _column("reserved", "reserved_gib", ".1f")],
+    "pretrain": [*_TIME, _STEPS[3], _column("reserved", "reserved_gib", ".2f"), _ERROR],
     "sft": [_column("ms", "ms", "#.4g"), _column("tokens/s", "tokens_per_s", ",.0f"), _ERROR],
     "memory": [
         *_TIME,
