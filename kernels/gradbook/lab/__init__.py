@@ -15,6 +15,7 @@ from gradbook.lab.checks import (
 )
 from gradbook.lab.compiled import compile_kernels
 from gradbook.lab.contract import Contract, check_op
+from gradbook.lab.counters import counters_table, plot_stalls, recorded_counters
 from gradbook.lab.drawing import diagram
 from gradbook.lab.exercises import Exercise, breaks, estimate
 from gradbook.lab.figures import INK, figure
@@ -52,6 +53,7 @@ __all__ = [
     "breaks",
     "check_op",
     "compile_kernels",
+    "counters_table",
     "diagram",
     "estimate",
     "expect_backward",
@@ -71,11 +73,13 @@ __all__ = [
     "plot_programs",
     "plot_roofline",
     "plot_saved",
+    "plot_stalls",
     "plot_timeline",
     "plot_times",
     "plot_traffic",
     "plot_training",
     "profile",
+    "recorded_counters",
     "recorded_timeline",
     "relative_error",
     "rounding_errors",

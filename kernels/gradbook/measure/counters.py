@@ -21,14 +21,14 @@ class Report(NamedTuple):
     kernel: str
     metrics: list[Metric]
 
-    def metric(self, name: str, unit: str | None = None) -> Metric:
-        """The first line of that name, and of that unit if one is given.
+    def metric(self, name: str) -> Metric:
+        """The first line of that name.
 
         Raises:
             KeyError: if there is none.
         """
         for metric in self.metrics:
-            if metric.name == name and unit in (None, metric.unit):
+            if metric.name == name:
                 return metric
         raise KeyError(f"the report of {self.kernel} has no metric {name!r}")
 
