@@ -13,11 +13,14 @@ nav:
       - Memory calculator: explore/memory.md
       - Logsumexp, step by step: explore/logsumexp.md
       - The RoPE dial: explore/rope.md
+      - Tiles that a mask skips: explore/attention.md
   - Manual:
       - Hugging Face: hugging-face.md
       - LoRA and QLoRA: adapters.md
       - A memory budget: memory.md
       - Packing and replay: packing.md
+      - Attention: attention.md
+      - Mixtures of experts: experts.md
       - The optimizer: optimizer.md
       - TRL: trl.md
       - Distillation: distillation.md
