@@ -115,7 +115,7 @@ def test_the_home_page_and_the_navigation_group_the_lessons_into_parts(site):
         part.find_previous("h3").text.rstrip("¶"): [link["href"] for link in part.select("a")]
         for part in page.select(".gb-course")
     }
-    assert [links[0][8:10] for links in groups.values()] == ["01", "06", "10", "16", "21"]
+    assert [links[0][8:10] for links in groups.values()] == "01 06 10 16 22 24 29 32".split()
     assert sum(map(len, groups.values())) == len(LESSONS)
     sections = {item.label.text.strip(): item for item in page.select(".md-nav__item--section")}
     for title, links in groups.items():

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,29 @@ from mkdocs.structure.files import File
 
 from book import ROOT, cells, repository
 
-# Each part of the course, under the number of its first lesson.
-PARTS = {1: "Foundations", 6: "The layers", 10: "The head", 16: "Training", 21: "Capstone"}
+
+class Part(NamedTuple):
+    """`numbers` are its lessons, in the order in which to read them."""
+
+    name: str
+    numbers: Sequence[int]
+    about: str
+
+
+PARTS = [
+    Part(
+        "Foundations", range(1, 6), "What a step costs, how a GPU runs it, and your first kernel. Start here."
+    ),
+    Part(
+        "The layers", [6, 7, 8, 9, 21], "Norms and RoPE, how to tune a kernel, and an op from an empty cell."
+    ),
+    Part("The head", range(10, 16), "The loss, without ever holding the logits."),
+    Part("Fine-tuning", range(16, 21), "The ops in a real model: adapters, a teacher, memory and the host."),
+    Part("Experts", [22, 23], "An MLP that sends each token to weights of its own."),
+    Part("Mixing tokens", [24, 25, 26, 27, 28, 30], "Attention, and the delta rule that stands in for it."),
+    Part("Fewer bits", [29, 31], "An optimizer for 16-bit weights, and matmuls in 8 bits."),
+    Part("On your own", [32, 33], "A model from these parts, and a layer that gradbook does not have."),
+]
 
 # The page of docs/explore/ that is embedded in a lesson, and the heading that it is placed before.
 EXPLORABLES = {
@@ -46,10 +67,13 @@ def every() -> list[Lesson]:
 
 def parts() -> dict[str, list[Lesson]]:
     """The lessons of each part, under its title."""
-    grouped: dict[str, list[Lesson]] = {}
-    for lesson in every():
-        begun = [name for first, name in PARTS.items() if first <= int(lesson.path.name[:2])]
-        grouped.setdefault(f"Part {len(begun)}: {begun[-1]}", []).append(lesson)
+    left = {int(lesson.path.name[:2]): lesson for lesson in every()}
+    grouped = {
+        f"Part {i}: {part.name}": [left.pop(number) for number in part.numbers if number in left]
+        for i, part in enumerate(PARTS, 1)
+    }
+    if left:
+        raise PluginError(f"lessons {list(left)} are in no part: add them to PARTS in book/lessons.py")
     return grouped
 
 
@@ -67,7 +91,8 @@ def files(config: MkDocsConfig) -> Iterator[File]:
 
 def course() -> str:
     """The parts, each with a list of links, for the home page."""
-    return "\n\n".join(f"### {title}\n\n{_links(lessons)}" for title, lessons in parts().items())
+    titled = zip(PARTS, parts().items(), strict=True)
+    return "\n\n".join(f"### {title}\n\n{part.about}\n\n{_links(found)}" for part, (title, found) in titled)
 
 
 def _links(lessons: list[Lesson]) -> str:
