@@ -19,6 +19,7 @@ nav:
       - LoRA and QLoRA: adapters.md
       - A memory budget: memory.md
       - Packing and replay: packing.md
+      - Hybrid models: hybrids.md
       - Attention: attention.md
       - Mixtures of experts: experts.md
       - The optimizer: optimizer.md
