@@ -84,11 +84,11 @@ def test_the_plain_model_has_the_same_loss_and_gradients():
 
 @pytest.mark.gpu
 def test_replayed_steps_are_the_steps_that_python_runs():
-    corpus, weights = EXAMPLE.Corpus(TEXT.encode()), []
-    batches = [corpus.batch(SIZE) for _ in range(5)]
+    size, corpus, weights = EXAMPLE.SIZES["tiny"], EXAMPLE.Corpus(TEXT.encode()), []
+    batches = [corpus.batch(size) for _ in range(5)]
     for replays in True, False:
         torch.manual_seed(0)
-        trainer = EXAMPLE.Trainer(EXAMPLE.Model(SIZE).to("cuda", torch.bfloat16), batches[0])
+        trainer = EXAMPLE.Trainer(EXAMPLE.Model(size).to("cuda", torch.bfloat16), batches[0])
         for i, batch in enumerate(batches):
             if replays:
                 trainer.step(batch, 0.01 / (i + 1))
@@ -103,7 +103,8 @@ def test_replayed_steps_are_the_steps_that_python_runs():
 
 @pytest.mark.parametrize("candidate", [pretrain.OURS, pytest.param("compile_graphs", marks=pytest.mark.slow)])
 def test_the_suite_checks_each_candidate_against_the_plain_model(candidate):
-    jobs = pretrain.pretrain(Settings(candidates=(candidate,), device="cpu", tiny=True))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    jobs = pretrain.pretrain(Settings(candidates=(candidate,), device=device, tiny=True))
     rows = train.checked([row for job in jobs for row in job.measure({})])
     assert [(row.candidate, row.failure) for row in rows] == [("eager", None), (candidate, None)]
-    assert rows[1]["error"] < 0.1 and rows[1]["tokens_per_s"] > 0
+    assert rows[1]["error"] < 0.1 and (rows[1]["graphs"] >= 1) == (device == "cuda")
