@@ -1,0 +1,161 @@
+"""The casts to FP8. `fused/fp8.py` launches them."""
+
+import triton
+import triton.language as tl
+
+from gradbook.fused.matrix import block, count_blocks, pointers, store
+from gradbook_reference import fp8 as reference
+
+LARGEST = tl.constexpr(reference.LARGEST)
+TINY = tl.constexpr(reference.TINY)
+ALIGNMENT = tl.constexpr(reference.ALIGNMENT)
+
+
+@triton.jit
+def read(X, rows, cols, mask):
+    """A tile of X in float32, with 0 where `mask` is false."""
+    return tl.load(pointers(X, rows, cols), mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def larger(a, b):
+    """The larger of the two, or `b` if `a` is NaN."""
+    return tl.where(a > b, a, b)
+
+
+@triton.jit
+def row_largest(x):
+    return larger(tl.max(tl.abs(x), 1, keep_dims=True), TINY)
+
+
+@triton.jit
+def store_scales(SCALES, rows, n_rows, largest):
+    """Write the scales of rows with those largest magnitudes. Returns what their values are multiplied by."""
+    tl.store(SCALES + rows, largest * (1 / LARGEST), rows < n_rows)  # (eq: scale)
+    return tl.div_rn(tl.full(largest.shape, LARGEST, tl.float32), largest)  # (eq: scale)
+
+
+@triton.jit
+def store_values(VALUES, rows, cols, x, mask):
+    store(VALUES, rows, cols, x.to(tl.float8e4nv), mask)  # (eq: cast)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def cast_kernel(X, VALUES, SCALES, n_rows, n_cols, room, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """A program holds whole rows, so it reads them once."""
+    rows = block(tl.program_id(0), ROWS)[:, None]
+    cols = tl.arange(0, COLS)[None, :]
+    x = read(X, rows, cols, (rows < n_rows) & (cols < n_cols))
+    factors = store_scales(SCALES, rows, n_rows, row_largest(x))
+    store_values(VALUES, rows, cols, x * factors, (rows < n_rows) & (cols < room))
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def cast_parts_kernel(PARTS, WIDTHS, VALUES, SCALES, n_rows, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """A program walks along its rows twice. The second time they come from the cache."""
+    rows = block(tl.program_id(0), ROWS)[:, None]
+    lanes = tl.arange(0, COLS)[None, :]
+    seen = tl.zeros((ROWS, COLS), tl.float32)
+    for i in tl.static_range(len(PARTS)):
+        for first in range(0, WIDTHS[i], COLS):
+            x = read(PARTS[i], rows, first + lanes, (rows < n_rows) & (first + lanes < WIDTHS[i]))
+            seen = larger(tl.abs(x), seen)
+    factors = store_scales(SCALES, rows, n_rows, row_largest(seen))
+    start = 0
+    for i in tl.static_range(len(PARTS)):
+        room = (WIDTHS[i] + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+        for first in range(0, WIDTHS[i], COLS):
+            cols = first + lanes
+            x = read(PARTS[i], rows, cols, (rows < n_rows) & (cols < WIDTHS[i]))
+            store_values(VALUES, rows, start + cols, x * factors, (rows < n_rows) & (cols < room))
+        start += room
+
+
+@triton.jit
+def roots_at(SCALES, OTHERS, rows, n_rows):
+    scales = tl.load(SCALES + rows, rows < n_rows, other=0.0)
+    return tl.sqrt_rn(scales) * tl.sqrt_rn(tl.load(OTHERS + rows, rows < n_rows, other=0.0))
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def share_kernel(SCALES, OTHERS, FACTORS, OTHER_FACTORS, COMMON, n_rows, ROWS: tl.constexpr):
+    """One program: there is only a number for each token."""
+    seen = tl.full((ROWS,), TINY, tl.float32)
+    for first in range(0, n_rows, ROWS):
+        seen = larger(roots_at(SCALES, OTHERS, first + tl.arange(0, ROWS), n_rows), seen)
+    common = tl.max(seen, 0)  # (eq: common)
+    tl.store(COMMON, common)
+    for first in range(0, n_rows, ROWS):
+        rows = first + tl.arange(0, ROWS)
+        ratios = larger(tl.div_rn(roots_at(SCALES, OTHERS, rows, n_rows), common), TINY)  # (eq: ratio)
+        bits = (ratios.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000  # (eq: factors)
+        factors = bits.to(tl.float32, bitcast=True)
+        tl.store(FACTORS + rows, factors, rows < n_rows)
+        tl.store(OTHER_FACTORS + rows, ratios * tl.div_rn(ratios, factors), rows < n_rows)  # (eq: factors)
+
+
+@triton.jit
+def my_corner(n_cols, COLS: tl.constexpr):
+    """This program's block of rows, and its block of columns."""
+    across = count_blocks(n_cols, COLS)
+    return tl.program_id(0) // across, tl.program_id(0) % across
+
+
+@triton.jit
+def store_transposed(OUT, x, FACTORS, factor_stride, rows, cols, n_rows, n_cols, room):
+    factors = tl.load(FACTORS + rows * factor_stride, rows < n_rows, other=0.0)
+    store_values(OUT, cols, rows, x * factors, (rows < room) & (cols < n_cols))  # (eq: transpose)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def transpose_kernel(
+    X, FACTORS, factor_stride, OUT, n_rows, n_cols, room, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    down, across = my_corner(n_cols, COLS)
+    rows = block(down, ROWS)[:, None]
+    cols = block(across, COLS)[None, :]
+    x = read(X, rows, cols, (rows < n_rows) & (cols < n_cols))
+    store_transposed(OUT, x, FACTORS, factor_stride, rows, cols, n_rows, n_cols, room)
+
+
+@triton.jit
+def four_bit_tile(
+    W, rows, across, n_rows, n_cols, GROUP: tl.constexpr, BLOCK: tl.constexpr, COLS: tl.constexpr
+):
+    """Those rows and that block of columns of a 4-bit matrix, whose rows hold whole blocks."""
+    PACKED, LEVELS, SCALES, SCALE_LEVELS, GROUP_SCALES, OFFSET = W
+    in_row = across * (COLS // BLOCK) + tl.arange(0, COLS // BLOCK)[None, :]
+    blocks = (rows * (n_cols // BLOCK) + in_row)[:, :, None]
+    exists = ((rows < n_rows) & (in_row < n_cols // BLOCK))[:, :, None]
+    scale = tl.load(SCALES + blocks, exists, other=0)
+    if GROUP > 0:
+        of_group = tl.load(GROUP_SCALES + blocks // GROUP, exists, other=0.0)
+        scale = tl.load(SCALE_LEVELS + scale.to(tl.int32)) * of_group + tl.load(OFFSET)
+    scale = tl.where(exists, scale, 0.0)
+    pairs = blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, None, :]
+    byte = tl.load(PACKED + pairs, exists, other=0).to(tl.int32)
+    values = tl.join(tl.load(LEVELS + (byte >> 4)) * scale, tl.load(LEVELS + (byte & 15)) * scale)
+    return tl.reshape(values, (rows.shape[0], COLS))
+
+
+@triton.jit
+def cast_four_bit_kernel(
+    W, VALUES, SCALES, n_rows, n_cols,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    rows = block(tl.program_id(0), ROWS)[:, None]
+    cols = tl.arange(0, COLS)[None, :]
+    x = four_bit_tile(W, rows, 0, n_rows, n_cols, GROUP, BLOCK, COLS)
+    factors = store_scales(SCALES, rows, n_rows, row_largest(x))
+    store_values(VALUES, rows, cols, x * factors, (rows < n_rows) & (cols < n_cols))
+
+
+@triton.jit
+def transpose_four_bit_kernel(
+    W, FACTORS, factor_stride, OUT, n_rows, n_cols, room,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    down, across = my_corner(n_cols, COLS)
+    rows = block(down, ROWS)[:, None]
+    x = four_bit_tile(W, rows, across, n_rows, n_cols, GROUP, BLOCK, COLS)
+    store_transposed(OUT, x, FACTORS, factor_stride, rows, block(across, COLS)[None, :], n_rows, n_cols, room)

@@ -1,0 +1,66 @@
+"""The FP8 matmul for an H100, with the scales, the bias and an adapter's term in its epilogue.
+
+cuBLAS, as PyTorch calls it, cannot add to a result, so an adapter would cost a pass of its own there.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gradbook.fused.lora_kernels import read
+from gradbook.fused.matrix import at
+from gradbook.fused.tiled_product import _describe, pair_corner, pair_count
+from gradbook.runtime.launch import card, launch, next_power_of_2
+from gradbook_reference.fp8 import Scaled, Thin
+from gradbook_reference.pieces import ceil_div
+
+# A tile's rows, columns and depth; the warps; the loads in flight; and the terms summed in the tensor cores.
+SETTINGS = {"plain": (128, 128, 128, 8, 4, None), "thin": (128, 128, 128, 8, 3, None)}
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def product_kernel(
+    A, B, OUT, A_SCALES, B_SCALES, a_step, b_step, BIAS, LEFT, RIGHT, left_stride, right_strides, thin_scale,
+    n_rows, width, depth, rank, ADD: tl.constexpr, RANK: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, RUN: tl.constexpr,
+):  # fmt: skip
+    pairs = pair_count(n_rows, width, ROWS, TILE)
+    for p in tl.range(tl.program_id(0), pairs, tl.num_programs(0), flatten=True):
+        m, n = pair_corner(p, n_rows, width, ROWS, TILE)
+        total = tl.zeros((ROWS, 2 * TILE), tl.float32)
+        for k in range(0, depth, DEPTH):
+            total = tl.dot(A.load([m, k]), B.load([n, k]).T, total, max_num_imprecise_acc=RUN)  # (eq: sum)
+        tiles = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, TILE)), (0, 2, 1)))
+        rows = m + tl.arange(0, ROWS)[:, None]
+        a_scales = tl.load(A_SCALES + rows * a_step, rows < n_rows, other=0.0)
+        if LEFT is not None:
+            ranks = tl.arange(0, RANK)
+            left = read(LEFT, rows.to(tl.int64), ranks[None, :], n_rows, rank, left_stride)
+            left = (thin_scale * left.to(tl.float32)).to(OUT.dtype)
+        for i in tl.static_range(2):
+            cols = n + i * TILE + tl.arange(0, TILE)[None, :]
+            y = tiles[i] * a_scales * tl.load(B_SCALES + cols * b_step, cols < width, other=0.0)  # (eq: unscale)
+            if BIAS is not None:
+                y += tl.load(BIAS + cols, cols < width, other=0.0).to(tl.float32)
+            if LEFT is not None:
+                mask = (cols < width) & (ranks[:, None] < rank)
+                right = tl.load(at(RIGHT, cols.to(tl.int64), ranks[:, None], right_strides), mask, other=0.0)
+                y = tl.dot(left, right.to(OUT.dtype), y)
+            if ADD:
+                y += OUT.load([m, n + i * TILE]).to(tl.float32)
+            OUT.store([m, n + i * TILE], y.to(OUT.dtype))
+
+
+def product(a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin | None, add: bool) -> None:
+    n_rows, width = out.shape
+    rows, tile, depth, warps, stages, run = SETTINGS["plain" if thin is None and not add else "thin"]
+    programs = min(ceil_div(n_rows, rows) * ceil_div(width, 2 * tile), card(out).processors)
+    left, right, scale = thin or (None, None, 1.0)
+    rank = 0 if left is None else left.shape[1]
+    launch(product_kernel, (programs,), out)(
+        _describe(a.values, rows, depth), _describe(b.values, 2 * tile, depth), _describe(out, rows, tile),
+        a.scales, b.scales, int(len(a.scales) > 1), int(len(b.scales) > 1), bias, left, right,
+        None if left is None else left.stride(0), None if right is None else right.stride(), scale,
+        n_rows, width, a.values.shape[1], rank, add, max(next_power_of_2(rank), 16), rows, tile, depth, run,
+        num_warps=warps, num_stages=stages,
+    )  # fmt: skip

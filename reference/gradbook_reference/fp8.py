@@ -1,0 +1,117 @@
+"""Matrices in FP8, and their product.
+
+E4M3 has 3 bits of fraction, and spans only 2⁻⁹ to 448. So each row is divided by a scale of its own first.
+The tensor cores sum along the rows of both operands, and a row's scale comes out of that sum:
+
+    (a · bᵀ)[i, j] = a.scales[i] · b.scales[j] · Σₖ a.values[i, k] · b.values[j, k]
+
+To sum down the columns instead, a matrix is transposed, and all its rows must first come to share one scale.
+The tensor cores need rows that start every 16 bytes, so each width is padded with zeros.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gradbook_reference import four_bit
+from gradbook_reference.four_bit import FourBit
+from gradbook_reference.pieces import ceil_div
+from gradbook_reference.precision import compute_dtype, upcast
+
+E4M3 = torch.float8_e4m3fn
+LARGEST = 448.0
+TINY = 2.0**-100  # stands in for the largest magnitude of a row of zeros
+ALIGNMENT = 16
+
+
+class Scaled(NamedTuple):
+    """The matrix `values · scales[:, None]`."""
+
+    values: Tensor  # E4M3
+    scales: Tensor  # float32: one for each row, or one for all
+
+
+class Thin(NamedTuple):
+    """An adapter's term, `scale · left · rightᵀ`. Its operands are rounded to the dtype of the result."""
+
+    left: Tensor
+    right: Tensor
+    scale: float
+
+
+def padded(width: int) -> int:
+    """The room that a row of that width takes."""
+    return ceil_div(width, ALIGNMENT) * ALIGNMENT
+
+
+def empty(like: Tensor, n_rows: int, width: int) -> Scaled:
+    """Room for a matrix with a scale for each row."""
+    return Scaled(like.new_empty((n_rows, width), dtype=E4M3), like.new_empty(n_rows, dtype=torch.float32))
+
+
+def _pad(x: Tensor) -> Tensor:
+    return F.pad(x.float(), (0, -x.shape[1] % ALIGNMENT))
+
+
+def _largest(x: Tensor) -> Tensor:
+    """Each row's largest magnitude. A NaN is passed over: E4M3 can hold it."""
+    magnitudes = F.pad(x.abs(), (0, 1), value=TINY)
+    return magnitudes.nan_to_num(0, torch.inf).amax(1)
+
+
+def _fill(x: Tensor, largest: Tensor, out: Scaled) -> None:
+    factors = torch.full_like(largest, LARGEST) / largest  # (eq: scale)
+    out.values.copy_(x * factors[:, None])  # (eq: cast)
+    out.scales.copy_(largest * (1 / LARGEST))  # (eq: scale)
+
+
+def cast(parts: Sequence[Tensor], out: Scaled) -> None:
+    """Fill `out` with those matrices, side by side and each padded. A row's largest magnitude becomes 448."""
+    x = torch.cat([_pad(part) for part in parts], 1)
+    _fill(x, _largest(x), out)
+
+
+def cast_four_bit(w: FourBit, out: Scaled) -> None:
+    """`cast` for a 4-bit matrix, which is never rounded to 16 bits on the way."""
+    cast([four_bit.dequantise(w, torch.float32)], out)
+
+
+def share(scales: Tensor, others: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Before two matrices are summed down their columns: a factor for each one's rows, and their one scale.
+
+    Row t counts in that sum with the weight `scales[t] · others[t]`. The heaviest row keeps its values. In
+    any other, each matrix shrinks by about the root of the ratio, so that neither runs out of range early.
+    The first factor is a power of two, and rounds nothing.
+    """
+    roots = scales.sqrt() * others.sqrt()
+    common = _largest(roots[None])  # (eq: common)
+    ratios = (roots / common).clamp(min=TINY)  # (eq: ratio)
+    factors = ((ratios.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)  # (eq: factors)
+    return factors, ratios * (ratios / factors), common  # (eq: factors)
+
+
+def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
+    """Fill the E4M3 matrix `out` with (x · factors[:, None])ᵀ, padded. `x` may be in E4M3 itself."""
+    out.copy_(_pad((x.float() * factors[:, None]).T))  # (eq: transpose)
+
+
+def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:
+    """`transpose` for a 4-bit matrix."""
+    transpose(four_bit.dequantise(w, torch.float32), factors, out)
+
+
+def product(
+    a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None = None, thin: Thin | None = None, add: bool = False
+) -> None:
+    """out = a · bᵀ + bias + thin, or with `add`, out += that. It is summed in the compute dtype."""
+    wide = compute_dtype(out.dtype)
+    total = a.values.to(wide) @ b.values.to(wide).T  # (eq: sum)
+    total = total * a.scales[:, None] * b.scales  # (eq: unscale)
+    if bias is not None:
+        total += bias
+    if thin is not None:
+        total += upcast((thin.scale * thin.left).to(out.dtype)) @ upcast(thin.right.to(out.dtype)).T
+    out.copy_(total + out if add else total)
