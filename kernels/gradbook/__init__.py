@@ -17,6 +17,7 @@ from gradbook.ops.layers.glu import clamped_swiglu, geglu, situ_glu, swiglu
 from gradbook.ops.layers.rms_norm import add_rms_norm, rms_norm
 from gradbook.ops.layers.rms_norm_rope import rms_norm_rope
 from gradbook.ops.layers.rope import rope
+from gradbook.ops.linear.fp8_linear import fp8_linear
 from gradbook.ops.linear.glu_linear import glu_linear
 from gradbook.ops.linear.lora_linear import lora_linear
 from gradbook.ops.linear.tiled_mlp import tiled_mlp
@@ -43,6 +44,7 @@ __all__ = [
     "clamped_swiglu",
     "cross_entropy",
     "experts",
+    "fp8_linear",
     "gated_delta_rule",
     "gated_rms_norm",
     "geglu",

@@ -117,6 +117,8 @@ class Implementation(NamedTuple):
     routing: protocols.Routing
     grouped: protocols.Grouped
     scored_glu: protocols.ScoredGLU
+    fp8: protocols.Fp8Casts
+    fp8_glu: protocols.Fp8GLU
 
 
 @functools.cache
@@ -131,6 +133,7 @@ def implementation(fused: bool) -> Implementation:
             f.sequences, f.attention,
             f.causal_conv1d, f.gated_rms_norm,
             f.routing, f.grouped, f.scored_glu,
+            f.fp8, f.fp8_glu,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
@@ -138,4 +141,5 @@ def implementation(fused: bool) -> Implementation:
         r.sequences, r.attention,
         r.causal_conv1d, r.gated_rms_norm,
         r.routing, r.grouped, r.scored_glu,
+        r.fp8, r.fp8_glu,
     )  # fmt: skip

@@ -33,6 +33,12 @@ class Scaled(NamedTuple):
     values: Tensor  # E4M3
     scales: Tensor  # float32: one for each row, or one for all
 
+    def split(self, heights: Sequence[int]) -> list["Scaled"]:
+        """Runs of its rows, each of which has a scale."""
+        if len(heights) == 1:
+            return [self]
+        return list(map(Scaled, self.values.split_with_sizes(heights), self.scales.split_with_sizes(heights)))
+
 
 class Thin(NamedTuple):
     """An adapter's term, `scale · left · rightᵀ`. Its operands are rounded to the dtype of the result."""
@@ -40,6 +46,11 @@ class Thin(NamedTuple):
     left: Tensor
     right: Tensor
     scale: float
+
+
+def serves(x: Tensor) -> bool:
+    """Whether this module runs on the device of `x`. The twin needs a card that has FP8."""
+    return True
 
 
 def padded(width: int) -> int:
@@ -108,8 +119,14 @@ def product(
 ) -> None:
     """out = a · bᵀ + bias + thin, or with `add`, out += that. It is summed in the compute dtype."""
     wide = compute_dtype(out.dtype)
-    total = a.values.to(wide) @ b.values.to(wide).T  # (eq: sum)
-    total = total * a.scales[:, None] * b.scales  # (eq: unscale)
+    finish(a.values.to(wide) @ b.values.to(wide).T, a, b, out, bias, thin, add)  # (eq: sum)
+
+
+def finish(
+    sums: Tensor, a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin | None, add: bool
+) -> None:
+    """`product`, from the sums of the values' products."""
+    total = sums * a.scales[:, None] * b.scales  # (eq: unscale)
     if bias is not None:
         total += bias
     if thin is not None:

@@ -12,6 +12,8 @@ from gradbook_reference import fp8, glu
 from gradbook_reference.fp8 import Scaled
 from gradbook_reference.glu import Unit
 
+WIDEST = 16384  # the twin holds a whole row of gate and of up
+
 
 class Halves(NamedTuple):
     """Gate and up, for backward."""

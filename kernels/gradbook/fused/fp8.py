@@ -3,18 +3,33 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gradbook.fused import four_bit, fp8_product
 from gradbook.fused import fp8_kernels as kernels
 from gradbook.fused.matrix import Matrix
 from gradbook.runtime.launch import INTERPRETER, Tile, card, launch, next_power_of_2
+from gradbook_reference import fp8 as reference
 from gradbook_reference.four_bit import FourBit
-from gradbook_reference.fp8 import Scaled, Thin
+from gradbook_reference.fp8 import ALIGNMENT, Scaled, Thin
 from gradbook_reference.pieces import ceil_div
 
 HELD = 16384  # the widest row that a program holds
-TUNING = {"per_thread": 16, "least": 2048, "parts": (1, 1024, 4), "transpose": (128, 128, 8), "four": (128, 128, 8)}
+TUNING = {
+    "cublas": True,
+    "per_thread": 16,
+    "least": 2048,
+    "parts": (1, 1024, 4),
+    "transpose": (128, 128, 8),
+    "four": (128, 128, 8),
+}
+
+
+def serves(x: Tensor) -> bool:
+    """From sm89 on. AMD's FP8 on the MI300 is another format."""
+    arch = card(x).arch
+    return arch == INTERPRETER.arch or (arch.startswith("sm") and int(arch[2:]) >= 89)
 
 
 def matrix(x: Tensor) -> Matrix:
@@ -101,4 +116,29 @@ def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:
 def product(
     a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None = None, thin: Thin | None = None, add: bool = False
 ) -> None:
-    fp8_product.product(a, b, out, bias, thin, add)
+    if a.values.numel() == 0 or b.values.numel() == 0:
+        return reference.product(a, b, out, bias, thin, add)
+    is_plain = thin is None and not add and bias is None
+    is_gradient = len(a.scales) == len(b.scales) == 1
+    if fp8_product.fits(out, thin) and not (is_plain and (is_gradient or TUNING["cublas"]) and out.is_cuda):
+        return fp8_product.product(a, b, out, bias, thin, add)
+    if not out.is_cuda:
+        return reference.product(a, b, out, bias, thin, add)
+    width = out.shape[1]
+    if is_plain and width % ALIGNMENT == 0 and out.is_contiguous():
+        if is_gradient and out.dtype != torch.float64:
+            torch._scaled_mm(a.values, b.values.T, a.scales, b.scales, out_dtype=out.dtype, out=out)
+            return
+        if out.dtype == torch.bfloat16:
+            a_scales = a.scales.expand(len(out)).contiguous()[:, None]
+            b_scales = b.scales.expand(width).contiguous()[None]
+            torch._scaled_mm(
+                a.values, b.values.T, a_scales, b_scales, out_dtype=out.dtype, use_fast_accum=True, out=out
+            )
+            return
+    rows = b.values
+    if width % ALIGNMENT != 0:
+        rows = F.pad(rows.view(torch.uint8), (0, 0, 0, -width % ALIGNMENT)).view(rows.dtype)
+    one = a.scales.new_ones(1)
+    sums = torch._scaled_mm(a.values, rows.T, one, one, out_dtype=torch.float32)
+    reference.finish(sums[:, :width], a, b, out, bias, thin, add)

@@ -56,7 +56,9 @@ def backward_kernel(
     store_values(DPACKED, rows, n_cols + cols, dup * factors, mask)
 
 
-def _run(kernel: triton.JITFunction, source: Tensor, scaled: tuple[Scaled | None, ...], n_cols: int, unit: Unit) -> None:
+def _run(
+    kernel: triton.JITFunction, source: Tensor, scaled: tuple[Scaled | None, ...], n_cols: int, unit: Unit
+) -> None:
     rows, cols, warps = whole_rows(source, n_cols)
     arguments: list[object] = []
     for each in scaled:

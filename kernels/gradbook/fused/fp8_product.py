@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gradbook.fused.lora import MAX_RANK
 from gradbook.fused.lora_kernels import read
 from gradbook.fused.matrix import at
-from gradbook.fused.tiled_product import _describe, pair_corner, pair_count
+from gradbook.fused.tiled_product import _describe, is_tuned, pair_corner, pair_count
 from gradbook.runtime.launch import card, launch, next_power_of_2
 from gradbook_reference.fp8 import Scaled, Thin
 from gradbook_reference.pieces import ceil_div
@@ -39,7 +40,9 @@ def product_kernel(
             left = (thin_scale * left.to(tl.float32)).to(OUT.dtype)
         for i in tl.static_range(2):
             cols = n + i * TILE + tl.arange(0, TILE)[None, :]
-            y = tiles[i] * a_scales * tl.load(B_SCALES + cols * b_step, cols < width, other=0.0)  # (eq: unscale)
+            y = (
+                tiles[i] * a_scales * tl.load(B_SCALES + cols * b_step, cols < width, other=0.0)
+            )  # (eq: unscale)
             if BIAS is not None:
                 y += tl.load(BIAS + cols, cols < width, other=0.0).to(tl.float32)
             if LEFT is not None:
@@ -49,6 +52,12 @@ def product_kernel(
             if ADD:
                 y += OUT.load([m, n + i * TILE]).to(tl.float32)
             OUT.store([m, n + i * TILE], y.to(OUT.dtype))
+
+
+def fits(out: Tensor, thin: Thin | None) -> bool:
+    """Whether the kernel is as fast as cuBLAS on that card, and can write that result."""
+    is_aligned = out.stride(1) == 1 and out.stride(0) % 8 == 0 and out.storage_offset() % 8 == 0
+    return is_tuned(out) and is_aligned and (thin is None or 0 < thin.left.shape[1] <= MAX_RANK)
 
 
 def product(a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin | None, add: bool) -> None:

@@ -78,6 +78,7 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: 
             _mend_indexing(patches)
             _mend_comparisons(patches)
             _mend_bfloat16(patches)
+            _mend_fp8(patches)
             if _poisons:
                 _poison_masked_lanes(patches, _poisons[-1])
             if _watchers:
@@ -176,6 +177,31 @@ def _mend_bfloat16(patches: Any) -> None:
         )
 
     patches.set_attr(Builder, "cast_impl", rounding_cast)
+    patches.set_attr(
+        Builder, "create_dot", lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
+    )
+
+
+def _mend_fp8(patches: Any) -> None:
+    """Convert to and from E4M3 as a GPU does: to the nearest even, saturating, and keeping NaN."""
+    Builder = private.InterpreterBuilder
+    convert, cast, dot = Builder.create_fp_to_fp, Builder.cast_impl, Builder.create_dot
+
+    def widen(value: Any) -> Any:
+        if value.dtype.scalar != tl.float8e4nv:
+            return value
+        wide = torch.tensor(value.data).view(torch.float8_e4m3fn).float()
+        return private.TensorHandle(wide.numpy(), tl.float32)
+
+    def rounding_convert(builder: Any, value: Any, dtype: Any, *rest: Any) -> Any:
+        if dtype.scalar == tl.float8e4nv:
+            wide = torch.tensor(cast(builder, value, tl.float32).data).clamp(-448, 448)
+            return private.TensorHandle(wide.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), dtype.scalar)
+        if value.dtype.scalar == tl.float8e4nv:
+            return cast(builder, widen(value), dtype)
+        return convert(builder, value, dtype, *rest)
+
+    patches.set_attr(Builder, "create_fp_to_fp", rounding_convert)
     patches.set_attr(
         Builder, "create_dot", lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
     )

@@ -10,7 +10,14 @@ from gradbook.hf.core.subclass import KEY
 from gradbook.ops.core.autocast import product_dtype
 from gradbook.ops.core.binding import is_checkpointing_selectively
 from gradbook.ops.linear.description import Projection, joined
-from gradbook.ops.linear.projection import are_plain, default_tile, matmul_dtype, project, project_in_tiles
+from gradbook.ops.linear.projection import (
+    are_plain,
+    default_tile,
+    matmul_dtype,
+    project,
+    project_in_tiles,
+    project_mlp,
+)
 from gradbook.plain import is_plain, needs_gradient
 from gradbook_reference.glu import Unit
 
@@ -80,8 +87,7 @@ def gated_mlp(
     if in_tiles:
         y = project_in_tiles(layers, dtype, x, unit, default_tile(x))
     else:
-        gate, *up = project(inputs, dtype, x)
-        (y,) = project([down], dtype, gate, up[0] if up else None, unit)
+        y = project_mlp(layers, dtype, x, unit)
     if x.dtype != dtype and down.format.keeps_dtype and any(layer.format.keeps_dtype for layer in inputs):
         return y.to(x.dtype)
     return y

@@ -45,6 +45,8 @@ class Inputs(NamedTuple, Generic[T]):
 
 Operands = Inputs[Tensor]  # a tensor that the call lacks is None
 Gradients = list[Tensor | None]
+# From the operands and the dys, dh = Σ dy · W. It is written to the third argument, or if the fourth, added.
+ThroughWeights = Callable[[Operands, Sequence[Tensor | None], Tensor | None, bool], Tensor]
 
 
 @functools.cache
@@ -194,13 +196,14 @@ class Call(Record):
 
     def gradients(
         self, needs: Inputs[bool], kept: Operands, s: Tensor | None, dys: Sequence[Tensor | None],
-        totals: Operands | None = None,
+        totals: Operands | None = None, through_weights: ThroughWeights | None = None,
     ) -> Inputs[Tensor | None]:  # fmt: skip
         """The gradients, for `dys` that are matrices.
 
         A loop over tiles gives `totals`. dx is then written to `totals.x` if that is there, and the weights'
         and biases' gradients are added to theirs.
         """
+        through_weights = through_weights or self._through_weights
         need_dh = needs.x or bool(needs.up)
         need_h = any(needs.weights)
         ds = dup = da = h = None
@@ -208,7 +211,7 @@ class Call(Record):
         if s is not None:
             ds, dbs = self._through_bs(needs, kept, s, dys)
         if self.unit is not None and need_dh:
-            dx, dup, da, h = self._through_unit(self.unit, needs, kept, ds, dys)
+            dx, dup, da, h = self._through_unit(self.unit, needs, kept, ds, dys, through_weights)
         else:
             dx = None if totals is None else totals.x
             if needs.a or need_h:
@@ -219,7 +222,7 @@ class Call(Record):
                 lora = implementation(self.fused).lora
                 da = lora.shrink_backward(ds, h if needs.a else None, kept.a, self.masks, dx)
             if need_dh:
-                dx = self._through_weights(kept, dys, dx, add=ds is not None)
+                dx = through_weights(kept, dys, dx, ds is not None)
         dws: Gradients = [None] * len(dys)
         dbiases = dws
         if need_h or any(needs.biases):
@@ -257,12 +260,13 @@ class Call(Record):
         return dh
 
     def _through_unit(
-        self, unit: Unit, needs: Inputs[bool], kept: Operands, ds: Tensor | None, dys: Sequence[Tensor | None]
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+        self, unit: Unit, needs: Inputs[bool], kept: Operands, ds: Tensor | None, dys: Sequence[Tensor | None],
+        through_weights: ThroughWeights,
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
         """dgate, dup, da, and h if a weight's gradient needs it."""
         code = implementation(self.fused)
         need_h = any(needs.weights)
-        dh = self._through_weights(kept, dys, None, add=False)
+        dh = through_weights(kept, dys, None, False)
         if ds is None:  # the unit's backward writes h over dh
             shaped = dh.view(*kept.x.shape[:-1], dh.shape[1])
             wanted = needs.x, bool(needs.up)

@@ -24,12 +24,14 @@ class Format(Record, ABC, Generic[Weight, Prepared]):
     Attributes:
         is_dense: The matmuls are PyTorch's own, on the weight as it is. So the head's ops can take the
             weight, and selective checkpointing can cache a product.
+        is_fp8: It is an `Fp8`. Layers of one input that all are share their casts and their matmuls.
         casts_weight: The weight is cast to the matmuls' dtype first, and backward keeps the cast.
         keeps_dtype: The layer's output has the dtype of its input, even under autocast.
         generates_faster: The layer's own code is faster for a few tokens, so generation is left to it.
     """
 
     is_dense: ClassVar[bool] = False
+    is_fp8: ClassVar[bool] = False
     casts_weight: ClassVar[bool] = False
     keeps_dtype: ClassVar[bool] = False
     generates_faster: ClassVar[bool] = False

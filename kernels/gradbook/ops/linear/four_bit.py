@@ -40,14 +40,17 @@ class FourBitFormat(Format[None, Tensor]):
     def label(self) -> str:
         return self.kind
 
-    def dequantise(self, dtype: torch.dtype, fused: bool) -> Tensor:
-        """W."""
+    def matrix(self) -> FourBit:
+        """W, as it is stored."""
         packed = self.stored.data
         if packed.dtype != torch.uint8:
             packed = packed.view(-1).view(torch.uint8)
         nested = None if self.nested is None else Nested(*self.nested)
-        matrix = FourBit(packed, self.levels, self.scales, self.block, self.size, nested)
-        return implementation(fused).four_bit.dequantise(matrix, dtype)
+        return FourBit(packed, self.levels, self.scales, self.block, self.size, nested)
+
+    def dequantise(self, dtype: torch.dtype, fused: bool) -> Tensor:
+        """W."""
+        return implementation(fused).four_bit.dequantise(self.matrix(), dtype)
 
     def shape(self, weight: None) -> tuple[int, ...]:
         return self.size

@@ -15,6 +15,8 @@ from gradbook.ops.layers.glu import check_halves, check_unit
 from gradbook.ops.linear.call import gather
 from gradbook.ops.linear.checks import check_layer
 from gradbook.ops.linear.description import Projection
+from gradbook.ops.linear.fp8_call import joined_in_fp8
+from gradbook.ops.linear.fp8_mlp import Fp8Mlp
 from gradbook.ops.linear.node import run_eagerly
 from gradbook.ops.linear.tiles import Tiles
 from gradbook.ops.linear.traced import run_traced
@@ -74,11 +76,25 @@ def project(
     is_watched = is_traced and not is_tracing() and unit is None and are_plain(layers)
     is_traced = is_traced and not is_watched
     call, parameters = gather(layers, dtype, use_triton(x), unit, x, is_traced)
+    if layers[0].format.is_fp8:
+        call = joined_in_fp8(call, None if is_traced else layers)
     tensors = (x if unit is not None or x.dtype == dtype else x.to(dtype), up, *parameters)
     if is_traced:
         return run_traced(call, tensors)
     call.is_direct = is_watched or (not call.adapted and top_hooks() is None)
     return run_eagerly(call, tensors, x if unit is None else None)
+
+
+def project_mlp(layers: Sequence[Projection], dtype: torch.dtype, x: Tensor, unit: Unit) -> Tensor:
+    """A whole MLP. The layers are gate, up and down, or a packed one and down."""
+    *inputs, down = layers
+    if down.format.is_fp8 and not is_recorded() and Fp8Mlp.serves(layers):
+        work, weights = Fp8Mlp.of(layers, dtype, use_triton(x), unit, x)
+        (y,) = run_eagerly(work, (x.to(dtype), *weights))
+        return y
+    gate, *up = project(inputs, dtype, x)
+    (y,) = project([down], dtype, gate, up[0] if up else None, unit)
+    return y
 
 
 def project_in_tiles(
@@ -93,7 +109,7 @@ def project_in_tiles(
     of_first = (x.to(dtype), None, *first_parameters)
     of_down = (None, None, *down_parameters)
     run = run_traced if is_traced else run_eagerly
-    (y,) = run(Tiles(first, down, len(of_first), tile), (*of_first, *of_down))
+    (y,) = run(Tiles(joined_in_fp8(first), joined_in_fp8(down), len(of_first), tile), (*of_first, *of_down))
     return y
 
 
@@ -105,7 +121,9 @@ def default_tile(x: Tensor) -> int:
 def with_cast_weights(layers: Sequence[Projection], dtype: torch.dtype) -> list[Projection]:
     """The layers of a public op. Their dW is then rounded as in `F.linear`, with or without the compiler."""
     return [
-        Projection(format, weight if weight is None else weight.to(dtype), bias, adapters)
+        Projection(
+            format, weight.to(dtype) if weight is not None and format.casts_weight else weight, bias, adapters
+        )
         for format, weight, bias, adapters in layers
     ]
 
