@@ -57,11 +57,11 @@ def has_linear_forward(module: nn.Module) -> bool:
     return type(module).forward is LINEAR_FORWARD and "forward" not in module.__dict__ and is_linear_stock()
 
 
-def describe_linear(module: nn.Module) -> Projection | None:
-    """What the forward of `module` computes, if it is `nn.Linear`'s on stored, ordinary parameters."""
+def describe_linear(module: nn.Module, kind: type[nn.Module] | None = None) -> Projection | None:
+    """What the forward of its class, or of `kind`, computes, if it is `nn.Linear`'s on ordinary weights."""
     parameters = module._parameters
     weight = parameters.get("weight")
-    if type(module).forward is not LINEAR_FORWARD or "bias" not in parameters:
+    if (kind or type(module)).forward is not LINEAR_FORWARD or "bias" not in parameters:
         return None
     if type(weight) not in ORDINARY or weight.dtype not in FLOATS:  # type: ignore[union-attr]
         return None

@@ -24,6 +24,7 @@ from gradbook_reference.precision import compute_dtype, upcast
 E4M3 = torch.float8_e4m3fn
 LARGEST = 448.0
 TINY = 2.0**-100  # stands in for the largest magnitude of a row of zeros
+LEAST = 2.0**-126  # float32's smallest normal number
 ALIGNMENT = 16
 
 
@@ -38,6 +39,13 @@ class Scaled(NamedTuple):
         if len(heights) == 1:
             return [self]
         return list(map(Scaled, self.values.split_with_sizes(heights), self.scales.split_with_sizes(heights)))
+
+
+class Shared(NamedTuple):
+    """How the rows of a matrix come to share one scale: each is multiplied by its factor."""
+
+    factors: Tensor  # one for each row, or one for all
+    scale: Tensor  # [1]
 
 
 class Thin(NamedTuple):
@@ -90,18 +98,19 @@ def cast_four_bit(w: FourBit, out: Scaled) -> None:
     cast([four_bit.dequantise(w, torch.float32)], out)
 
 
-def share(scales: Tensor, others: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Before two matrices are summed down their columns: a factor for each one's rows, and their one scale.
+def share(scales: Tensor, others: Tensor) -> tuple[Shared, Shared]:
+    """One scale for each of two matrices, before they are summed down their columns.
 
     Row t counts in that sum with the weight `scales[t] · others[t]`. The heaviest row keeps its values. In
     any other, each matrix shrinks by about the root of the ratio, so that neither runs out of range early.
-    The first factor is a power of two, and rounds nothing.
+    The first one's factors are powers of two, which round nothing.
     """
-    roots = scales.sqrt() * others.sqrt()
-    common = _largest(roots[None])  # (eq: common)
-    ratios = (roots / common).clamp(min=TINY)  # (eq: ratio)
-    factors = ((ratios.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)  # (eq: factors)
-    return factors, ratios * (ratios / factors), common  # (eq: factors)
+    weights = scales * others
+    heaviest = F.pad(weights, (0, 1), value=LEAST).amax(0, keepdim=True)  # (eq: heaviest)
+    ratios = (weights / heaviest).nan_to_num(0).clamp(min=LEAST)  # (eq: ratio)
+    exponents = (ratios.view(torch.int32) + 0x7FFFFF) >> 23  # rounded up, and with float32's bias of 127
+    roots = ((exponents + 128) >> 1 << 23).view(torch.float32)  # (eq: factors)
+    return Shared(roots, torch.ones_like(heaviest)), Shared(ratios / roots, heaviest)  # (eq: factors)
 
 
 def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:

@@ -32,6 +32,8 @@ def test_the_kernel_agrees_with_the_reference_and_writes_all_its_outputs(kernel_
     assert [x.dtype for x in got] == [results] * n + [dtype] * len(leaves(inputs))
     # Each backend is within a few roundings of the truth, and sharper tests hold each to that.
     rounding = max(torch.finfo(dtype).eps, 1e-6 if dtype == torch.float32 else 1e-13)
+    if op.name == "fp8_linear" and kernel_device.type == "cuda" and dtype != torch.float64:
+        rounding = max(rounding, 2**-12)  # FP8's tensor cores keep about 14 bits of their sums
     for ours, theirs in zip(got, want, strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=4 * rounding * theirs.abs().max().item())
 

@@ -13,7 +13,8 @@ from every_op import LLAMA, OPS, OTHER_PATHS, TINY, Op, Size, every_op, leaves
 from gradbook.measure.memory import shapes_only
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.four_bit import FourBitFormat
-from gradbook.ops.linear.projection import project
+from gradbook.ops.linear.fp8 import FP8, in_fp8
+from gradbook.ops.linear.projection import project, project_mlp
 from gradbook_reference.glu import SWIGLU
 
 triton = pytest.importorskip("triton")
@@ -35,6 +36,19 @@ def _qlora_mlp(x, a, b):
 
 
 QLORA_MLP = Op("qlora_mlp", _qlora_mlp, ("x", "lora_a", "lora_b"))
+
+
+def _fp8_mlps(x, square):
+    """The FP8 kernels that only the patch reaches: of a whole MLP, of joined gradients, and of 4 bits."""
+    n = x.shape[-1]
+    packed = torch.empty(n * n // 2, dtype=torch.uint8)
+    four_bit = FourBitFormat(packed, torch.empty(16), torch.empty(n * n // 64), 64, (n, n))
+    adapted = Projection(in_fp8(four_bit), None, None, (Adapter(square[:16], square[:, :16].float()),))
+    y = project_mlp([Projection(FP8, square)] * 3, x.dtype, x, SWIGLU)
+    return project_mlp([adapted] * 3, x.dtype, y, SWIGLU)
+
+
+FP8_MLPS = Op("fp8_mlps", _fp8_mlps, ("x", "square"))
 GPT2 = Size(768, 50_257, 12)
 DATA_CENTRE = ("sm80", "sm90", "sm100", "gfx942")
 QUICK = ("sm90", "gfx942")  # a card for each of Triton's back ends
@@ -63,7 +77,8 @@ def check_fits(op, arch, **how):
         launch_everything(op, **how)
     is_only_matmuls = op.name in ("lora_linear", "projection_one_input")
     is_left_to_cublas = is_only_matmuls and (arch == "sm75" or how.get("dtype") == torch.float32)
-    assert bool(launches) != is_left_to_cublas
+    is_emulated = op.name == "fp8_linear" and arch in ("sm75", "sm80", "sm86", "gfx942")
+    assert bool(launches) != (is_left_to_cublas or is_emulated)
     for compiled in {compiled.kernel.hash: compiled for compiled in launches}.values():
         assert compiled.kernel.metadata.shared <= offline.TARGETS[arch].shared_bytes, compiled.name
         # The other two axes stop at 65,535, so no size may lie on them.
@@ -76,7 +91,9 @@ def check_fits(op, arch, **how):
 
 @pytest.mark.parametrize("arch", CARDS)
 @pytest.mark.parametrize(
-    "op", [*OPS, WIDE_NORM, pytest.param(QLORA_MLP, marks=pytest.mark.slow)], ids=lambda op: op.name
+    "op",
+    [*OPS, WIDE_NORM, *(pytest.param(op, marks=pytest.mark.slow) for op in (QLORA_MLP, FP8_MLPS))],
+    ids=lambda op: op.name,
 )
 def test_it_compiles_and_fits(op, arch):
     check_fits(op, arch)
@@ -156,7 +173,7 @@ def test_norms_whose_tiles_have_several_rows(function, hidden, rounds):
 def test_those_ops_launch_every_kernel():
     launched = set()
     with launch.redirect(offline.TARGETS["sm90"].card, lambda kernel, *args, **kwargs: launched.add(kernel)):
-        for op in (*OPS, WIDE_NORM, QLORA_MLP):
+        for op in (*OPS, WIDE_NORM, QLORA_MLP, FP8_MLPS):
             launch_everything(op)
         for op, size in OTHER_PATHS:
             launch_everything(op, 3, size)

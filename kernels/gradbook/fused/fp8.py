@@ -12,7 +12,7 @@ from gradbook.fused.matrix import Matrix
 from gradbook.runtime.launch import INTERPRETER, Tile, card, launch, next_power_of_2
 from gradbook_reference import fp8 as reference
 from gradbook_reference.four_bit import FourBit
-from gradbook_reference.fp8 import ALIGNMENT, Scaled, Thin
+from gradbook_reference.fp8 import ALIGNMENT, Scaled, Shared, Thin
 from gradbook_reference.pieces import ceil_div
 
 HELD = 16384  # the widest row that a program holds
@@ -60,14 +60,13 @@ def cast(parts: Sequence[Tensor], out: Scaled) -> None:
     )  # fmt: skip
 
 
-def share(scales: Tensor, others: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    factors = torch.empty_like(scales)
-    other_factors = torch.empty_like(scales)
-    common = scales.new_empty(1)
+def share(scales: Tensor, others: Tensor) -> tuple[Shared, Shared]:
+    first = Shared(torch.empty_like(scales), scales.new_empty(1))
+    second = Shared(torch.empty_like(scales), scales.new_empty(1))
     launch(kernels.share_kernel, (1,), scales)(
-        scales, others, factors, other_factors, common, len(scales), 4096, num_warps=16
+        scales, others, *first, *second, len(scales), 4096, num_warps=16
     )
-    return factors, other_factors, common
+    return first, second
 
 
 def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
@@ -116,7 +115,7 @@ def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:
 def product(
     a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None = None, thin: Thin | None = None, add: bool = False
 ) -> None:
-    if a.values.numel() == 0 or b.values.numel() == 0:
+    if a.values.numel() == 0 or b.values.numel() == 0 or out.dtype == torch.float64:
         return reference.product(a, b, out, bias, thin, add)
     is_plain = thin is None and not add and bias is None
     is_gradient = len(a.scales) == len(b.scales) == 1
@@ -126,7 +125,7 @@ def product(
         return reference.product(a, b, out, bias, thin, add)
     width = out.shape[1]
     if is_plain and width % ALIGNMENT == 0 and out.is_contiguous():
-        if is_gradient and out.dtype != torch.float64:
+        if is_gradient:
             torch._scaled_mm(a.values, b.values.T, a.scales, b.scales, out_dtype=out.dtype, out=out)
             return
         if out.dtype == torch.bfloat16:

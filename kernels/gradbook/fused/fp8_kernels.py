@@ -8,6 +8,7 @@ from gradbook_reference import fp8 as reference
 
 LARGEST = tl.constexpr(reference.LARGEST)
 TINY = tl.constexpr(reference.TINY)
+LEAST = tl.constexpr(reference.LEAST)
 ALIGNMENT = tl.constexpr(reference.ALIGNMENT)
 
 
@@ -72,26 +73,26 @@ def cast_parts_kernel(PARTS, WIDTHS, VALUES, SCALES, n_rows, ROWS: tl.constexpr,
 
 
 @triton.jit
-def roots_at(SCALES, OTHERS, rows, n_rows):
-    scales = tl.load(SCALES + rows, rows < n_rows, other=0.0)
-    return tl.sqrt_rn(scales) * tl.sqrt_rn(tl.load(OTHERS + rows, rows < n_rows, other=0.0))
+def weights_at(SCALES, OTHERS, rows, n_rows):
+    return tl.load(SCALES + rows, rows < n_rows, other=0.0) * tl.load(OTHERS + rows, rows < n_rows, other=0.0)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
-def share_kernel(SCALES, OTHERS, FACTORS, OTHER_FACTORS, COMMON, n_rows, ROWS: tl.constexpr):
+def share_kernel(SCALES, OTHERS, ROOTS, ONE, FACTORS, HEAVIEST, n_rows, ROWS: tl.constexpr):
     """One program: there is only a number for each token."""
-    seen = tl.full((ROWS,), TINY, tl.float32)
+    seen = tl.full((ROWS,), LEAST, tl.float32)
     for first in range(0, n_rows, ROWS):
-        seen = larger(roots_at(SCALES, OTHERS, first + tl.arange(0, ROWS), n_rows), seen)
-    common = tl.max(seen, 0)  # (eq: common)
-    tl.store(COMMON, common)
+        seen = larger(weights_at(SCALES, OTHERS, first + tl.arange(0, ROWS), n_rows), seen)
+    heaviest = tl.max(seen, 0)  # (eq: heaviest)
+    tl.store(HEAVIEST, heaviest)
+    tl.store(ONE, 1.0)
     for first in range(0, n_rows, ROWS):
         rows = first + tl.arange(0, ROWS)
-        ratios = larger(tl.div_rn(roots_at(SCALES, OTHERS, rows, n_rows), common), TINY)  # (eq: ratio)
-        bits = (ratios.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000  # (eq: factors)
-        factors = bits.to(tl.float32, bitcast=True)
-        tl.store(FACTORS + rows, factors, rows < n_rows)
-        tl.store(OTHER_FACTORS + rows, ratios * tl.div_rn(ratios, factors), rows < n_rows)  # (eq: factors)
+        ratios = larger(tl.div_rn(weights_at(SCALES, OTHERS, rows, n_rows), heaviest), LEAST)  # (eq: ratio)
+        exponents = (ratios.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+        roots = ((exponents + 128) >> 1 << 23).to(tl.float32, bitcast=True)  # (eq: factors)
+        tl.store(ROOTS + rows, roots, rows < n_rows)
+        tl.store(FACTORS + rows, tl.div_rn(ratios, roots), rows < n_rows)  # (eq: factors)
 
 
 @triton.jit

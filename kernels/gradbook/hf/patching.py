@@ -19,6 +19,7 @@ from gradbook.hf.layers import table
 from gradbook.hf.layers.attention import SteeredAttention
 from gradbook.hf.layers.norm_readers import mark_norms
 from gradbook.hf.linear import adapter as adapters
+from gradbook.hf.linear.fp8 import Fp8Layer, fp8_layers
 from gradbook.hf.memory.install import DecoderLayers
 from gradbook.hf.report import Entry, Patch, strip
 from gradbook.hf.settings import Settings
@@ -38,6 +39,7 @@ def patch(
     attention: bool = True,
     linear_attention: bool = True,
     adapter: bool = True,
+    fp8: bool = False,
     fuse_evaluation: bool = False,
     fuse_compiled: bool = False,
     head_options: Mapping[str, Any] | None = None,
@@ -64,6 +66,8 @@ def patch(
             heads wider than 256, and rows that hold several sequences. `pack` needs it.
         linear_attention: Fuse gated delta-rule layers and short convolutions.
         adapter: Fuse PEFT's LoRA layers, on float or 4-bit weights, whether added before or after this call.
+        fp8: Do the matmuls of the layers' projections in FP8 while training, where they are large enough
+            to gain. That changes the loss and the gradients by much more than bfloat16's rounding does.
         fuse_evaluation: Fuse the head in evaluation too, which then has a loss but no logits.
         fuse_compiled: Use the ops in norms, RoPE and MLPs under `torch.compile` too. By default those run the
             model's own code there, which the compiler fuses with its neighbours, and only the head is ours.
@@ -108,6 +112,7 @@ def patch(
         attention=attention,
         linear_attention=linear_attention,
         adapter=adapter,
+        fp8=fp8,
         fuse_evaluation=fuse_evaluation,
         fuse_compiled=fuse_compiled,
         head_options=head_options,
@@ -163,6 +168,9 @@ def fuse(
                 outcomes[candidate] = _probed(candidate, settings, record, seam)
         fused = {each.module: outcome for each, outcome in outcomes.items() if isinstance(outcome, Override)}
         mark_norms(model, fused)
+    if settings.fp8 and not prefix:
+        for name, module, outcome in fp8_layers(model):
+            outcomes[_Candidate(Fp8Layer, name, module)] = outcome
     if budgeted is not None:
         layers = budgeted.overrides(settings.activation_bytes, settings.offload, fused)
         for name, module in model.named_modules():

@@ -16,7 +16,7 @@ from gradbook.hf.linear import adapter
 from gradbook.hf.memory.budget import MemoryPlan
 from gradbook.hf.memory.layer import BudgetedLayer
 
-_ALWAYS_LISTED = ("norm", "rope", "mlp", "head", "pack", "replay", "memory")  # even if the model has none
+_ALWAYS_LISTED = ("norm", "rope", "mlp", "head", "pack", "replay", "memory", "fp8")  # even if there is none
 _UNCOUNTED = ("pack", "replay", "memory")
 
 

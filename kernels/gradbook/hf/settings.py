@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     trust_code: bool = False
     attention: bool = True
     linear_attention: bool = True
+    fp8: bool = False
 
     def check(self, op: str) -> None:
         """Raise `TypeError` or `ValueError` for a bad argument. The message starts with `op`."""
@@ -58,6 +59,8 @@ class Settings(NamedTuple):
         """The kinds that the report lists, in its order, and whether each is on."""
         lines = {kind.kind: kind.switch is None or getattr(self, kind.switch) for kind in table.LAYERS}
         lines |= {"attention": self.attention, "adapter": self.adapter, "head": self.head}
+        if self.fp8:
+            lines["fp8"] = True
         lines |= dict.fromkeys(self.step_options, True)
         if self.has_budget:
             lines["memory"] = True

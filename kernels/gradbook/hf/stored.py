@@ -25,6 +25,7 @@ from gradbook.hf.head.own_loop import ModelHead
 from gradbook.hf.layers import table
 from gradbook.hf.layers.attention import SteeredAttention
 from gradbook.hf.linear.adapter import override_for
+from gradbook.hf.linear.fp8 import Fp8Layer
 from gradbook.hf.memory import free_memory
 from gradbook.hf.memory.budget import Budget, MemoryPlan
 from gradbook.hf.memory.layer import BudgetedLayer
@@ -36,6 +37,7 @@ from gradbook.hf.trainers.trl_head import Seam
 State = dict[str, Any]
 _OTHERS: tuple[type[Override], ...] = (
     FusedHead,
+    Fp8Layer,
     ModelOverride,
     BudgetedLayer,
     DecoderOverride,

@@ -23,6 +23,7 @@ from gradbook_reference import (
     causal_conv1d,
     cross_entropy,
     divergence,
+    fp8_linear,
     gated_rms_norm,
     glu,
     linear_cross_entropy,
@@ -77,6 +78,7 @@ class Op(NamedTuple):
         potential: A penalty whose gradient the op adds, though the loss does not include its value.
         make: Inputs for `gradbook verify`, in place of random ones.
         unforced: `ours`, without insisting on the fast path or on precompute. Those do not take float16.
+        is_fp8: It rounds its operands to FP8, so it has steps, an error of some percent, and casts to hold.
         is_for_long: It saves memory only on a long sequence.
     """
 
@@ -93,6 +95,7 @@ class Op(NamedTuple):
     make: Callable[[Size], list[Tensor]] | None = None
     unforced: Function | None = None
     is_for_long: bool = False
+    is_fp8: bool = False
 
     @property
     def function_name(self) -> str:
@@ -237,6 +240,15 @@ def _layers() -> list[Op]:
             eager.lora_linear,
             Benchmark(None, ("x",), [(16384, 4096)]),
             has_matmuls=True,
+        ),
+        Op(
+            "fp8_linear",
+            ("x", "square", "gain"),
+            gb.fp8_linear,
+            fp8_linear.definition,
+            F.linear,
+            has_matmuls=True,
+            is_fp8=True,
         ),
     ]
 

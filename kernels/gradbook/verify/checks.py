@@ -35,6 +35,7 @@ MODEST = Size(tokens=1024, hidden=256, intermediate=1024, vocab=2048, heads=4, h
 _SCALES = {"gate": 2, "packed": 4, "logits": 3, "weight": 2}  # large enough to reach the nonlinear ranges
 _FLOAT64_TOLERANCE = 1e-9
 _ROUNDED_ONCE = 2.5e-3  # rounding to bf16 leaves an error of 1.7e-3 of the norm, on average
+_FP8_TOLERANCE = 0.06  # each rounding to E4M3 leaves 0.026 of the norm, and dW has three
 
 
 class Machine(NamedTuple):
@@ -104,8 +105,10 @@ def gradcheck(op: Op, machine: Machine) -> str | None:
     truth = _results(op.definition, inputs, 0.75)
     with backend(machine.backend):
         for name, error in _errors(_results(op.ours, inputs, 0.75), truth).items():
-            if not error <= _FLOAT64_TOLERANCE:
+            if not error <= (_FP8_TOLERANCE if op.is_fp8 and "gradient" in name else _FLOAT64_TOLERANCE):
                 return f"{name} differs from autograd on the definition, by {error:.1e} of its norm"
+        if op.is_fp8:  # a function of steps has no finite differences
+            return None
 
         directions = {i: torch.randn_like(x) for i, x in enumerate(inputs) if x.requires_grad}
 
@@ -150,6 +153,7 @@ def rounding(op: Op, machine: Machine) -> Pair:
     pair = partial(Pair, max(errors.values()), max(baseline.values()))
     finer = torch.finfo(machine.dtype).eps / torch.finfo(torch.bfloat16).eps
     fixed = finer * (LIMITS.norm if op.has_matmuls else _ROUNDED_ONCE)
+    fixed = _FP8_TOLERANCE if op.is_fp8 else fixed
     for name, error in errors.items():
         limit = max(fixed, BESIDE_EAGER.norm * baseline[name])
         if not error <= limit:
@@ -174,13 +178,14 @@ def memory(op: Op, machine: Machine) -> Pair:
     """The peak bytes above the inputs and gradients, counted on tensors that have shapes but no memory.
 
     A kernel must not need more than eager. The reference may: it holds its intermediates in float32.
+    So may an op in FP8: it keeps less for backward, but each of its matmuls needs casts of both operands.
     """
     op = _in_16_bits(op, machine)
     with shapes_only(), backend(machine.backend):
         inputs = _inputs(op, memory_size(machine, op.is_for_long), machine.dtype, machine.device)
         gradients = sum(x.numel() * x.element_size() for x in inputs if x.requires_grad)
         ours, eager = (measure(f, *inputs).peak - gradients for f in (op.ours, op.eager))
-    fails = ours > eager and machine.backend != "reference"
+    fails = ours > eager and machine.backend != "reference" and not op.is_fp8
     return Pair(ours, eager, "it needs more memory than eager" if fails else None)
 
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from gradbook.hf.core.decline import REPLACED, Decline
 from gradbook.hf.core.hub import has_foreign_forward
-from gradbook.hf.core.subclass import override_of
+from gradbook.hf.core.subclass import override_of, stock_class
 from gradbook.hf.linear.four_bit import describe_four_bit
 from gradbook.ops.core.checks import FLOATS
 from gradbook.ops.linear.description import Adapter, Projection
+from gradbook.ops.linear.fp8 import in_fp8
 from gradbook.plain import LINEAR_FORWARD, ORDINARY, describe_linear, has_hooks, is_linear_stock
 
 # A row for each format of weights. For a layer of its own kind it gives the description, or the reason why
@@ -25,6 +26,7 @@ FORMATS: list[Callable[[nn.Module], Projection | Decline | None]] = [
 ]
 
 SHARDED = Decline("its weights are sharded, parametrised or of a tensor subclass", passing=True)
+_REPLACED_LINEAR = Decline("torch.nn.functional.linear has been replaced")
 UNMERGES = Decline("PEFT is about to unmerge its disabled adapters", warns=False, passing=True)
 
 
@@ -65,22 +67,40 @@ def describe_forward(layer: Any, of_class: bool = False) -> Projection | Decline
     if not of_class and "forward" in layer.__dict__ and has_foreign_forward(layer):
         return REPLACED
     if not is_linear_stock():
-        return Decline("torch.nn.functional.linear has been replaced")
+        return _REPLACED_LINEAR
     kind = type(layer)
     if kind.forward is getattr(kind, "_gradbook_method", None):
         override = override_of(layer)
         if override is not None and override.kind == "adapter":
             return describe_lora(layer, override)
+        if override is not None and override.kind == "fp8":
+            return describe_in_fp8(layer)
     for read in FORMATS:
         description = read(layer)
         if description is not None:
             return description
-    if kind.forward is LINEAR_FORWARD:
-        return SHARDED
     if kind.__name__ == "ModulesToSaveWrapper" and kind.__module__ == "peft.utils.other":
         names = [] if layer.disable_adapters else layer.active_adapters
         is_copied = bool(names) and all(name in layer.modules_to_save for name in names)
         return describe(layer.modules_to_save[names[0]] if is_copied else layer.original_module)
+    return _unknown(kind)
+
+
+def describe_in_fp8(layer: Any) -> Projection | Decline:
+    """What the model's own class of `layer` computes, but with its matmuls in FP8."""
+    if not is_linear_stock():
+        return _REPLACED_LINEAR
+    kind = stock_class(layer)
+    stored = describe_linear(layer, kind) or describe_four_bit(layer, kind)
+    if isinstance(stored, Projection):
+        return stored._replace(format=in_fp8(stored.format))
+    return stored or _unknown(kind)
+
+
+def _unknown(kind: Any) -> Decline:
+    """Why a layer of that class has none of the formats."""
+    if kind.forward is LINEAR_FORWARD:
+        return SHARDED
     return Decline(f"{kind.__module__}.{kind.__name__} is not a linear layer with float or 4-bit weights")
 
 

@@ -9,9 +9,14 @@ from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.four_bit import FourBitFormat
 
 
-def describe_four_bit(layer: Any) -> Projection | Decline | None:
-    """What a `Linear4bit` computes, or why that cannot be told. None for any other layer."""
-    code = getattr(type(layer).forward, "__code__", None)  # a wrapper copies a function's names, but not this
+def describe_four_bit(layer: Any, kind: Any = None) -> Projection | Decline | None:
+    """What a `Linear4bit` computes, or why that cannot be told. None for any other layer.
+
+    Args:
+        kind: The class whose forward runs, if it is not the layer's own.
+    """
+    forward = (kind or type(layer)).forward
+    code = getattr(forward, "__code__", None)  # a wrapper copies a function's names, but not this
     if code is None or code.co_qualname != "Linear4bit.forward" or "bitsandbytes" not in code.co_filename:
         return None
     weight = layer._parameters["weight"]

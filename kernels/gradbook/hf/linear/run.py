@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gradbook.hf.core.subclass import KEY
+from gradbook.hf.linear import fp8_rule
 from gradbook.ops.core.autocast import product_dtype
 from gradbook.ops.core.binding import is_checkpointing_selectively
 from gradbook.ops.linear.description import Projection, joined
@@ -31,18 +32,24 @@ def is_generating(module: nn.Module, layers: Sequence[Projection], x: Tensor) ->
     return x.shape[:-1].numel() <= _FEW_TOKENS and any(layer.format.generates_faster for layer in layers)
 
 
-def _count(modules: Sequence[nn.Module], layers: Sequence[Projection]) -> None:
+def _count(modules: Sequence[nn.Module], layers: Sequence[Projection]) -> bool:
+    """Note that their adapters run. Returns whether any of the layers is marked for FP8."""
+    is_marked = False
     for module, layer in zip(modules, layers, strict=True):
+        is_marked = is_marked or layer.format.is_fp8
         override = module.__dict__.get(KEY) if layer.adapters else None
         if override is not None:
             override.count(module)
+    return is_marked
 
 
 def outputs(
     modules: Sequence[nn.Module], layers: Sequence[Projection], dtype: torch.dtype, x: Tensor
 ) -> Sequence[Tensor]:
     """Each module's output for `x`, from its description."""
-    _count(modules, layers)
+    if _count(modules, layers):
+        width = sum([layer.format.shape(layer.weight)[0] for layer in layers])
+        layers = fp8_rule.chosen(modules, layers, x, width)
     ys = project(layers, dtype, x)
     if x.dtype == dtype:
         return ys
@@ -83,7 +90,8 @@ def gated_mlp(
     dtype = matmul_dtype(inputs, x)
     if dtype is None or dtype != matmul_dtype([down], x, features):
         return None
-    _count(modules, layers)
+    if _count(modules, layers):
+        layers = fp8_rule.chosen(modules, layers, x, features)
     if in_tiles:
         y = project_in_tiles(layers, dtype, x, unit, default_tile(x))
     else:

@@ -112,11 +112,9 @@ class Fp8FourBit(Fp8):
 FP8 = Fp8()
 
 
-def in_fp8(format: AnyFormat) -> Fp8 | None:
-    """The format that multiplies the same weight in FP8, if there is one."""
-    if isinstance(format, FourBitFormat):
-        return Fp8FourBit(format)
-    return FP8 if format.is_dense else None
+def in_fp8(format: AnyFormat) -> Fp8:
+    """The format that multiplies the same dense or 4-bit weight in FP8."""
+    return Fp8FourBit(format) if isinstance(format, FourBitFormat) else FP8
 
 
 class Weights:
@@ -163,16 +161,16 @@ def weight_gradients(
 ) -> list[Tensor | None]:
     """dW = dyᵀ · x, for each of the layers whose gradients lie side by side in `dy`."""
     code = casts(fused, x.scales)
-    x_factors, dy_factors, common = code.share(x.scales, dy.scales)
+    x_shared, dy_shared = code.share(x.scales, dy.scales)
     room = padded(len(x.scales))
-    x_t = Scaled(x.values.new_empty((features, room)), common)
-    dy_t = Scaled(dy.values.new_empty((dy.values.shape[1], room)), common)
-    code.transpose(x.values[:, :features], x_factors, x_t.values)
-    code.transpose(dy.values, dy_factors, dy_t.values)
+    x_t = Scaled(x.values.new_empty((features, room)), x_shared.scale)
+    dy_t = Scaled(dy.values.new_empty((dy.values.shape[1], room)), dy_shared.scale)
+    code.transpose(x.values[:, :features], x_shared.factors, x_t.values)
+    code.transpose(dy.values, dy_shared.factors, dy_t.values)
     rooms = [padded(layer.width) for layer in layers]
     dtype = layers[0].dtype
     if dtype is not None and all(layer.dtype == dtype and layer.total is None for layer in layers):
-        joined = common.new_empty((sum(rooms), features), dtype=dtype)
+        joined = x.scales.new_empty((sum(rooms), features), dtype=dtype)
         code.product(dy_t, x_t, joined)
         return [
             part[: layer.width] for part, layer in zip(joined.split_with_sizes(rooms), layers, strict=True)
@@ -181,7 +179,7 @@ def weight_gradients(
     for part, (width, dtype, total) in zip(dy_t.values.split_with_sizes(rooms), layers, strict=True):
         dw = None
         if dtype is not None:
-            dw = common.new_empty((width, features), dtype=dtype) if total is None else total
-            code.product(Scaled(part[:width], common), x_t, dw, add=total is not None)
+            dw = x.scales.new_empty((width, features), dtype=dtype) if total is None else total
+            code.product(Scaled(part[:width], dy_t.scales), x_t, dw, add=total is not None)
         dws.append(dw)
     return dws

@@ -23,7 +23,8 @@ class Fp8Call(Call):
     """A `Call` with other wide matmuls. The adapters and a gated unit run as they do there, in 16 bits.
 
     Attributes:
-        keeps_cast: Whether backward reads the cast of x. It is kept after the other tensors.
+        keeps_cast: Whether backward reads the cast of x. It is kept after the other tensors. Its scales
+            are then one more output, which ties the gradients to x, so that a second derivative raises.
         weight_scales: Those of forward's cast, which spare backward a pass over the weights. They are not
             saved with the tensors, since a checkpoint's recomputation may stop before it casts the weights.
         x_cast: The cast of x, from the start of backward until dW is made.
@@ -42,9 +43,8 @@ class Fp8Call(Call):
         if not self.keeps_cast:
             return Begun(outputs, kept, s, functools.partial(self.multiply, operands, h, s, outputs))
         x_cast = cast([as_rows(x)], self.fused)
-        return Begun(
-            outputs, (*kept, *x_cast), s, functools.partial(self._fill, operands, x_cast, s, outputs)
-        )
+        finish = functools.partial(self._fill, operands, x_cast, s, outputs)
+        return Begun((*outputs, x_cast.scales), (*kept, *x_cast), s, finish)
 
     def multiply(
         self, operands: Operands, h: Tensor | None, s: Tensor | None, outputs: Sequence[Tensor] | None
@@ -80,7 +80,7 @@ class Fp8Call(Call):
         *kept, values, scales = kept
         self.x_cast = Scaled(values.contiguous(), scales.contiguous())  # a hook may change strides
         try:
-            return super().backward(needs, kept, s, dys)
+            return super().backward(needs, kept, s, dys[:-1])
         finally:
             self.x_cast = None
 

@@ -27,6 +27,8 @@ from gradbook_reference.pieces import as_rows
 class Fp8Mlp:
     """The work of an eager node. Its tensors are x and the weights: gate's and up's, or a packed one; down's.
 
+    Its second output is only a tie from the gradients to those tensors, as in `Fp8Call`.
+
     Attributes:
         needs: For each of those tensors, whether backward will want its gradient.
         weight_scales: As in `Fp8Call`: of the first matmul's weights, and of down's.
@@ -91,14 +93,15 @@ class Fp8Mlp:
             *(halves or (None, None)),
         ):
             kept += each or (None, None)
-        return Begun((y,), kept, None, functools.partial(self._output, h, down, 1, as_rows(y)))
+        finish = functools.partial(self._output, h, down, 1, as_rows(y))
+        return Begun((y, h.scales if halves is None else halves.gate.scales), kept, None, finish)
 
     def backward(self, needs: Sequence[bool], kept: Tensors, s: Tensor | None, dys: Tensors) -> Tensors:
         need_dx, *first_needs, down_needs = needs
         weights = kept[1 : len(needs)]
         first, down = self._weights(weights)
         x, h, gate, up = _casts(kept[len(needs) :])
-        (dy,) = dys
+        dy, _ = dys
         dy_cast = cast([as_rows(dy)], self.fused)
         tokens = len(dy_cast.scales)
         dx = None

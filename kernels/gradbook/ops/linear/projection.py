@@ -82,7 +82,7 @@ def project(
     if is_traced:
         return run_traced(call, tensors)
     call.is_direct = is_watched or (not call.adapted and top_hooks() is None)
-    return run_eagerly(call, tensors, x if unit is None else None)
+    return run_eagerly(call, tensors, x if unit is None else None)[: len(layers)]
 
 
 def project_mlp(layers: Sequence[Projection], dtype: torch.dtype, x: Tensor, unit: Unit) -> Tensor:
@@ -90,7 +90,7 @@ def project_mlp(layers: Sequence[Projection], dtype: torch.dtype, x: Tensor, uni
     *inputs, down = layers
     if down.format.is_fp8 and not is_recorded() and Fp8Mlp.serves(layers):
         work, weights = Fp8Mlp.of(layers, dtype, use_triton(x), unit, x)
-        (y,) = run_eagerly(work, (x.to(dtype), *weights))
+        y, _ = run_eagerly(work, (x.to(dtype), *weights))
         return y
     gate, *up = project(inputs, dtype, x)
     (y,) = project([down], dtype, gate, up[0] if up else None, unit)

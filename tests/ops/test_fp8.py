@@ -1,0 +1,273 @@
+"""`fp8_linear`, the casts behind it, and the projection in FP8."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import gradbook as gb
+from gradbook.backends import implementation, use_triton
+from gradbook.measure.accuracy import relative_error
+from gradbook.ops.linear.dense import DENSE
+from gradbook.ops.linear.description import Adapter, Projection
+from gradbook.ops.linear.four_bit import FourBitFormat
+from gradbook.ops.linear.fp8 import FP8, casts, in_fp8
+from gradbook.ops.linear.projection import project, project_in_tiles, project_mlp
+from gradbook_reference import four_bit, fp8, fp8_linear
+from gradbook_reference.fp8_glu import Halves
+from gradbook_reference.glu import SWIGLU, Unit
+
+BF16 = torch.bfloat16
+# A rounding to E4M3 leaves 0.026 of the norm. y and dx have two, and dW has three.
+TWO, THREE = 0.045, 0.055
+
+
+def draw(device, *shapes, dtype=BF16):
+    return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+
+
+def results(function, inputs, dy):
+    y = function(*inputs)
+    return y, *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], dy.to(y.dtype))
+
+
+def exact(inputs, dy):
+    return results(F.linear, [x.detach().double().requires_grad_() for x in inputs], dy)
+
+
+def same_bits(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def saved_by(function):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        function()
+    return saved
+
+
+def nf4(device, n_out, n_in, block=64):
+    blocks = -(-n_out * n_in // block)
+    nested = torch.rand(256), torch.rand(blocks // 4 + 1) / 10, torch.tensor(0.01)
+    packed, scales = (torch.randint(256, (n,), dtype=torch.uint8) for n in (n_out * n_in // 2, blocks))
+    tensors = packed, torch.tensor(four_bit.LEVELS["nf4"]), scales
+    return FourBitFormat(
+        *(x.to(device) for x in tensors), block, (n_out, n_in), (*(x.to(device) for x in nested), 4)
+    )
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("tokens", "n_in", "n_out"), [(1, 64, 256), (37, 50, 27), (130, 144, 272)])
+def test_each_matmul_has_the_error_of_its_roundings(device, tokens, n_in, n_out, dtype):
+    *inputs, dy = draw(device, (tokens, n_in), (n_out, n_in), (n_out,), (tokens, n_out), dtype=dtype)
+    got = results(gb.fp8_linear, inputs, dy)
+    y, dx, dw, dbias = map(relative_error, got, exact(inputs, dy))
+    assert 0.02 < y < TWO and 0.02 < dx < TWO and 0.02 < dw < THREE and dbias < 4e-3
+    assert relative_error(got[0], fp8_linear.definition(*(x.double() for x in inputs))) < 3e-3
+
+
+def test_the_op_is_the_derivation():
+    x, weight, bias, dy = (x.detach() for x in draw("cpu", (37, 50), (27, 50), (27,), (37, 27)))
+    y, x_cast, scales = fp8_linear.forward(x, weight, bias)
+    wanted = y, *fp8_linear.backward(dy, x_cast, weight, scales)
+    same_bits(results(gb.fp8_linear, [t.requires_grad_() for t in (x, weight, bias)], dy), wanted)
+
+
+def test_values_that_fp8_holds_give_exact_results(device):
+    x, weight, dy = (torch.randint(-3, 4, (16, 16)).float().fill_diagonal_(7).to(device) for _ in range(3))
+    inputs = x.requires_grad_(), weight.requires_grad_()
+    got = results(gb.fp8_linear, inputs, dy)
+    torch.testing.assert_close(got, [t.float() for t in exact(inputs, dy)], rtol=1e-6, atol=1e-6)
+
+
+def test_rows_of_zeros(device):
+    *inputs, dy = draw(device, (20, 32), (48, 32), (20, 48))
+    with torch.no_grad():
+        inputs[0][3] = inputs[1][5] = dy[7] = 0
+    got = results(gb.fp8_linear, inputs, dy)
+    y, dx, dw = got
+    assert not y[3].any() and not y[:, 5].any() and not dx[7].any()
+    wanted = exact(inputs, dy)
+    assert max(map(relative_error, got, wanted)) < THREE
+    assert relative_error(dw[5], wanted[2][5]) < 2 * THREE  # a weight that starts at 0 must learn
+
+
+@pytest.mark.parametrize("zero", range(3))
+def test_a_whole_matrix_of_zeros(device, zero):
+    *inputs, dy = tensors = draw(device, (20, 32), (48, 32), (20, 48))
+    tensors[zero].data.zero_()
+    assert max(map(relative_error, results(gb.fp8_linear, inputs, dy), exact(inputs, dy))) < THREE
+
+
+@pytest.mark.parametrize("value", [1e30, torch.inf, torch.nan])
+def test_no_token_depends_on_another_and_no_overflow_is_hidden(device, value):
+    x, weight, dy = draw(device, (19, 32), (48, 32), (19, 48))
+    y, dx, _ = results(gb.fp8_linear, (x, weight), dy)
+    x.data[0, 3] = dy.data[0, 5] = value
+    new_y, new_dx, new_dw = results(gb.fp8_linear, (x, weight), dy)
+    same_bits((new_y[1:], new_dx[1:]), (y[1:], dx[1:]))
+    assert new_y[0].isfinite().all() == new_dx[0].isfinite().all() == (value == 1e30)
+    assert not new_dw.isfinite().all()  # a loss scaler looks for this
+
+
+@pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
+def test_tokens_of_very_different_sizes_all_reach_the_weights_gradient(device, size):
+    x, weight, dy = draw(device, (64, 32), (48, 32), (64, 48))
+    spread = torch.logspace(-6, 6, 64, device=device)[:, None]
+    x.data.mul_(spread * size)
+    dy.data.mul_(size / spread)
+    got, wanted = results(gb.fp8_linear, (x, weight), dy), exact((x, weight), dy)
+    assert relative_error(got[2], wanted[2]) < THREE
+    for ours, theirs in zip(got[:2], wanted[:2], strict=True):
+        assert max(map(relative_error, ours, theirs)) < 2 * TWO
+
+
+def test_one_massive_activation_spares_the_other_columns_of_the_weights_gradient(device):
+    x, weight, dy = draw(device, (64, 32), (48, 32), (64, 48))
+    x.data[0, 0] = 1e5
+    got, wanted = results(gb.fp8_linear, (x, weight), dy)[2], exact((x, weight), dy)[2]
+    assert relative_error(got[:, 1:], wanted[:, 1:]) < 0.07
+
+
+def test_no_cast_outlives_a_step_that_leaves_the_version_alone(device):
+    x, weight, dy = draw(device, (16, 32), (48, 32), (16, 48))
+    y, dx, _ = results(gb.fp8_linear, (x, weight), dy)
+    weight.data.mul_(-64)
+    same_bits(results(gb.fp8_linear, (x, weight), dy)[:2], (-64 * y, -64 * dx))
+
+
+def test_a_recomputation_that_stops_before_the_matmul_gives_the_same_bits(device):
+    *inputs, dy = draw(device, (21, 32), (32, 32), (21, 32))
+
+    def twice(x, weight):
+        return gb.fp8_linear(gb.fp8_linear(x, weight).tanh(), weight)
+
+    got = results(lambda *xs: checkpoint(twice, *xs, use_reentrant=False), inputs, dy)
+    same_bits(got, results(twice, inputs, dy))
+
+
+def test_backward_keeps_x_in_fp8_and_nothing_for_a_frozen_weight():
+    x, weight = draw("cpu", (20, 32), (48, 32))
+    saved = [(t.dtype, t.shape) for t in saved_by(lambda: gb.fp8_linear(x, weight))]
+    assert saved == [(BF16, (48, 32)), (fp8.E4M3, (20, 32)), (torch.float32, (20,))]
+    assert [t.shape for t in saved_by(lambda: gb.fp8_linear(x, weight.detach()))] == [(48, 32)]
+
+
+def test_a_frozen_weight_uses_fp8_in_backward_too(device):
+    x, weight, dy = draw(device, (20, 32), (48, 32), (20, 48))
+    same_bits(results(gb.fp8_linear, (x, weight.detach()), dy), results(gb.fp8_linear, (x, weight), dy)[:2])
+
+
+def bits(scaled):
+    return scaled.values.view(torch.uint8), scaled.scales
+
+
+@pytest.mark.parametrize("widths", [(40,), (16400,), (48, 7, 1030)])
+def test_the_casts_have_the_references_bits(kernel_device, widths):
+    parts = [(x.detach() * 100).T for x in draw(kernel_device, *((width, 5) for width in widths))]
+    found = []
+    for code in casts(True, parts[0]), fp8:
+        out = fp8.empty(parts[0], 5, sum(map(fp8.padded, widths)))
+        code.cast(parts, out)
+        shared = code.share(out.scales, out.scales.flip(0) ** 3)
+        transposed = out.values.new_empty(40, 16)
+        code.transpose(out.values[:, :40], shared[1].factors, transposed)
+        found.append((bits(out), shared, transposed.view(torch.uint8)))
+    same_bits(*found)
+
+
+@pytest.mark.parametrize(("n_in", "block"), [(192, 64), (40, 64), (512, 256)])
+def test_a_4_bit_weight_is_cast_as_its_float32_values_are(device, n_in, block):
+    format = nf4(device, 24, n_in, block)
+    x, dy = draw(device, (9, n_in), (9, 24), dtype=torch.float32)
+    layers = Projection(in_fp8(format), None), Projection(FP8, format.dequantise(torch.float32, False))
+    same_bits(*(results(lambda x, each=each: project([each], x.dtype, x)[0], [x], dy) for each in layers))
+
+
+@pytest.mark.parametrize("unit", [SWIGLU, Unit("situ_glu", 4.0, 25.0)], ids=str)
+def test_the_units_kernels(kernel_device, unit):
+    packed, dh = (x.detach() for x in draw(kernel_device, (7, 96), (7, 48)))
+    found = []
+    for fused in casts(True, dh) is not fp8, False:
+        h, gate, up, dpacked = (fp8.empty(dh, 7, width) for width in (48, 48, 48, 96))
+        implementation(fused).fp8_glu.forward(packed, unit, h, Halves(gate, up))
+        implementation(fused).fp8_glu.backward(dh, Halves(gate, up), unit, dpacked)
+        found.append([each.values.float() * each.scales[:, None] for each in (h, gate, up, dpacked)])
+    assert max(map(relative_error, *found)) < 5e-3  # an ulp may tip a rare rounding
+
+
+@pytest.mark.parametrize("formats", [(FP8,) * 3, (FP8, DENSE, FP8)], ids=["joined", "mixed"])
+@pytest.mark.parametrize("trained", [(0, 1, 2), (2,), ()], ids=str)
+@pytest.mark.parametrize("used", [(0, 1, 2), (0, 2)], ids=str)
+def test_layers_of_one_input(device, formats, trained, used):
+    x, bias, *weights = draw(device, (2, 20, 32), (24,), (48, 32), (16, 32), (24, 32))
+    weights = [weight.requires_grad_(i in trained) for i, weight in enumerate(weights)]
+    found = []
+    for kinds in formats, (DENSE,) * 3:
+        ys = project(list(map(Projection, kinds, weights, (None, None, bias))), BF16, x)
+        leaves = [x, bias, *(weights[i] for i in trained if i in used)]
+        torch.manual_seed(1)
+        dys = [torch.randn_like(ys[i]) for i in used]
+        found.append([*ys, *torch.autograd.grad([ys[i] for i in used], leaves, dys)])
+    assert max(map(relative_error, *found)) < THREE
+    same_bits(found[0][0], gb.fp8_linear(x, weights[0]))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize(("rank", "dropout"), [(8, 0.0), (8, 0.3), (80, 0.0)])
+def test_adapters_stay_in_16_bits(device, dtype, rank, dropout):
+    x, weight, dy = draw(device, (20, 32), (48, 32), (20, 48), dtype=dtype)
+    a, b = draw(device, (rank, 32), (48, rank), dtype=torch.float32)
+
+    def layer(format, weight):
+        torch.manual_seed(1)
+        adapted = Projection(format, weight, None, (Adapter(a, b, 0.25, dropout),))
+        return results(lambda *_: project([adapted], dtype, x)[0], [x, a, b], dy)
+
+    zeros = torch.zeros_like(weight)
+    assert max(map(relative_error, layer(FP8, zeros), layer(DENSE, zeros))) < 5e-3
+    y, dx, da, db = map(relative_error, layer(FP8, weight.detach()), layer(DENSE, weight.detach()))
+    assert 5e-3 < y < TWO and 5e-3 < dx < TWO and da == db == 0
+
+
+@pytest.mark.parametrize("trained", [(0, 1, 2, 3), (0,), (3,), (1,)], ids=str)
+@pytest.mark.parametrize("width", [48, 40])
+def test_a_whole_mlp(device, trained, width):
+    *inputs, dy = draw(device, (2, 20, 32), (width, 32), (width, 32), (32, width), (2, 20, 32))
+    inputs = [(x.detach() / (6 if i else 1)).requires_grad_(i in trained) for i, x in enumerate(inputs)]
+
+    def mlp(format, how, *more):
+        layers = [Projection(format, weight) for weight in inputs[1:]]
+        return results(lambda x, *_: how(layers, BF16, x, SWIGLU, *more), inputs, dy)
+
+    wanted, whole, tiled = mlp(DENSE, project_mlp), mlp(FP8, project_mlp), mlp(FP8, project_in_tiles, 24)
+    for got in whole, tiled:
+        assert all(
+            0.02 < relative_error(ours, theirs) < 0.1 for ours, theirs in zip(got, wanted, strict=True)
+        )
+    assert relative_error(whole[0], tiled[0]) < 5e-3
+
+
+def test_a_whole_mlp_keeps_only_fp8():
+    x, *weights = draw("cpu", (20, 32), (48, 32), (48, 32), (32, 48))
+    layers = [Projection(FP8, weight) for weight in weights]
+    saved = saved_by(lambda: project_mlp(layers, BF16, x, SWIGLU))
+    assert sum(t.nbytes for t in saved if len(t) == 20) == 20 * (32 + 3 * 48 + 4 * 4)
+
+
+def test_a_whole_mlp_refuses_a_second_derivative():
+    x, *weights = draw("cpu", (20, 32), (48, 32), (48, 32), (32, 48))
+    y = project_mlp([Projection(FP8, weight) for weight in weights], BF16, x, SWIGLU)
+    (dx,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(dx.square().sum() + x.sum(), x)
+
+
+def test_a_card_without_fp8_gets_the_reference():
+    offline = pytest.importorskip("gradbook.runtime.offline")
+    x, weight = draw("cpu", (5, 32), (48, 32))
+    with gb.backend("interpret"), offline.compile_for("sm80") as launches:
+        assert use_triton(x)
+        y = gb.fp8_linear(x, weight)
+    assert not launches
+    same_bits(y, gb.fp8_linear(x, weight))
