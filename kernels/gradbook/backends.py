@@ -119,6 +119,7 @@ class Implementation(NamedTuple):
     scored_glu: protocols.ScoredGLU
     fp8: protocols.Fp8Casts
     fp8_glu: protocols.Fp8GLU
+    adamw: protocols.AdamW
 
 
 @functools.cache
@@ -134,6 +135,7 @@ def implementation(fused: bool) -> Implementation:
             f.causal_conv1d, f.gated_rms_norm,
             f.routing, f.grouped, f.scored_glu,
             f.fp8, f.fp8_glu,
+            f.adamw,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
@@ -142,4 +144,5 @@ def implementation(fused: bool) -> Implementation:
         r.causal_conv1d, r.gated_rms_norm,
         r.routing, r.grouped, r.scored_glu,
         r.fp8, r.fp8_glu,
+        r.adamw,
     )  # fmt: skip

@@ -16,14 +16,7 @@ from gradbook_reference.fp8 import ALIGNMENT, Scaled, Shared, Thin
 from gradbook_reference.pieces import ceil_div
 
 HELD = 16384  # the widest row that a program holds
-TUNING = {
-    "cublas": True,
-    "per_thread": 16,
-    "least": 2048,
-    "parts": (1, 1024, 4),
-    "transpose": (128, 128, 8),
-    "four": (128, 128, 8),
-}
+TRANSPOSED = Tile(128, 64, 4)
 
 
 def serves(x: Tensor) -> bool:
@@ -36,12 +29,12 @@ def matrix(x: Tensor) -> Matrix:
     return x, x.stride(1), x.stride(0)
 
 
-def whole_rows(x: Tensor, n_cols: int) -> Tile:
+def whole_rows(x: Tensor, n_cols: int, per_thread: int = 32) -> Tile:
     """A tile that holds whole rows: several, if they are narrow."""
     gpu = card(x)
     cols = max(next_power_of_2(n_cols), 16)
-    rows = max((2**16 if gpu is INTERPRETER else TUNING["least"]) // cols, 1)
-    return Tile(min(rows, 64), cols, min(max(rows * cols // TUNING["per_thread"], 128), 1024) // gpu.warp)
+    rows = min(max((2**16 if gpu is INTERPRETER else 128 * per_thread) // cols, 1), 64)
+    return Tile(rows, cols, min(max(rows * cols // per_thread, 128), 1024) // gpu.warp)
 
 
 def cast(parts: Sequence[Tensor], out: Scaled) -> None:
@@ -53,10 +46,12 @@ def cast(parts: Sequence[Tensor], out: Scaled) -> None:
             matrix(x), matrix(out.values), out.scales, n_rows, x.shape[1], room, rows, cols, num_warps=warps
         )
         return
-    rows, cols, warps = TUNING["parts"]
+    widths = tuple([part.shape[1] for part in parts])
+    cols = min(max(next_power_of_2(min(widths)), 1024), HELD)  # few rows at a time, so the cache keeps them
+    rows = 16 if card(out.scales) is INTERPRETER else 1
     launch(kernels.cast_parts_kernel, (ceil_div(n_rows, rows),), out.scales)(
-        tuple(map(matrix, parts)), tuple([part.shape[1] for part in parts]), matrix(out.values), out.scales,
-        n_rows, rows, cols, num_warps=warps,
+        tuple(map(matrix, parts)), widths, matrix(out.values), out.scales, n_rows, rows, cols,
+        num_warps=min(cols // 256, 32),
     )  # fmt: skip
 
 
@@ -64,14 +59,14 @@ def share(scales: Tensor, others: Tensor) -> tuple[Shared, Shared]:
     first = Shared(torch.empty_like(scales), scales.new_empty(1))
     second = Shared(torch.empty_like(scales), scales.new_empty(1))
     launch(kernels.share_kernel, (1,), scales)(
-        scales, others, *first, *second, len(scales), 4096, num_warps=16
+        scales, others, *first, *second, len(scales), 8192, num_warps=32
     )
     return first, second
 
 
 def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
     n_rows, n_cols = x.shape
-    rows, cols, warps = TUNING["transpose"]
+    rows, cols, warps = TRANSPOSED
     launch(kernels.transpose_kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), factors)(
         matrix(x), factors, int(len(factors) > 1), matrix(out), n_rows, n_cols, out.shape[1], rows, cols,
         num_warps=warps,
@@ -105,7 +100,8 @@ def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:
     if not _has_whole_blocks(w):
         return transpose(four_bit.dequantise(w, torch.float32), factors, out)
     tensors, group = _unpacked(w)
-    rows, cols, warps = TUNING["four"]
+    rows, cols, warps = TRANSPOSED
+    cols = max(cols, w.block)
     launch(kernels.transpose_four_bit_kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), factors)(
         tensors, factors, int(len(factors) > 1), matrix(out), n_rows, n_cols, out.shape[1], group, w.block,
         rows, cols, num_warps=warps, enable_fp_fusion=False,
@@ -115,29 +111,52 @@ def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:
 def product(
     a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None = None, thin: Thin | None = None, add: bool = False
 ) -> None:
-    if a.values.numel() == 0 or b.values.numel() == 0 or out.dtype == torch.float64:
-        return reference.product(a, b, out, bias, thin, add)
-    is_plain = thin is None and not add and bias is None
+    is_possible = a.values.numel() > 0 and b.values.numel() > 0 and out.dtype != torch.float64
     is_gradient = len(a.scales) == len(b.scales) == 1
-    if fp8_product.fits(out, thin) and not (is_plain and (is_gradient or TUNING["cublas"]) and out.is_cuda):
-        return fp8_product.product(a, b, out, bias, thin, add)
-    if not out.is_cuda:
-        return reference.product(a, b, out, bias, thin, add)
-    width = out.shape[1]
-    if is_plain and width % ALIGNMENT == 0 and out.is_contiguous():
-        if is_gradient:
-            torch._scaled_mm(a.values, b.values.T, a.scales, b.scales, out_dtype=out.dtype, out=out)
-            return
-        if out.dtype == torch.bfloat16:
-            a_scales = a.scales.expand(len(out)).contiguous()[:, None]
-            b_scales = b.scales.expand(width).contiguous()[None]
-            torch._scaled_mm(
-                a.values, b.values.T, a_scales, b_scales, out_dtype=out.dtype, use_fast_accum=True, out=out
-            )
-            return
+    is_aligned = out.shape[1] % ALIGNMENT == 0 and out.is_contiguous()
+    cublas_serves = out.is_cuda and is_aligned and (out.dtype == torch.bfloat16 or (is_gradient and bias is None))
+    if is_possible and fp8_product.fits(out, thin) and (thin is not None or add or not cublas_serves):
+        fp8_product.product(a, b, out, bias, thin, add)
+    elif not (is_possible and out.is_cuda):
+        reference.product(a, b, out, bias, thin, add)
+    elif cublas_serves:
+        _by_cublas(a, b, out, bias, thin, add, is_gradient)
+    else:
+        reference.finish(_bare_sums(a, b), a, b, out, bias, thin, add)
+
+
+def _by_cublas(
+    a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin | None, add: bool, is_gradient: bool
+) -> None:
+    """The tensor cores keep only about 14 bits of a sum, unless it is moved to float32 now and then.
+
+    That costs a tenth more time. dW pays it, since its sum is as long as the batch.
+    """
+    a_scales, b_scales = a.scales, b.scales
+    if not is_gradient:
+        a_scales = a_scales.expand(out.shape[0]).contiguous()[:, None]
+        b_scales = b_scales.expand(out.shape[1]).contiguous()[None]
+    result = torch._scaled_mm(
+        a.values, b.values.T, _aligned(a_scales), _aligned(b_scales), None if bias is None else _aligned(bias),
+        out_dtype=out.dtype, use_fast_accum=not is_gradient, out=torch.empty_like(out) if add else out,
+    )  # fmt: skip
+    if add:
+        out += result
+    if thin is not None:
+        out.addmm_(thin.left.to(out.dtype), thin.right.to(out.dtype).T, alpha=thin.scale)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """cuBLAS reads a vector 16 bytes at a time."""
+    is_aligned = x.is_contiguous() and x.storage_offset() * x.itemsize % 16 == 0
+    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
+
+
+def _bare_sums(a: Scaled, b: Scaled) -> Tensor:
+    """The product of the values alone in float32, for a result whose dtype or width cuBLAS will not write."""
+    width = len(b.values)
     rows = b.values
     if width % ALIGNMENT != 0:
         rows = F.pad(rows.view(torch.uint8), (0, 0, 0, -width % ALIGNMENT)).view(rows.dtype)
     one = a.scales.new_ones(1)
-    sums = torch._scaled_mm(a.values, rows.T, one, one, out_dtype=torch.float32)
-    reference.finish(sums[:, :width], a, b, out, bias, thin, add)
+    return torch._scaled_mm(a.values, rows.T, one, one, out_dtype=torch.float32)[:, :width]

@@ -59,7 +59,7 @@ def backward_kernel(
 def _run(
     kernel: triton.JITFunction, source: Tensor, scaled: tuple[Scaled | None, ...], n_cols: int, unit: Unit
 ) -> None:
-    rows, cols, warps = whole_rows(source, n_cols)
+    rows, cols, warps = whole_rows(source, n_cols, per_thread=16)
     arguments: list[object] = []
     for each in scaled:
         arguments += (None, None) if each is None else (matrix(each.values), each.scales)
