@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gradbook.bench import attention, distil, experts, head, layers, memory
+from gradbook.bench import attention, distil, experts, fp8, fp8_quality, head, layers, memory
 from gradbook.bench.targets import Verdict
 from gradbook.measure.accuracy import PATHS
 from gradbook.measure.catalogue import ops
@@ -406,6 +406,37 @@ def _quality(judge: _Judge) -> Iterator[Verdict]:
             yield from judge(f"{form} bits, rate {rate}: gain / float32's", ["300x128"], share, "≥ 0.98")
 
 
+def _fp8(judge: _Judge) -> Iterator[Verdict]:
+    def over_best(case: str, ours: str, is_peer: Callable[[str], bool]) -> Callable[[str], float]:
+        def ratio(shape: str) -> float:
+            rows = judge.results.select(case=case, shape=shape).measured()
+            speeds = sorted(row["tokens_per_s"] for row in rows if is_peer(row.candidate))
+            return judge.row(case, shape, ours)["tokens_per_s"] / speeds[-1]
+
+        return ratio
+
+    def is_bf16_peer(name: str) -> bool:
+        return not name.startswith("gradbook") and name not in fp8.IN_FP8
+
+    goals = [("full", "8x2048", 1.35, 1), ("full-8b", "4x2048", 1.35, 1)]
+    goals += [("lora-8b", "2x2048", 1.5, 1.1), ("qlora-8b", "2x2048", 1.6, 1.1)]
+    for case, shape, speed, room in goals:
+        ours = "gradbook_fp8_replay" if "lora" in case else "gradbook_fp8"
+        ratio = over_best(case, ours, is_bf16_peer)
+        yield from judge(f"{case}: speed in FP8 / best bf16 peer's", [shape], ratio, f"≥ {speed}")
+        ratio = judge.over(case, fp8.IN_FP8[ours], "peak_gib", ours=ours)
+        yield from judge(f"{case}: memory in FP8 / ours in bf16", [shape], ratio, f"≤ {room}")
+    for case, shape, speed in ("full", "8x2048", 1.18), ("full-8b", "4x2048", 1.1):
+        ratio = over_best(case, "gradbook_fp8", lambda name: name.startswith("torchao"))
+        yield from judge(f"{case}: speed in FP8 / torchao's best", [shape], ratio, f"≥ {speed}")
+
+
+def _fp8_quality(judge: _Judge) -> Iterator[Verdict]:
+    for case in fp8_quality.CASES:
+        share = judge.figure(case, "share", "gradbook_fp8")
+        yield from judge(f"{case}: gain in FP8 / bf16's", ["300x128"], share, "≥ 0.95")
+
+
 _BY_SUITE = {
     "head": _head,
     "losses": _losses,
@@ -426,6 +457,8 @@ _BY_SUITE = {
     "memory": _memory,
     "optimizer": _optimizer,
     "quality": _quality,
+    "fp8": _fp8,
+    "fp8_quality": _fp8_quality,
 }
 
 

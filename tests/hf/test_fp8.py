@@ -168,7 +168,7 @@ def test_packing_and_replay_and_weights_that_change_under_the_graphs():
 
 
 def test_the_compiler_is_not_left_to_multiply_in_16_bits():
-    model, patch = patched(norm=False, rope=False, mlp=False)
+    model, _ = patched(norm=False, rope=False, mlp=False)
     mlp = model.model.layers[0].mlp
     x = torch.randn(5, 32, requires_grad=True)
     compiled = torch.compile(mlp, backend="aot_eager", fullgraph=True)

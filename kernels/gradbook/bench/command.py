@@ -75,7 +75,8 @@ def _show(arguments: argparse.Namespace) -> int:
 def _settings(arguments: argparse.Namespace) -> Settings:
     if unknown := [suite for suite in arguments.suite if suite not in suites.BY_NAME]:
         raise CommandError(f"there is no suite {unknown[0]!r}; the suites are {', '.join(suites.BY_NAME)}")
-    needs_no_gpu = set(arguments.suite) == {"quality"} and not torch.cuda.is_available()
+    only_quality = bool(arguments.suite) and set(arguments.suite) <= {"quality", "fp8_quality"}
+    needs_no_gpu = only_quality and not torch.cuda.is_available()
     on_cpu = arguments.tiny or needs_no_gpu
     if not on_cpu and not (torch.cuda.is_available() and HAS_TRITON):
         raise CommandError(

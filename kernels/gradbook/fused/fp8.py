@@ -74,7 +74,7 @@ def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
 
 
 def _unpacked(w: FourBit) -> tuple[tuple[Tensor | None, ...], int]:
-    """The tensors that `four_bit_tile` reads, and the blocks in a group, which is 0 if there are no groups."""
+    """The tensors that `four_bit_tile` reads, and the blocks in a group: 0 if there are no groups."""
     *nested, group = w.nested or (None, None, None, 0)
     return (w.packed, w.levels, w.scales, *nested), group
 
@@ -114,7 +114,9 @@ def product(
     is_possible = a.values.numel() > 0 and b.values.numel() > 0 and out.dtype != torch.float64
     is_gradient = len(a.scales) == len(b.scales) == 1
     is_aligned = out.shape[1] % ALIGNMENT == 0 and out.is_contiguous()
-    cublas_serves = out.is_cuda and is_aligned and (out.dtype == torch.bfloat16 or (is_gradient and bias is None))
+    cublas_serves = (
+        out.is_cuda and is_aligned and (out.dtype == torch.bfloat16 or (is_gradient and bias is None))
+    )
     if is_possible and fp8_product.fits(out, thin) and (thin is not None or add or not cublas_serves):
         fp8_product.product(a, b, out, bias, thin, add)
     elif not (is_possible and out.is_cuda):
@@ -137,9 +139,15 @@ def _by_cublas(
         a_scales = a_scales.expand(out.shape[0]).contiguous()[:, None]
         b_scales = b_scales.expand(out.shape[1]).contiguous()[None]
     result = torch._scaled_mm(
-        a.values, b.values.T, _aligned(a_scales), _aligned(b_scales), None if bias is None else _aligned(bias),
-        out_dtype=out.dtype, use_fast_accum=not is_gradient, out=torch.empty_like(out) if add else out,
-    )  # fmt: skip
+        a.values,
+        b.values.T,
+        _aligned(a_scales),
+        _aligned(b_scales),
+        None if bias is None else _aligned(bias),
+        out_dtype=out.dtype,
+        use_fast_accum=not is_gradient,
+        out=torch.empty_like(out) if add else out,
+    )
     if add:
         out += result
     if thin is not None:

@@ -7,12 +7,16 @@ from torch import Tensor
 from gradbook.fused.fp8 import matrix, whole_rows
 from gradbook.fused.fp8_kernels import read, row_largest, store_scales, store_values
 from gradbook.fused.glu import branches
-from gradbook.fused.matrix import block, rounded
-from gradbook.runtime.launch import launch
+from gradbook.fused.matrix import block, count_blocks, rounded
+from gradbook.runtime.launch import PIPELINED, card, launch
 from gradbook_reference.fp8 import Scaled
 from gradbook_reference.fp8_glu import Halves
 from gradbook_reference.glu import Unit
 from gradbook_reference.pieces import ceil_div
+
+# A program with a wider row has its SM to itself, so it stays there and fetches its next rows early.
+ALONE = 8192
+STAGES = 3
 
 
 @triton.jit
@@ -23,18 +27,19 @@ def store_cast(VALUES, SCALES, rows, cols, n_rows, x, mask):
 @triton.jit(do_not_specialize=["n_rows"])
 def forward_kernel(
     PACKED, H, H_SCALES, GATE, GATE_SCALES, UP, UP_SCALES, n_rows, n_cols, gate_cap, up_cap, alpha, up_offset,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    rows = block(tl.program_id(0), ROWS)[:, None]
-    cols = tl.arange(0, COLS)[None, :]
-    mask = (rows < n_rows) & (cols < n_cols)
-    g = read(PACKED, rows, cols, mask)
-    u = read(PACKED, rows, n_cols + cols, mask)
-    if GATE is not None:
-        store_cast(GATE, GATE_SCALES, rows, cols, n_rows, g, mask)
-        store_cast(UP, UP_SCALES, rows, cols, n_rows, u, mask)
-    a, _, b, _ = branches(g, u, ACTIVATION, gate_cap, up_cap, alpha, up_offset)
-    store_cast(H, H_SCALES, rows, cols, n_rows, rounded(a * b, PACKED), mask)
+    for tile in tl.range(tl.program_id(0), count_blocks(n_rows, ROWS), tl.num_programs(0), num_stages=STAGES):
+        rows = block(tile, ROWS)[:, None]
+        cols = tl.arange(0, COLS)[None, :]
+        mask = (rows < n_rows) & (cols < n_cols)
+        g = read(PACKED, rows, cols, mask)
+        u = read(PACKED, rows, n_cols + cols, mask)
+        if GATE is not None:
+            store_cast(GATE, GATE_SCALES, rows, cols, n_rows, g, mask)
+            store_cast(UP, UP_SCALES, rows, cols, n_rows, u, mask)
+        a, _, b, _ = branches(g, u, ACTIVATION, gate_cap, up_cap, alpha, up_offset)
+        store_cast(H, H_SCALES, rows, cols, n_rows, rounded(a * b, PACKED), mask)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -56,22 +61,39 @@ def backward_kernel(
     store_values(DPACKED, rows, n_cols + cols, dup * factors, mask)
 
 
-def _run(
-    kernel: triton.JITFunction, source: Tensor, scaled: tuple[Scaled | None, ...], n_cols: int, unit: Unit
-) -> None:
-    rows, cols, warps = whole_rows(source, n_cols, per_thread=16)
-    arguments: list[object] = []
+def _arguments(source: Tensor, scaled: tuple[Scaled | None, ...], n_cols: int, unit: Unit) -> list[object]:
+    arguments: list[object] = [matrix(source)]
     for each in scaled:
         arguments += (None, None) if each is None else (matrix(each.values), each.scales)
-    launch(kernel, (ceil_div(len(source), rows),), source)(
-        matrix(source), *arguments, len(source), n_cols, unit.gate_cap, unit.up_cap, unit.alpha,
-        unit.up_offset, unit.activation, rows, cols, num_warps=warps,
-    )  # fmt: skip
+    return [
+        *arguments,
+        len(source),
+        n_cols,
+        unit.gate_cap,
+        unit.up_cap,
+        unit.alpha,
+        unit.up_offset,
+        unit.activation,
+    ]
 
 
 def forward(packed: Tensor, unit: Unit, h: Scaled, kept: Halves | None) -> None:
-    _run(forward_kernel, packed, (h, *(kept or (None, None))), h.values.shape[1], unit)
+    n_cols = h.values.shape[1]
+    gpu = card(packed)
+    rows, cols, warps = whole_rows(packed, n_cols, per_thread=16)
+    programs = ceil_div(len(packed), rows)
+    stages = 1
+    if cols > ALONE and packed.itemsize == 2 and gpu.arch in PIPELINED:
+        programs = min(programs, gpu.processors)
+        stages = STAGES
+    launch(forward_kernel, (programs,), packed)(
+        *_arguments(packed, (h, *(kept or (None, None))), n_cols, unit), rows, cols, stages, num_warps=warps
+    )
 
 
 def backward(dh: Tensor, kept: Halves, unit: Unit, dpacked: Scaled) -> None:
-    _run(backward_kernel, dh, (*kept, dpacked), dh.shape[1], unit)
+    n_rows, n_cols = dh.shape
+    rows, cols, warps = whole_rows(dh, n_cols, per_thread=16)
+    launch(backward_kernel, (ceil_div(n_rows, rows),), dh)(
+        *_arguments(dh, (*kept, dpacked), n_cols, unit), rows, cols, num_warps=warps
+    )

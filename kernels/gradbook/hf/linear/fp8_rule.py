@@ -1,7 +1,7 @@
 """Decides at each call whether layers that are marked for FP8 use it.
 
 A matmul's work grows with tokens × in × out, and its casts' with the sizes of the three matrices. So FP8
-gains only if all three numbers are large. `gradbook bench --suite fp8_layers` measures where that starts.
+gains only if all three numbers are large. `gradbook bench --suite fp8` measures where that starts.
 A CPU gains nothing at any size. It rounds every layer as FP8 does, for lessons and tests.
 """
 

@@ -260,8 +260,8 @@ class Call(Record):
         return dh
 
     def _through_unit(
-        self, unit: Unit, needs: Inputs[bool], kept: Operands, ds: Tensor | None, dys: Sequence[Tensor | None],
-        through_weights: ThroughWeights,
+        self, unit: Unit, needs: Inputs[bool], kept: Operands, ds: Tensor | None,
+        dys: Sequence[Tensor | None], through_weights: ThroughWeights,
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
         """dgate, dup, da, and h if a weight's gradient needs it."""
         code = implementation(self.fused)
