@@ -23,6 +23,7 @@ nav:
       - Attention: attention.md
       - Mixtures of experts: experts.md
       - The optimizer: optimizer.md
+      - FP8: fp8.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md

@@ -9,7 +9,7 @@ from unittest import mock
 
 from mkdocs.exceptions import PluginError
 
-from book import benchmarks, cells, front, held, lessons, optimizer, recipes, shortfalls
+from book import benchmarks, cells, fp8, front, held, lessons, optimizer, recipes, shortfalls
 from gradbook import cli, lab
 from gradbook.measure.results import ResultsError, recorded
 
@@ -38,6 +38,8 @@ _FROM_THE_RESULTS: dict[str, Callable[..., str]] = {
     "budget": benchmarks.budget,
     "steps": recipes.steps,
     "optimizer": optimizer.page,
+    "fp8-quality": fp8.quality,
+    "fp8-speed": fp8.speed,
     "comparison": benchmarks.comparison,
     "accuracy": benchmarks.accuracy,
     "targets": benchmarks.targets,
