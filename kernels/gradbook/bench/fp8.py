@@ -155,7 +155,8 @@ class LayerSize:
         def call(format: AnyFormat) -> None:
             layers = [Projection(format, weight) for weight in weights]
             q, k, v = project(layers[:3], x.dtype, x)
-            y = project_mlp(layers[4:], x.dtype, *project(layers[3:4], x.dtype, q), SWIGLU)
+            (attended,) = project(layers[3:4], x.dtype, q)
+            y = project_mlp(layers[4:], x.dtype, attended, SWIGLU)
             torch.autograd.grad([y, k, v], [x, *weights], [dy, k.detach(), v.detach()])
 
         return {name: partial(call, FP8 if name[1] in IN_FP8 else DENSE) for name in self.names}

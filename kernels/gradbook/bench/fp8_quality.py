@@ -58,9 +58,11 @@ def _quick_reference(settings: Settings) -> ExitStack:
     ) -> None:
         finish(widen(a.values) @ widen(b.values).T, a, b, out, bias, thin, add)
 
-    quick = {"cast": compiled(fp8.cast), "transpose": compiled(fp8.transpose), "product": product}
     stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
-    stack.enter_context(mock.patch.multiple(fp8, **quick))
+    cast = compiled(fp8.cast)
+    stack.enter_context(
+        mock.patch.multiple(fp8, cast=cast, transpose=compiled(fp8.transpose), product=product)
+    )
     return stack
 
 

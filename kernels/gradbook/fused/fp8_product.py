@@ -54,7 +54,7 @@ def product_kernel(
 
 def fits(out: Tensor, thin: Thin | None) -> bool:
     """Whether the kernel is as fast as cuBLAS on that card, and can write that result."""
-    is_aligned = out.stride(1) == 1 and out.stride(0) % 8 == 0 and out.storage_offset() % 8 == 0
+    is_aligned = out.stride(1) == 1 and out.stride(0) % 8 == 0 and int(out.storage_offset()) % 8 == 0
     return is_tuned(out) and is_aligned and (thin is None or 0 < thin.left.shape[1] <= MAX_RANK)
 
 

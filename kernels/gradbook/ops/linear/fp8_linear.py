@@ -35,7 +35,7 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         ValueError: for shapes or devices that do not match.
 
     Examples:
-        >>> gb.fp8_linear(torch.tensor([448.0, 100.0]), torch.eye(2))  # near 100, E4M3 has 96 and 104
+        >>> gb.fp8_linear(torch.tensor([448.0, 99.0]), torch.eye(2)).round()  # E4M3 has 96, and then 104
         tensor([448.,  96.])
     """
     (y,) = projection([Projection(FP8, weight, bias)], x, op="fp8_linear")

@@ -7,6 +7,7 @@ matmul, each way. Backward keeps x, gate, up and h, all in FP8.
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -131,5 +132,5 @@ class Fp8Mlp:
 
 def _casts(kept: Tensors) -> list[Scaled]:
     """Pairs of values and scales. A saved-tensor hook may have changed their strides."""
-    tensors = [tensor if tensor is None else tensor.contiguous() for tensor in kept]
+    tensors: list[Any] = [tensor if tensor is None else tensor.contiguous() for tensor in kept]
     return list(map(Scaled, tensors[::2], tensors[1::2]))

@@ -20,7 +20,7 @@ from gradbook.ops.core.autocast import AutocastOff
 from gradbook.ops.core.binding import Tensors, as_stored, first_derivatives, is_checkpointing, top_hooks
 from gradbook.ops.core.rebuilt import rebuild, source_of
 from gradbook.ops.core.transforms import hand_written, refusal, transforms_are_active
-from gradbook.ops.linear.work import Work
+from gradbook.ops.linear.work import EagerWork
 
 NAME = "projection"
 _AS_IT_IS = nullcontext()
@@ -45,7 +45,7 @@ def _bare() -> AbstractContextManager[object]:
 class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, how: tuple[Work, Tensor | None, Unfinished], *tensors: Tensor | None
+        ctx: Any, how: tuple[EagerWork, Tensor | None, Unfinished], *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
         work, given, unfinished = how
         with _bare():
@@ -100,7 +100,7 @@ class _Projection(torch.autograd.Function):
 _apply = super(torch.autograd.Function, _Projection).apply  # type: ignore[misc]
 
 
-def run_eagerly(work: Work, tensors: Tensors, given: Tensor | None = None) -> tuple[Tensor, ...]:
+def run_eagerly(work: EagerWork, tensors: Tensors, given: Tensor | None = None) -> tuple[Tensor, ...]:
     """The outputs.
 
     Args:

@@ -1,4 +1,4 @@
-"""What the projection's autograd node asks of the work that it runs: one call, or an MLP in tiles."""
+"""What the projection's autograd node asks of the work that it runs: one call, or a whole MLP."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -25,7 +25,7 @@ class Begun(NamedTuple):
     finish: Callable[[], object] | None
 
 
-class Work(Protocol):
+class EagerWork(Protocol):
     """It holds all but the tensors that can have a gradient. Those come as one sequence, with x first."""
 
     @property
@@ -36,14 +36,18 @@ class Work(Protocol):
     def keeps_x(self) -> bool:
         """Whether backward reads x."""
 
-    def keep(self, tensors: Tensors) -> Tensors:
-        """What `begin` would keep, from the node's tensors themselves. A custom op saves those."""
-
-    def allocate(self, tensors: Tensors) -> tuple[tuple[Tensor, ...], Tensor | None]:
-        """Empty tensors like the outputs and s, for the compiler."""
-
     def begin(self, tensors: Tensors) -> Begun:
         """Start forward."""
 
     def backward(self, needs: Sequence[bool], kept: Tensors, s: Tensor | None, dys: Tensors) -> Tensors:
         """A gradient for each tensor that needs one. An output that was not used has None in `dys`."""
+
+
+class Work(EagerWork, Protocol):
+    """Work that a custom op can run too."""
+
+    def keep(self, tensors: Tensors) -> Tensors:
+        """What `begin` would keep, from the node's tensors themselves. A custom op saves those."""
+
+    def allocate(self, tensors: Tensors) -> tuple[tuple[Tensor, ...], Tensor | None]:
+        """Empty tensors like the outputs and s, for the compiler."""
