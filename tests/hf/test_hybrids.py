@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradbook as gb
 import gradbook.hf
 from gradbook.hf import FusionLostError, FusionLostWarning
+from gradbook.hf.layers.mixer_probe import Layer
 from hybrids import DELTA, FAMILIES, collated, hybrid, mixer_of, packages_installed
 from padded import DEVICE, padded, pair, with_lora
 from tiny_adapters import adapt, quantise
@@ -46,6 +47,15 @@ def test_the_kernels_run_it(kernel_device, family):
     model, stock, patch = pair(hybrid(family))
     assert_same(step(model), step(stock))
     assert patch.calls["conv"] == 1
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_one_probe_serves_all_the_layers(family):
+    model = hybrid(family, num_hidden_layers=3, layer_types=[hybrid(family).config.layer_types[0]] * 3)
+    with mock.patch.object(Layer, "check", autospec=True, side_effect=Layer.check) as check:
+        patch = gradbook.hf.patch(model)
+    assert check.call_count == 1
+    assert sum(each.fused for each in patch.findings if each.kind in ("conv", "delta_rule")) == 3
 
 
 def test_the_switch():
@@ -264,6 +274,7 @@ EDITS = {
     "b = self.in_proj_b(hidden_states)": "b = self.in_proj_b(hidden_states * 2)",
     "query, key, value = torch.split": "key, query, value = torch.split",
     "hidden_states = apply_mask_to_padding_states(hidden_states, attention_mask)": "pass",
+    "out_proj(core_attn_out)": "out_proj(core_attn_out * (2 if self.layer_idx == 1 else 1))",
     "return output": "return output * 1.001",
 }
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -83,6 +83,15 @@ class Trial(NamedTuple):
         return Keywords(frozenset(honoured), frozenset(known - {"seq_idx", "hidden_states", "kwargs"}))
 
 
+class _LayerNumber:
+    """Takes the place of `layer_idx`, which only a cache needs. One probe then serves all the layers."""
+
+    def _is_used(self, *args: object) -> NoReturn:
+        raise Decline("it depends on its layer_idx")
+
+    __eq__ = __ne__ = __hash__ = __bool__ = _is_used
+
+
 def convolution_of(module: nn.Module) -> str | None:
     """The name of its one child that is a convolution, or that PEFT has wrapped around one."""
     names = [
@@ -117,6 +126,8 @@ class Layer:
         self._has_bias = conv.bias is not None
         self._of_conv: dict[str, object] = {}
         self._answers: dict[str, object] = {name: facts.spy(conv, self._of_conv, (name,)), **others}
+        if type(getattr(module, "layer_idx", None)) is int:
+            self._answers["layer_idx"] = _LayerNumber()
         self.spy = facts.spy(module, self._answers)
 
     def run(self, dtype: torch.dtype = torch.float32, is_masked: bool = False) -> Trial:

@@ -14,6 +14,7 @@ from torch import Tensor
 from gradbook.backends import implementation, use_triton
 from gradbook.ops.core.autocast import product_dtype
 from gradbook.ops.core.binding import Flags, Op, Tensors
+from gradbook.ops.core.checks import check_float
 from gradbook.ops.mixers import delta_rule
 from gradbook.ops.mixers.causal_conv1d import causal_conv1d
 from gradbook.ops.mixers.checks import check_cu_seqlens
@@ -275,6 +276,9 @@ def delta_layer(
 ) -> Tensor:
     """The input of the layer's last projection, [batch, seq, channels of v]. The caller checks the shapes."""
     first = projected[0]
+    for x in (*projected, g, beta, conv.weight, conv.bias, norm.weight):
+        if x is not None:
+            check_float(_NAME, "an operand", x, first)
     dtype = product_dtype(first)
     settings = Settings(use_triton(first), heads, conv.activation, norm.eps, norm.activation)
     inputs = Inputs(
