@@ -271,14 +271,6 @@ def _around_the_delta_rule() -> list[Op]:
             hybrid.eager_gated_rms_norm,
             norm,
         ),
-        Op(
-            "gated_delta_layer",
-            ("qkvz", "log_decays", "steps", "qkv_filter", "head_gain"),
-            hybrid.our_layer,
-            hybrid.layer_definition,
-            hybrid.eager_layer,
-            has_matmuls=True,
-        ),
     ]
 
 

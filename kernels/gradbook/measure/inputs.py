@@ -59,8 +59,6 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         "gain": (s.hidden,),
         "channels": (sequences, s.tokens, s.hidden),
         "filter": (s.hidden, 4),
-        "qkvz": (sequences, s.tokens, 2 * (max(s.heads // 4, 1) + s.heads) * s.head_dim),
-        "qkv_filter": ((2 * max(s.heads // 4, 1) + s.heads) * s.head_dim, 4),
         "head_gain": (s.head_dim,),
         "down": (s.hidden, s.intermediate),
         "widening": (s.intermediate, s.hidden),
