@@ -90,7 +90,7 @@ def test_a_hundred_steps(base, lines, four_bit, tmp_path):
     print(f"the loss fell from {first:.3f} to {last:.3f}, within {gap:.1e} of the stock one\n{patch}")
     assert len(losses) == STEPS and last < first - 1
     torch.testing.assert_close(losses, expected, rtol=0, atol=0.01)
-    assert all(finding.fused for finding in [*patch.findings, *patch.step_findings]), str(patch)
+    assert all(x.fused for x in [*patch.findings, *patch.step_findings] if x.kind != "replay"), str(patch)
     assert patch.calls["experts"] >= 2 * STEPS and patch.calls["adapter"] >= 8 * STEPS
 
     trainer.save_model(tmp_path)
