@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -116,3 +117,6 @@ def test_recorded_finds_its_files(tmp_path, monkeypatch, folder):
     save(SAMPLE, tmp_path / folder / "h100-head.json")
     save(SAMPLE, tmp_path / folder / "a100-head.json")
     assert results.recorded() == SAMPLE
+    for card in "cpu", "h100":  # the card's own takes the place of the CPU's
+        save(Results((replace(SAMPLE.run, card=card),)), tmp_path / folder / f"{card}-quality.json")
+        assert [run.card for run in results.recorded().runs] == [SAMPLE.run.card, card]

@@ -181,10 +181,14 @@ def recorded_folder() -> Path:
 def recorded(card: str = "h100") -> Results:
     """The results that ship with gradbook, from the checkout's `results/` or the wheel's copy of it.
 
+    What a model learns does not depend on the card, so those suites may have been recorded on a CPU.
+
     Raises:
         ResultsError: if nothing is recorded for that card.
     """
     if files := sorted(recorded_folder().glob(f"{card}-*.json")):
+        on_a_cpu = sorted(recorded_folder().glob("cpu-*quality.json"))
+        files += [file for file in on_a_cpu if file.with_name(card + file.name[3:]) not in files]
         return sum(map(load, files), Results())
     raise ResultsError(f"no results are recorded for {card!r}; `gradbook bench --output results` makes them")
 
