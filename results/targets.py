@@ -4,10 +4,11 @@ import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gradbook.bench import attention, distil, experts, head, layers, memory
+from gradbook.bench import attention, delta, distil, experts, fp8, fp8_quality, head, layers, memory
 from gradbook.bench.targets import Verdict
 from gradbook.measure.accuracy import PATHS
 from gradbook.measure.catalogue import ops
+from gradbook.measure.delta_rule import REGIMES
 from gradbook.measure.results import Results, Row
 
 _MAIN = [str(shape) for shape in head.MAIN_SHAPES]
@@ -331,6 +332,17 @@ def _attention(judge: _Judge) -> Iterator[Verdict]:
         yield from judge(f"{name}: error / FlashAttention 2's", compared, error, "≤ 1.1")
 
 
+def _delta(judge: _Judge) -> Iterator[Verdict]:
+    shapes = list(map(str, delta.QWEN))
+    yield from judge("the rule: time / fla's", shapes, judge.over("rule", "fla"), "≤ 1")
+    padded = judge.over("padded", "gradbook", peer_case="rule")
+    yield from judge("1,000 empty sequences: time / with none", shapes, padded, "≤ 1.05")
+    for regime in REGIMES:
+        error = judge.figure(f"error_{regime}", "error")
+        what = f"{regime.replace('_', ' ')}: largest error against float64"
+        yield from judge(what, [str(delta.COMPARED_WITH_FLOAT64)], error, "≤ 0.01")
+
+
 def _experts(judge: _Judge) -> Iterator[Verdict]:
     shapes = [str(shape) for shape in experts.SHAPES]
     for case in ("trained", "frozen"):
@@ -415,6 +427,37 @@ def _quality(judge: _Judge) -> Iterator[Verdict]:
             yield from judge(f"{form} bits, rate {rate}: gain / float32's", ["300x128"], share, "≥ 0.98")
 
 
+def _fp8(judge: _Judge) -> Iterator[Verdict]:
+    def over_best(case: str, ours: str, is_peer: Callable[[str], bool]) -> Callable[[str], float]:
+        def ratio(shape: str) -> float:
+            rows = judge.results.select(case=case, shape=shape).measured()
+            speeds = sorted(row["tokens_per_s"] for row in rows if is_peer(row.candidate))
+            return judge.row(case, shape, ours)["tokens_per_s"] / speeds[-1]
+
+        return ratio
+
+    def is_bf16_peer(name: str) -> bool:
+        return not name.startswith("gradbook") and name not in fp8.IN_FP8
+
+    goals = [("full", "8x2048", 1.35, 1), ("full-8b", "4x2048", 1.35, 1)]
+    goals += [("lora-8b", "2x2048", 1.5, 1.1), ("qlora-8b", "2x2048", 1.6, 1.1)]
+    for case, shape, speed, room in goals:
+        ours = "gradbook_fp8_replay" if "lora" in case else "gradbook_fp8"
+        ratio = over_best(case, ours, is_bf16_peer)
+        yield from judge(f"{case}: speed in FP8 / best bf16 peer's", [shape], ratio, f"≥ {speed}")
+        ratio = judge.over(case, fp8.IN_FP8[ours], "peak_gib", ours=ours)
+        yield from judge(f"{case}: memory in FP8 / ours in bf16", [shape], ratio, f"≤ {room}")
+    for case, shape, speed in ("full", "8x2048", 1.18), ("full-8b", "4x2048", 1.1):
+        ratio = over_best(case, "gradbook_fp8", lambda name: name.startswith("torchao"))
+        yield from judge(f"{case}: speed in FP8 / torchao's best", [shape], ratio, f"≥ {speed}")
+
+
+def _fp8_quality(judge: _Judge) -> Iterator[Verdict]:
+    for case in fp8_quality.CASES:
+        share = judge.figure(case, "share", "gradbook_fp8")
+        yield from judge(f"{case}: gain in FP8 / bf16's", ["300x128"], share, "≥ 0.95")
+
+
 _BY_SUITE = {
     "head": _head,
     "losses": _losses,
@@ -426,6 +469,7 @@ _BY_SUITE = {
     "accuracy": _accuracy,
     "distil": _distil,
     "attention": _attention,
+    "delta": _delta,
     "experts": _experts,
     "train": _train,
     "adapters": _adapters,
@@ -436,6 +480,8 @@ _BY_SUITE = {
     "memory": _memory,
     "optimizer": _optimizer,
     "quality": _quality,
+    "fp8": _fp8,
+    "fp8_quality": _fp8_quality,
 }
 
 

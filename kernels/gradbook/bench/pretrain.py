@@ -56,7 +56,7 @@ class Pretraining:
 
     @property
     def compile_seconds(self) -> float:
-        return {"eager": 2, OURS: 25, GRAPHS: 90}[self.candidate]
+        return {"eager": 2, OURS: 60, GRAPHS: 120}[self.candidate]
 
     @property
     def needs_own_process(self) -> bool:

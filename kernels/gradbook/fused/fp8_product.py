@@ -1,0 +1,73 @@
+"""The FP8 matmul for an H100, with the scales, the bias and an adapter's term in its epilogue.
+
+cuBLAS, as PyTorch calls it, cannot add to a result, so an adapter would cost a pass of its own there.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gradbook.fused.lora import MAX_RANK
+from gradbook.fused.lora_kernels import read
+from gradbook.fused.matrix import at
+from gradbook.fused.tiled_product import _describe, is_tuned, pair_corner, pair_count
+from gradbook.runtime.launch import card, launch, next_power_of_2
+from gradbook_reference.fp8 import Scaled, Thin
+from gradbook_reference.pieces import ceil_div
+
+ROWS, TILE, DEPTH = 128, 128, 128  # a program multiplies a pair of tiles at once
+STAGES = [3, 3]
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def product_kernel(
+    A, B, OUT, A_SCALES, B_SCALES, a_step, b_step, BIAS, LEFT, RIGHT, left_stride, right_strides, thin_scale,
+    n_rows, width, depth, rank, ADD: tl.constexpr, RANK: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    pairs = pair_count(n_rows, width, ROWS, TILE)
+    # With a second product inside a flattened loop, ptxas makes every product wait for the one before it.
+    for p in tl.range(tl.program_id(0), pairs, tl.num_programs(0), flatten=LEFT is None):
+        m, n = pair_corner(p, n_rows, width, ROWS, TILE)
+        y = tl.zeros((ROWS, 2 * TILE), tl.float32)
+        for k in range(0, depth, DEPTH):
+            y = tl.dot(A.load([m, k]), B.load([n, k]).T, y)  # (eq: sum)
+        rows = m + tl.arange(0, ROWS)[:, None]
+        cols = n + tl.arange(0, 2 * TILE)[None, :]
+        y *= tl.load(A_SCALES + rows * a_step, rows < n_rows, other=0.0)  # (eq: unscale)
+        y *= tl.load(B_SCALES + cols * b_step, cols < width, other=0.0)  # (eq: unscale)
+        if BIAS is not None:
+            y += tl.load(BIAS + cols, cols < width, other=0.0).to(tl.float32)
+        if LEFT is not None:
+            ranks = tl.arange(0, RANK)
+            left = read(LEFT, rows.to(tl.int64), ranks[None, :], n_rows, rank, left_stride).to(tl.float32)
+            mask = (cols < width) & (ranks[:, None] < rank)
+            right = tl.load(at(RIGHT, cols.to(tl.int64), ranks[:, None], right_strides), mask, other=0.0)
+            y = tl.dot((thin_scale * left).to(OUT.dtype), right.to(OUT.dtype), y)
+        tiles = tl.split(tl.permute(tl.reshape(y, (ROWS, 2, TILE)), (0, 2, 1)))
+        for i in tl.static_range(2):
+            tile = tiles[i]
+            if ADD:
+                tile += OUT.load([m, n + i * TILE]).to(tl.float32)
+            OUT.store([m, n + i * TILE], tile.to(OUT.dtype))
+
+
+def fits(out: Tensor, thin: Thin | None) -> bool:
+    """Whether the kernel is as fast as cuBLAS on that card, and can write that result."""
+    is_aligned = out.stride(1) == 1 and out.stride(0) % 8 == 0 and int(out.storage_offset()) % 8 == 0
+    return is_tuned(out) and is_aligned and (thin is None or 0 < thin.left.shape[1] <= MAX_RANK)
+
+
+def product(a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin | None, add: bool) -> None:
+    n_rows, width = out.shape
+    programs = min(ceil_div(n_rows, ROWS) * ceil_div(width, 2 * TILE), card(out).processors)
+    left, right, scale = thin or (None, None, 1.0)
+    rank = 0 if left is None else left.shape[1]
+    launch(product_kernel, (programs,), out)(
+        _describe(a.values, ROWS, DEPTH), _describe(b.values, 2 * TILE, DEPTH), _describe(out, ROWS, TILE),
+        a.scales, b.scales, int(len(a.scales) > 1), int(len(b.scales) > 1),
+        None if bias is None else bias.contiguous(), left, right,
+        None if left is None else left.stride(0), None if right is None else right.stride(), scale,
+        n_rows, width, a.values.shape[1], rank, add, max(next_power_of_2(rank), 16), ROWS, TILE, DEPTH,
+        num_warps=8, num_stages=STAGES[thin is not None],
+    )  # fmt: skip
