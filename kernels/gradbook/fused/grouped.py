@@ -26,6 +26,7 @@ from gradbook_reference.pieces import ceil_div, has_values, spans
 from gradbook_reference.routing import TILE, Routes
 
 DEQUANTISED_BYTES = 2**28  # the most that exist at a time, unless one expert is larger
+BANDS = 16
 THIN = 64  # the widest matrix that counts as an adapter's
 _DTYPES = {
     torch.bfloat16: tl.bfloat16,
@@ -43,24 +44,19 @@ class Tiling(NamedTuple):
     depth: int
     threads: int
     stages: int
-    persistent: int = 0
-    flatten: bool = False
-    describe: bool = True
-    group: int = 8
-    early: bool = False
-    prefetch: bool = False
+    persistent: bool = False  # one program for each SM, which loads for its next job while it ends this one
 
 
-def product_tiling(gpu: Card, itemsize: int, width: int, gathers: bool) -> Tiling:
+def product_tiling(gpu: Card, itemsize: int, width: int, rank: int) -> Tiling:
     narrow = max(next_power_of_2(width), 16)
     if gpu is INTERPRETER:
-        return Tiling(TILE, min(narrow, 128), 64, 128, 1)
+        return Tiling(TILE, min(narrow, 128), 64, 128, 1, rank <= BANDS)
     if itemsize > 2 or gpu.arch == "sm75":
         return Tiling(32, min(narrow, 64), 16, 128, 2)
     if width <= THIN:
         return Tiling(64, narrow, 128, 128, 3 if gpu.arch.startswith("sm") else 2)
     if gpu.arch == "sm90":
-        return Tiling(128, 256, 64, 256, 3, 1, True)
+        return Tiling(128, 256, 64, 256, 4, rank <= BANDS)
     return Tiling(128, 128, 32, 256, 3 if gpu.arch.startswith("sm") else 2)
 
 
@@ -127,31 +123,25 @@ def _multiply(
     values, gpu = x.values, card(out)
     weight = weight.mT if transposed else weight
     experts, width, depth = weight.shape
-    t = product_tiling(gpu, values.element_size(), width, x.tokens is not None)
+    rank = 0 if extras.thin is None else extras.thin.shape[1]
+    t = product_tiling(gpu, values.element_size(), width, rank)
     x_tiles = w_tiles = dense = None
-    if (
-        t.describe
-        and gpu.arch in ("sm90", INTERPRETER.arch)
-        and weight.dtype == values.dtype
-        and width > THIN
-    ):
+    if gpu.arch in ("sm90", INTERPRETER.arch) and weight.dtype == values.dtype and width > THIN:
         x_tiles = None if x.tokens is not None else _described(values, t.rows, t.depth)
         if weight.stride(2) == 1:
             dense, w_tiles = "in", _described(weight, 1, t.cols, t.depth)
         else:
             dense, w_tiles = "out", _described(weight.mT, 1, t.depth, t.cols)
-    bias_scale = None if extras.bias is None else extras.bias_scale
-    rank = 0 if extras.thin is None else extras.thin.shape[1]
-    rank_step = min(max(next_power_of_2(rank), 16), t.depth)
+    persistent = t.persistent and w_tiles is not None  # flattened, plain loads of weights are not vectorised
     jobs = len(routes.tiles) * (TILE // t.rows) * ceil_div(width, t.cols)
-    programs = min(jobs, t.persistent * gpu.processors) if t.persistent else jobs
-    launch(product_kernel, (programs,), values)(
+    bias_scale = None if extras.bias is None else extras.bias_scale
+    rank_step = min(max(next_power_of_2(rank), 16), t.depth, 32)
+    launch(product_kernel, (min(jobs, gpu.processors) if persistent else jobs,), values)(
         x_tiles or _strided(values), x.tokens, w_tiles or _strided(weight), _strided(extras.thin),
         _strided(extras.thin_weight), _strided(extras.bias), bias_scale, out, routes.tiles,
         routes.first_tiles, first_expert, first_expert + experts, scale, width, depth, rank,
         x_tiles is not None, dense if w_tiles else None, depth % t.depth == 0, _DTYPES[values.dtype],
-        TILE, t.rows, t.cols, t.depth, rank_step, ceil_div(rank, rank_step),
-        t.flatten and w_tiles is not None, t.group, t.early, t.prefetch,
+        TILE, t.rows, t.cols, t.depth, rank_step, ceil_div(rank, rank_step), persistent,
         num_warps=t.threads // gpu.warp, num_stages=t.stages,
     )  # fmt: skip
 

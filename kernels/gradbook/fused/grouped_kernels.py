@@ -9,6 +9,8 @@ import triton.language as tl
 from gradbook.fused.elementary import upcast
 from gradbook.fused.matrix import block
 
+GROUP = tl.constexpr(8)  # tiles of a run that advance together
+
 
 @triton.jit
 def row_starts(X, TOKENS, rows, inside):
@@ -26,11 +28,14 @@ def weight_tile(W, expert, ks, cols, mask):
 
 
 @triton.jit
-def prefetch(addresses):
-    """Asks an NVIDIA card to bring those lines into its L2 cache, and does not wait for them."""
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1
-    )
+def dot_in_bands(x, w, y):
+    """y + x · w, as a batch of 16-row products, which use the older tensor-core instructions.
+
+    A second product with Hopper's own, inside a flattened loop, makes the compiler wait after every step.
+    """
+    bands: tl.constexpr = y.shape[0] // 16
+    w = tl.broadcast_to(w[None], (bands, w.shape[0], w.shape[1]))
+    return tl.dot(x.reshape(bands, 16, x.shape[1]), w, y.reshape(bands, 16, y.shape[1])).reshape(y.shape)
 
 
 @triton.jit
@@ -40,9 +45,7 @@ def adapter_tiles(THIN, THIN_W, expert, rows, cols, ks, width, rank):
 
 
 @triton.jit
-def locate(
-    job, TILES, across, TILE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, GROUP: tl.constexpr
-):
+def locate(job, TILES, across, TILE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr):
     """A job's expert, its first row, the stop of its run, and its first column.
 
     Jobs go down a group of tiles before they move across, so those that read the same weights run together.
@@ -62,28 +65,24 @@ def product_kernel(
     X, TOKENS, W, THIN, THIN_W, BIAS, BIAS_SCALE, OUT, TILES, FIRST_TILES, first_expert, stop_expert, scale,
     width, depth, rank, X_DESCRIBED: tl.constexpr, W_DESCRIBED: tl.constexpr, WHOLE_STEPS: tl.constexpr,
     DTYPE: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
-    RANK: tl.constexpr, RANK_STEPS: tl.constexpr, FLATTEN: tl.constexpr, GROUP: tl.constexpr,
-    EARLY: tl.constexpr, PREFETCH: tl.constexpr,
+    RANK: tl.constexpr, RANK_STEPS: tl.constexpr, FLATTEN: tl.constexpr,
 ):  # fmt: skip
     """OUT = X · W[e]ᵀ for the tiles of the experts from `first_expert` on, whose matrices W holds.
 
     A job is ROWS rows of a tile, by COLS columns. W_DESCRIBED is None, or the dimension of W that is dense.
     """
+    early: tl.constexpr = RANK_STEPS == 1 and RANK == 16 and not FLATTEN
     across = tl.cdiv(width, COLS)
     first_job = tl.load(FIRST_TILES + first_expert) * (TILE // ROWS) * across
     stop_job = tl.load(FIRST_TILES + stop_expert) * (TILE // ROWS) * across
     for job in tl.range(first_job + tl.program_id(0), stop_job, tl.num_programs(0), flatten=FLATTEN):
-        expert, first_row, stop, first_col = locate(job, TILES, across, TILE, ROWS, COLS, GROUP)
+        expert, first_row, stop, first_col = locate(job, TILES, across, TILE, ROWS, COLS)
         rows, cols = first_row + tl.arange(0, ROWS), first_col + tl.arange(0, COLS)
         sources = tl.minimum(rows, stop - 1)  # past its run, a tile repeats the last row, and needs no mask
         if not X_DESCRIBED:
             x_rows = row_starts(X, TOKENS, sources, sources < stop)[:, None]
 
-        if PREFETCH and RANK_STEPS > 0:  # along a diagonal, which meets each cache line in either layout
-            b_at = THIN_W[0] + expert.to(tl.int64) * THIN_W[1] + cols % rank * THIN_W[3]
-            prefetch(b_at + tl.minimum(cols, width - 1) * THIN_W[2])
-            prefetch(row_starts(THIN, None, sources, None))
-        if EARLY and RANK_STEPS > 0:
+        if early:  # asked for now, so that they are here by the end of the loop
             thin, b = adapter_tiles(THIN, THIN_W, expert, sources, cols, tl.arange(0, RANK), width, rank)
         y = upcast(tl.zeros((ROWS, COLS), DTYPE))
         for k in range(0, depth, DEPTH):
@@ -104,10 +103,13 @@ def product_kernel(
         if scale is not None:
             y *= scale
         for step in tl.static_range(RANK_STEPS):  # an adapter is one more step of the loop above
-            if step > 0 or not EARLY:
+            if not early:
                 ranks = step * RANK + tl.arange(0, RANK)
                 thin, b = adapter_tiles(THIN, THIN_W, expert, sources, cols, ranks, width, rank)
-            y = tl.dot(thin, b.to(DTYPE), y, "ieee", out_dtype=y.dtype)  # (eq: adapter)
+            if FLATTEN:
+                y = dot_in_bands(thin, b.to(DTYPE), y)  # (eq: adapter)
+            else:
+                y = tl.dot(thin, b.to(DTYPE), y, "ieee", out_dtype=y.dtype)  # (eq: adapter)
         if BIAS is not None:
             at = BIAS[0] + expert.to(tl.int64) * BIAS[1] + cols.to(tl.int64) * BIAS[2]
             bias = upcast(tl.load(at, cols < width, 0)).to(y.dtype)[None, :]
