@@ -120,6 +120,7 @@ class Implementation(NamedTuple):
     scored_glu: protocols.ScoredGLU
     fp8: protocols.Fp8Casts
     fp8_glu: protocols.Fp8GLU
+    fp8_norm: protocols.Fp8Norm
     adamw: protocols.AdamW
 
 
@@ -136,7 +137,7 @@ def implementation(fused: bool) -> Implementation:
             f.delta_rule,
             f.causal_conv1d, f.gated_rms_norm,
             f.routing, f.grouped, f.scored_glu,
-            f.fp8, f.fp8_glu,
+            f.fp8, f.fp8_glu, f.fp8_norm,
             f.adamw,
         )  # fmt: skip
     return Implementation(
@@ -146,6 +147,6 @@ def implementation(fused: bool) -> Implementation:
         r.delta_rule,
         r.causal_conv1d, r.gated_rms_norm,
         r.routing, r.grouped, r.scored_glu,
-        r.fp8, r.fp8_glu,
+        r.fp8, r.fp8_glu, r.fp8_norm,
         r.adamw,
     )  # fmt: skip

@@ -11,6 +11,6 @@ from gradbook_reference import divergence, four_bit, lora, soft_targets, sparse
 from gradbook_reference import attention, sequences
 from gradbook_reference import causal_conv1d, gated_rms_norm
 from gradbook_reference import grouped, routing, scored_glu
-from gradbook_reference import fp8, fp8_glu
+from gradbook_reference import fp8, fp8_glu, fp8_norm
 from gradbook_reference import delta_rule
 from gradbook_reference import adamw

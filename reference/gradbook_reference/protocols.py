@@ -183,6 +183,12 @@ class Fp8GLU(Protocol):
     def backward(self, dh: Tensor, kept: Halves, unit: Unit, dpacked: Scaled) -> None: ...
 
 
+class Fp8Norm(Protocol):
+    def forward(self, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float,
+                round_before_weight: bool, out_dtype: torch.dtype | None,
+                cast: Scaled) -> tuple[Tensor, Tensor]: ...
+
+
 class LabelReader(Protocol):
     def read(self, target: Tensor, vocab: int, ignore_index: int, excluded: int | None,
              sort: bool) -> Labels: ...

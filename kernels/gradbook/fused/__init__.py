@@ -11,6 +11,6 @@ from gradbook.fused import divergence, four_bit, lora, soft_targets, sparse
 from gradbook.fused import attention, sequences
 from gradbook.fused import causal_conv1d, gated_rms_norm
 from gradbook.fused import grouped, routing, scored_glu
-from gradbook.fused import fp8, fp8_glu
+from gradbook.fused import fp8, fp8_glu, fp8_norm
 from gradbook.fused import delta_rule
 from gradbook.fused import adamw

@@ -12,6 +12,7 @@ from gradbook.ops.core.binding import Tensors
 from gradbook.ops.linear.call import Call, Gradients, Inputs, Operands, ThroughWeights
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.fp8 import Wanted, Weights, cast, casts, weight_gradients
+from gradbook.ops.linear.fp8_norm import cast_of
 from gradbook.ops.linear.work import Begun
 from gradbook_reference.fp8 import Scaled, Thin
 from gradbook_reference.lora import runs
@@ -42,7 +43,7 @@ class Fp8Call(Call):
         outputs = self.empty_outputs(x)
         if not self.keeps_cast:
             return Begun(outputs, kept, s, functools.partial(self.multiply, operands, h, s, outputs))
-        x_cast = cast([as_rows(x)], self.fused)
+        x_cast = cast_of(x, self.fused)
         finish = functools.partial(self._fill, operands, x_cast, s, outputs)
         return Begun((*outputs, x_cast.scales), (*kept, *x_cast), s, finish)
 
@@ -50,6 +51,8 @@ class Fp8Call(Call):
         self, operands: Operands, h: Tensor | None, s: Tensor | None, outputs: Sequence[Tensor] | None
     ) -> list[Tensor]:
         outputs = self.empty_outputs(operands.x) if outputs is None else outputs
+        if self.unit is None:
+            return self._fill(operands, cast_of(operands.x, self.fused), s, outputs)
         return self._fill(operands, cast([self._h(operands) if h is None else h], self.fused), s, outputs)
 
     def _fill(

@@ -17,6 +17,7 @@ from gradbook.ops.core.binding import Tensors
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.format import AnyFormat
 from gradbook.ops.linear.fp8 import Wanted, Weights, cast, casts, weight_gradients
+from gradbook.ops.linear.fp8_norm import cast_of
 from gradbook.ops.linear.work import Begun
 from gradbook_reference.fp8 import ALIGNMENT, Scaled, empty
 from gradbook_reference.fp8_glu import WIDEST, Halves
@@ -76,7 +77,7 @@ class Fp8Mlp:
         x, *weights = tensors
         need_dx, *first_needs, down_needs = self.needs
         first, down = self._weights(weights)
-        x_cast = cast([as_rows(x)], self.fused)
+        x_cast = cast_of(x, self.fused)
         tokens = len(x_cast.scales)
         packed = x.new_empty((tokens, 2 * down.features))
         self._output(x_cast, first, 0, packed)
