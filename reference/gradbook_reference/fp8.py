@@ -124,9 +124,14 @@ def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:
 
 
 def product(
-    a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None = None, thin: Thin | None = None, add: bool = False
-) -> None:
-    """out = a · bᵀ + bias + thin, or with `add`, out += that. It is summed in the compute dtype."""
+    a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None = None, thin: Thin | None = None,
+    add: bool = False, may_be_fast: bool = False,
+) -> None:  # fmt: skip
+    """out = a · bᵀ + bias + thin, or with `add`, out += that. It is summed in the compute dtype.
+
+    Args:
+        may_be_fast: The terms have either sign, so the twin may keep a short sum in the tensor cores.
+    """
     wide = compute_dtype(out.dtype)
     finish(a.values.to(wide) @ b.values.to(wide).T, a, b, out, bias, thin, add)  # (eq: sum)
 

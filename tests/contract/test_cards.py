@@ -11,10 +11,13 @@ import torch
 import gradbook as gb
 import optimizers
 from every_op import LLAMA, OPS, OTHER_PATHS, TINY, Op, Size, every_op, leaves
+from gradbook.backends import implementation
 from gradbook.measure.memory import shapes_only
+from gradbook.ops.layers.rms_norm import Inputs, Settings
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.four_bit import FourBitFormat
 from gradbook.ops.linear.fp8 import FP8, in_fp8
+from gradbook.ops.linear.fp8_norm import RMS_NORM_AND_CAST
 from gradbook.ops.linear.projection import project, project_mlp
 from gradbook_reference.glu import SWIGLU
 
@@ -40,11 +43,13 @@ QLORA_MLP = Op("qlora_mlp", _qlora_mlp, ("x", "lora_a", "lora_b"))
 
 
 def _fp8_mlps(x, square):
-    """The FP8 kernels that only the patch reaches: of a whole MLP, of joined gradients, and of 4 bits."""
+    """The FP8 kernels that only the patch reaches: for a norm, an MLP, joined gradients and 4 bits."""
     n = x.shape[-1]
     packed = torch.empty(n * n // 2, dtype=torch.uint8)
     four_bit = FourBitFormat(packed, torch.empty(16), torch.empty(n * n // 64), 64, (n, n))
     adapted = Projection(in_fp8(four_bit), None, None, (Adapter(square[:16], square[:, :16].float()),))
+    if implementation(True).fp8.serves(x):
+        x = RMS_NORM_AND_CAST(Settings(True, 1e-6, 0.0, True), Inputs(x, None, square[0])).y
     y = project_mlp([Projection(FP8, square)] * 3, x.dtype, x, SWIGLU)
     return project_mlp([adapted] * 3, x.dtype, y, SWIGLU)
 

@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +14,8 @@ import gradbook.hf
 from gradbook.hf.linear import fp8_rule
 from gradbook.lab.tape import tapes_for_graphs
 from gradbook.measure.accuracy import relative_error
-from gradbook.ops.linear import projection
-from padded import padded
+from gradbook.ops.linear import fp8_norm, projection
+from padded import hybrid, padded
 from tiny_adapters import adapt, quantise
 from tiny_models import batch, step, tiny
 
@@ -81,6 +82,21 @@ def test_forward_is_fp8_linear_in_each_projection_whatever_else_is_fused():
     same_bits(step(model, batch()), wanted)
     assert patch.calls["fp8"] == 14
     assert relative_error(step(patched()[0], batch())["loss"], wanted["loss"]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_the_norms_cast_their_outputs(kind):
+    with mock.patch.object(fp8_norm, "cast", wraps=fp8_norm.cast) as cast:
+        step(patched(kind)[0], batch())
+    assert cast.call_count == 2  # each layer's o_proj
+
+
+def test_a_hybrids_mixer_uses_it_too():
+    model = hybrid("qwen3_5_text")
+    wanted = step(model, batch())
+    patch = gradbook.hf.patch(model, fp8=True)
+    assert 0.02 < distance(step(model, batch()), wanted) < 0.5
+    assert patch.calls["fp8"] == 5 + 3 + 7 and patch.calls["delta_rule"] == 1
 
 
 def test_it_is_off_by_default():

@@ -1,5 +1,7 @@
 """`fp8_linear`, the casts behind it, and the projection in FP8."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,10 +10,12 @@ from torch.utils.checkpoint import checkpoint
 import gradbook as gb
 from gradbook.backends import implementation, use_triton
 from gradbook.measure.accuracy import relative_error
+from gradbook.ops.layers.rms_norm import RMS_NORM, Inputs, Settings
+from gradbook.ops.linear import fp8_norm
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.four_bit import FourBitFormat
-from gradbook.ops.linear.fp8 import FP8, casts, in_fp8
+from gradbook.ops.linear.fp8 import FP8, FP8_OF_ANYTHING, cast, casts, in_fp8
 from gradbook.ops.linear.projection import project, project_in_tiles, project_mlp
 from gradbook_reference import four_bit, fp8, fp8_linear
 from gradbook_reference.fp8_glu import Halves
@@ -78,6 +82,15 @@ def test_values_that_fp8_holds_give_exact_results(device):
     inputs = x.requires_grad_(), weight.requires_grad_()
     got = results(gb.fp8_linear, inputs, dy)
     torch.testing.assert_close(got, [t.float() for t in exact(inputs, dy)], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(("format", "depth"), [(FP8_OF_ANYTHING, 4096), (FP8, 14336)], ids=["op", "patch"])
+def test_long_sums_of_one_sign_are_not_cut_short(device, format, depth):
+    for tokens, n_in, n_out in (16, depth, 16), (16, 16, depth), (depth, 16, 16):
+        shapes = (tokens, n_in), (n_out, n_in), (tokens, n_out)
+        *inputs, dy = (x.detach().abs().requires_grad_() for x in draw(device, *shapes))
+        got = results(lambda x, weight: project([Projection(format, weight)], BF16, x)[0], inputs, dy)
+        assert max(map(relative_error, got, exact(inputs, dy))) < 0.02
 
 
 def test_rows_of_zeros(device):
@@ -196,6 +209,22 @@ def test_the_units_kernels(kernel_device, unit):
     assert max(map(relative_error, *found)) < 5e-3  # an ulp may tip a rare rounding
 
 
+@pytest.mark.parametrize("narrow", [None, "bfloat16"])
+def test_a_norm_hands_on_its_cast_unless_its_output_changes(device, narrow):
+    x, weight = draw(device, (2, 9, 48), (48,), dtype=torch.float32 if narrow else BF16)
+    fused = casts(use_triton(x), x) is not fp8
+    settings = Settings(fused, 1e-6, 1.0, False, narrow)
+    y, changed = (fp8_norm.RMS_NORM_AND_CAST(settings, Inputs(x, None, weight)).y for _ in range(2))
+    same_bits(y, RMS_NORM(settings, Inputs(x, None, weight)).y)
+    with torch.no_grad(), mock.patch.object(fp8_norm, "cast", wraps=cast) as again:
+        changed += 1
+        for each, count in (y, 0), (changed, 1):
+            same_bits(bits(fp8_norm.cast_of(each, fused)), bits(cast([each.flatten(0, 1)], fused)))
+            assert again.call_count == count
+    fp8_norm.RMS_NORM_AND_CAST(settings, Inputs(x, None, weight))
+    assert not fp8_norm._casts
+
+
 @pytest.mark.parametrize("formats", [(FP8,) * 3, (FP8, DENSE, FP8)], ids=["joined", "mixed"])
 @pytest.mark.parametrize("trained", [(0, 1, 2), (2,), ()], ids=str)
 @pytest.mark.parametrize("used", [(0, 1, 2), (0, 2)], ids=str)
@@ -210,7 +239,7 @@ def test_layers_of_one_input(device, formats, trained, used):
         dys = [torch.randn_like(ys[i]) for i in used]
         found.append([*ys, *torch.autograd.grad([ys[i] for i in used], leaves, dys)])
     assert max(map(relative_error, *found)) < THREE
-    same_bits(found[0][0], gb.fp8_linear(x, weights[0]))
+    same_bits(found[0][0], project([Projection(FP8, weights[0])], BF16, x)[0])
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)

@@ -54,8 +54,9 @@ def _quick_reference(settings: Settings) -> ExitStack:
     finish = compiled(fp8.finish)
 
     def product(
-        a: Scaled, b: Scaled, out: Any, bias: Any = None, thin: Any = None, add: bool = False
-    ) -> None:
+        a: Scaled, b: Scaled, out: Any, bias: Any = None, thin: Any = None, add: bool = False,
+        may_be_fast: bool = False,
+    ) -> None:  # fmt: skip
         finish(widen(a.values) @ widen(b.values).T, a, b, out, bias, thin, add)
 
     stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))

@@ -16,6 +16,10 @@ from gradbook_reference.fp8 import ALIGNMENT, Scaled, Shared, Thin
 from gradbook_reference.pieces import ceil_div
 
 HELD = 16384  # the widest row that a program holds
+# The tensor cores keep about 14 bits of a running sum, and drop the rest of each term. Moving the sum to
+# float32 now and then is up to a fifth slower. Without that, this many terms of either sign lose 0.2%, and
+# this many of one sign about as much as one rounding to E4M3 can. Longer sums would lose far more.
+FAST_DEPTH = 4096
 TRANSPOSED = Tile(128, 64, 4)
 
 
@@ -109,33 +113,31 @@ def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:
 
 
 def product(
-    a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None = None, thin: Thin | None = None, add: bool = False
-) -> None:
+    a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None = None, thin: Thin | None = None,
+    add: bool = False, may_be_fast: bool = False,
+) -> None:  # fmt: skip
     is_possible = a.values.numel() > 0 and b.values.numel() > 0 and out.dtype != torch.float64
+    is_fast = may_be_fast and a.values.shape[1] <= FAST_DEPTH
     is_gradient = len(a.scales) == len(b.scales) == 1
     is_aligned = out.shape[1] % ALIGNMENT == 0 and out.is_contiguous()
-    cublas_serves = (
-        out.is_cuda and is_aligned and (out.dtype == torch.bfloat16 or (is_gradient and bias is None))
-    )
-    if is_possible and fp8_product.fits(out, thin) and (thin is not None or add or not cublas_serves):
+    has_dtype = out.dtype == torch.bfloat16 or (is_gradient and bias is None)
+    cublas_serves = out.is_cuda and is_aligned and has_dtype
+    kernel_serves = is_possible and is_fast and fp8_product.fits(out, thin)
+    if kernel_serves and (thin is not None or add or not cublas_serves):
         fp8_product.product(a, b, out, bias, thin, add)
     elif not (is_possible and out.is_cuda):
         reference.product(a, b, out, bias, thin, add)
     elif cublas_serves:
-        _by_cublas(a, b, out, bias, thin, add, is_gradient)
+        _by_cublas(a, b, out, bias, thin, add, is_fast)
     else:
         reference.finish(_bare_sums(a, b), a, b, out, bias, thin, add)
 
 
 def _by_cublas(
-    a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin | None, add: bool, is_gradient: bool
+    a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin | None, add: bool, is_fast: bool
 ) -> None:
-    """The tensor cores keep only about 14 bits of a sum, unless it is moved to float32 now and then.
-
-    That costs a tenth more time. dW pays it, since its sum is as long as the batch.
-    """
     a_scales, b_scales = a.scales, b.scales
-    if not is_gradient:
+    if len(a_scales) > 1 or len(b_scales) > 1:
         a_scales = a_scales.expand(out.shape[0]).contiguous()[:, None]
         b_scales = b_scales.expand(out.shape[1]).contiguous()[None]
     result = torch._scaled_mm(
@@ -145,7 +147,7 @@ def _by_cublas(
         _aligned(b_scales),
         None if bias is None else _aligned(bias),
         out_dtype=out.dtype,
-        use_fast_accum=not is_gradient,
+        use_fast_accum=is_fast,
         out=torch.empty_like(out) if add else out,
     )
     if add:

@@ -21,7 +21,9 @@ def norm_and_cast_kernel(
     X, Y, RSTD, W, VALUES, SCALES, n_rows, n_cols, room, eps, weight_offset,
     ROUND_BEFORE_WEIGHT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
-    forward_kernel(X, None, None, Y, RSTD, W, n_rows, n_cols, eps, weight_offset, ROUND_BEFORE_WEIGHT, ROWS, COLS)
+    forward_kernel(
+        X, None, None, Y, RSTD, W, n_rows, n_cols, eps, weight_offset, ROUND_BEFORE_WEIGHT, ROWS, COLS
+    )
     tl.debug_barrier()  # the rows come back from the cache, perhaps to other threads
     cast_kernel(Y, VALUES, SCALES, n_rows, n_cols, room, ROWS, COLS)
 
@@ -36,7 +38,8 @@ def forward(
     rstd = x.new_empty((*leading, 1), dtype=compute_dtype(x.dtype))
     rows, cols, warps = rms_norm.forward_tile(room, x.itemsize, card(x))
     launch(norm_and_cast_kernel, (ceil_div(n_rows, rows),), rstd)(
-        *matrices(x, y, rstd), None if weight is None else weight.contiguous(), matrix(cast.values), cast.scales,
-        n_rows, n_cols, room, eps, weight_offset, round_before_weight, rows, cols, num_warps=warps,
+        *matrices(x, y, rstd), None if weight is None else weight.contiguous(), matrix(cast.values),
+        cast.scales, n_rows, n_cols, room, eps, weight_offset, round_before_weight, rows, cols,
+        num_warps=warps,
     )  # fmt: skip
     return y, rstd

@@ -1,6 +1,7 @@
 """The FP8 matmul for an H100, with the scales, the bias and an adapter's term in its epilogue.
 
 cuBLAS, as PyTorch calls it, cannot add to a result, so an adapter would cost a pass of its own there.
+The whole sum stays in the tensor cores, so it serves only short ones.
 """
 
 import triton
@@ -16,7 +17,6 @@ from gradbook_reference.fp8 import Scaled, Thin
 from gradbook_reference.pieces import ceil_div
 
 ROWS, TILE, DEPTH = 128, 128, 128  # a program multiplies a pair of tiles at once
-STAGES = [3, 3]
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -69,5 +69,5 @@ def product(a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin |
         None if bias is None else bias.contiguous(), left, right,
         None if left is None else left.stride(0), None if right is None else right.stride(), scale,
         n_rows, width, a.values.shape[1], rank, add, max(next_power_of_2(rank), 16), ROWS, TILE, DEPTH,
-        num_warps=8, num_stages=STAGES[thin is not None],
+        num_warps=8, num_stages=3,
     )  # fmt: skip

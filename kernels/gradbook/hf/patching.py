@@ -167,7 +167,7 @@ def fuse(
             if settings.lines[candidate.kind.kind] and not is_budgeted:
                 outcomes[candidate] = _probed(candidate, settings, record, seam)
         fused = {each.module: outcome for each, outcome in outcomes.items() if isinstance(outcome, Override)}
-        mark_norms(model, fused)
+        mark_norms(model, fused, settings.fp8 and not prefix)
     if settings.fp8 and not prefix:
         for name, module, outcome in fp8_layers(model):
             outcomes[_Candidate(Fp8Layer, name, module)] = outcome

@@ -15,10 +15,12 @@ from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, is_n
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.layers.norm_gate import Gating, argument_names, probe_gate
 from gradbook.hf.layers.norm_probe import Variant, probe_norm
+from gradbook.hf.linear import fp8_rule
 from gradbook.ops.core.autocast import is_autocasting, product_dtype
 from gradbook.ops.core.binding import is_tracing
 from gradbook.ops.core.rebuilt import Source, remember
-from gradbook.ops.layers.rms_norm import Settings
+from gradbook.ops.layers.rms_norm import Inputs, Settings
+from gradbook.ops.linear.fp8_norm import RMS_NORM_AND_CAST, can_cast
 from gradbook.plain import has_hooks, is_plain
 
 # As in a model with a float32 residual stream, whose own code always does so.
@@ -33,10 +35,12 @@ class FusedNorm(Override):
         variant: What it computes from one input. None if it needs a gate.
         gating: What it computes from two. None if it takes no gate, or the probe does not know its use.
         feeds_matmuls: Whether only matmuls read its output, as `norm_readers` finds.
+        feeds_fp8: Whether those may be in FP8.
     """
 
     kind = switch = "norm"
     feeds_matmuls = False
+    feeds_fp8 = False
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -69,7 +73,7 @@ class FusedNorm(Override):
         return is_named(module, "norm")
 
     def options(self) -> Keywords:
-        return {"feeds_matmuls": self.feeds_matmuls}
+        return {"feeds_matmuls": self.feeds_matmuls, "feeds_fp8": self.feeds_fp8}
 
     def call(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         if self.gating is not None:
@@ -118,10 +122,13 @@ class FusedNorm(Override):
         # A hook may read y, or free the weight, as FSDP's do.
         alone = not is_tracing() and not has_hooks(module)
         dtype = product_dtype(x) if alone and self.feeds_matmuls and x.dtype == torch.float32 else None
-        y = gb.rms_norm(x, weight, eps, weight_offset=offset, round_before_weight=rounds, out_dtype=dtype)
+        settings = Settings(use_triton(x), eps, offset, rounds)
+        settings = settings if dtype is None else settings.writing(dtype, x)
+        if alone and self.feeds_fp8 and fp8_rule.is_likely(module, x) and can_cast(x, weight):
+            y = RMS_NORM_AND_CAST(settings, Inputs(x, None, weight)).y
+        else:
+            y = gb.rms_norm(x, weight, eps, weight_offset=offset, round_before_weight=rounds, out_dtype=dtype)
         if alone:
-            settings = Settings(use_triton(x), eps, offset, rounds)
-            settings = settings if dtype is None else settings.writing(dtype, x)
             remember(y, Source((x,) if weight is None else (x, weight), settings.normalise))
         return y
 

@@ -20,8 +20,8 @@ from gradbook.hf.layers.norm import FusedNorm
 from gradbook.hf.linear.describe import is_projection
 
 
-def mark_norms(model: nn.Module, fused: Mapping[nn.Module, Override]) -> None:
-    """Set `feeds_matmuls` on those overrides. If several layers share a module, none is marked."""
+def mark_norms(model: nn.Module, fused: Mapping[nn.Module, Override], fp8: bool) -> None:
+    """Set `feeds_matmuls` and `feeds_fp8` on them. If several layers share a module, none is marked."""
     children = [child for module in model.modules() for child in module.children() if child in fused]
     if len(children) != len(set(children)):
         return
@@ -31,6 +31,7 @@ def mark_norms(model: nn.Module, fused: Mapping[nn.Module, Override]) -> None:
             norm = fused.get(child)
             if isinstance(norm, FusedNorm):
                 norm.feeds_matmuls = bool(readers) and _is_only_read(layer, name, readers)
+                norm.feeds_fp8 = fp8 and norm.feeds_matmuls
 
 
 def _only_projects(module: nn.Module, override: Override | None) -> bool:

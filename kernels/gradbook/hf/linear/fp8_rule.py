@@ -59,6 +59,11 @@ def foreseen(module: Any) -> Decline | None:
     return obstacle(module.weight.device, module.in_features, FEWEST_TOKENS)
 
 
+def is_likely(module: nn.Module, x: Tensor) -> bool:
+    """Whether the layers after `module` are likely to take an input like `x` in FP8."""
+    return is_learning(module) and obstacle(x.device, x.shape[-1], x.shape[:-1].numel()) is None
+
+
 def chosen(
     modules: Sequence[nn.Module], layers: Sequence[Projection], x: Tensor, width: int
 ) -> Sequence[Projection]:

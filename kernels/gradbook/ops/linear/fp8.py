@@ -6,7 +6,7 @@ once: a cast is a copy anyway, so it joins their weights, or their gradients, fo
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,9 +35,14 @@ def cast(parts: Sequence[Tensor], fused: bool) -> Scaled:
 
 @dataclass(frozen=True, eq=False)
 class Fp8(Format[Any, Tensor]):
-    """A float weight. `Fp8Call` joins layers that all have this format; the matmuls here serve the rest."""
+    """A float weight. `Fp8Call` joins layers that all have this format; the matmuls here serve the rest.
+
+    Attributes:
+        may_be_fast: It is a model's weight, so the terms of y and of dx have either sign.
+    """
 
     is_fp8 = True
+    may_be_fast: ClassVar[bool] = True
 
     @property
     def stored(self) -> AnyFormat:
@@ -68,7 +73,7 @@ class Fp8(Format[Any, Tensor]):
     ) -> Tensor:
         out = x.new_empty((x.shape[0], self.shape(weight)[0])) if out is None else out
         w = Weights([self], [weight], fused).cast(x)
-        casts(fused, x).product(cast([x], fused), w, out, bias, add=add)
+        casts(fused, x).product(cast([x], fused), w, out, bias, None, add, self.may_be_fast)
         return out
 
     def input_gradient(self, dy: Tensor, weight: Any, out: Tensor | None, add: bool, fused: bool) -> Tensor:
@@ -109,7 +114,15 @@ class Fp8FourBit(Fp8):
         code.transpose_four_bit(self.four_bit.matrix(), factor, out)
 
 
+@dataclass(frozen=True, eq=False)
+class Fp8OfAnything(Fp8):
+    """A matrix of which nothing is known."""
+
+    may_be_fast = False
+
+
 FP8 = Fp8()
+FP8_OF_ANYTHING = Fp8OfAnything()
 
 
 def in_fp8(format: AnyFormat) -> Fp8:
@@ -125,6 +138,7 @@ class Weights:
         shapes = [format.shape(weight) for format, weight in self.layers]
         self.widths = [width for width, _ in shapes]
         self.features = shapes[0][1]
+        self.may_be_fast: bool = formats[0].may_be_fast
         self.fused = fused
 
     def cast(self, like: Tensor) -> Scaled:
@@ -145,7 +159,7 @@ class Weights:
         parts = transposed.split_with_sizes([padded(width) for width in self.widths], 1)
         for (format, weight), part in zip(self.layers, parts, strict=True):
             format.transpose(weight, factor, part, code)
-        code.product(dy, Scaled(transposed, common), out, add=add)
+        code.product(dy, Scaled(transposed, common), out, add=add, may_be_fast=self.may_be_fast)
 
 
 class Wanted(NamedTuple):

@@ -60,8 +60,9 @@ class Fp8Call(Call):
     ) -> list[Tensor]:
         ys = list(map(as_rows, outputs))
         code = casts(self.fused, h.scales)
-        weights = Weights(self.formats, operands.weights, self.fused).cast(h.scales)
-        self.weight_scales = weights.scales
+        weights = Weights(self.formats, operands.weights, self.fused)
+        joined = weights.cast(h.scales)
+        self.weight_scales = joined.scales
         biases: Gradients = list(operands.biases)
         thins: list[Thin | None] = [None] * len(ys)
         started: Sequence[int] = ()
@@ -73,8 +74,8 @@ class Fp8Call(Call):
             started = self.adapted
             lora = implementation(self.fused).lora
             lora.expand(s, operands.bs, self.scales, [None] * len(started), [ys[i] for i in started])
-        for i, weight in enumerate(weights.split(self.widths)):
-            code.product(h, weight, ys[i], biases[i], thins[i], add=i in started)
+        for i, weight in enumerate(joined.split(self.widths)):
+            code.product(h, weight, ys[i], biases[i], thins[i], i in started, weights.may_be_fast)
         return ys
 
     def backward(self, needs: Sequence[bool], kept: Tensors, s: Tensor | None, dys: Tensors) -> Tensors:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from gradbook.ops.linear.description import Projection
-from gradbook.ops.linear.fp8 import FP8
+from gradbook.ops.linear.fp8 import FP8_OF_ANYTHING
 from gradbook.ops.linear.projection import projection
 
 
@@ -15,9 +15,9 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     $$
 
     Each row of `x`, of the weight and of the output's gradient is scaled so that its largest magnitude is
-    448, and rounded to E4M3. That leaves an error of about 4% in each result. The scales come from the
-    tensors at hand, so there is no state, and a token's output does not depend on the other tokens.
-    Backward keeps `x` in FP8, or nothing of it if the weight is frozen.
+    448, and rounded to E4M3. That leaves an error of about 4% in each result. The sums are in float32.
+    The scales come from the tensors at hand, so there is no state, and a token's output does not depend on
+    the other tokens. Backward keeps `x` in FP8, or nothing of it if the weight is frozen.
 
     Without FP8 tensor cores, as on a CPU or an A100, it rounds in the same way and multiplies in float32,
     which is slower than `F.linear`. Under autocast the result has the autocast dtype.
@@ -38,5 +38,5 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         >>> gb.fp8_linear(torch.tensor([448.0, 99.0]), torch.eye(2)).round()  # E4M3 has 96, and then 104
         tensor([448.,  96.])
     """
-    (y,) = projection([Projection(FP8, weight, bias)], x, op="fp8_linear")
+    (y,) = projection([Projection(FP8_OF_ANYTHING, weight, bias)], x, op="fp8_linear")
     return y

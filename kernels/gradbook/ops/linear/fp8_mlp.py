@@ -71,7 +71,7 @@ class Fp8Mlp:
     def _output(self, x: Scaled, weights: Weights, which: int, out: Tensor) -> None:
         w = weights.cast(out)
         self.weight_scales[which] = w.scales
-        casts(self.fused, out).product(x, w, out)
+        casts(self.fused, out).product(x, w, out, may_be_fast=weights.may_be_fast)
 
     def begin(self, tensors: Tensors) -> Begun:
         x, *weights = tensors

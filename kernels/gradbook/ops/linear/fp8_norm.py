@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradbook.backends import implementation
+from gradbook.ops.core.binding import is_recorded
 from gradbook.ops.layers.rms_norm import Inputs, Outputs, Saved, Settings, _RMSNorm
 from gradbook.ops.linear.fp8 import cast
 from gradbook_reference.fp8 import ALIGNMENT, Scaled, empty
@@ -35,10 +36,11 @@ class _RMSNormAndCast(_RMSNorm):
 RMS_NORM_AND_CAST = _RMSNormAndCast("rms_norm_and_cast", Settings, Inputs, Outputs, Saved)
 
 
-def can_cast(x: Tensor) -> bool:
-    """Whether that op takes x. It is for eager calls, on a device that has FP8."""
+def can_cast(x: Tensor, weight: Tensor | None) -> bool:
+    """Whether that op takes them just now, given a device that has FP8."""
     fits = 0 < x.shape[-1] <= WIDEST and x.shape[-1] % ALIGNMENT == 0 and x.is_contiguous()
-    return fits and not torch.is_inference_mode_enabled()
+    is_near = weight is None or weight.device == x.device
+    return fits and is_near and not torch.is_inference_mode_enabled() and not is_recorded()
 
 
 def cast_of(x: Tensor, fused: bool) -> Scaled:
