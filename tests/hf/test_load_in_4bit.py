@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 import transformers
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.hf.linear import quantizer
 from gradbook.hf.linear.quantised_stack import QuantisedStack
 from model_table import NEEDS
 from tiny_experts import experts_of, save_in_mxfp4, with_expert_lora
@@ -73,28 +73,26 @@ def test_mxfp4_stays_as_it_was_published(folders):
         assert torch.equal(model.get_parameter(f"{name}_bias"), stored[f"{name}_bias"].bfloat16())
 
 
-def test_one_stack_at_a_time_is_in_floats(folders, monkeypatch):
-    from transformers import core_model_loading
+def test_no_more_than_a_layer_is_ever_in_16_bits(folders):
+    class Peak(TorchDispatchMode):
+        """The most bytes that were alive at once in 16-bit tensors with the experts' widths."""
 
-    read, alive = [], []
-    materialise, quantised = core_model_loading._materialize_copy, quantizer.quantised
+        def __init__(self):
+            super().__init__()
+            self.alive, self.most = weakref.WeakSet(), 0
 
-    def reading(*args, **kwargs):
-        x = materialise(*args, **kwargs)
-        read.append(weakref.ref(x))
-        return x
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            x = op(*args, **(kwargs or {}))
+            is_float = type(x) is torch.Tensor and x.dtype == torch.bfloat16 and not x.is_meta
+            if is_float and x.shape[-2:] in [(128, 64), (256, 64), (64, 128)]:
+                self.alive.add(x.untyped_storage())
+                self.most = max(self.most, sum(storage.nbytes() for storage in self.alive))
+            return x
 
-    def counting(module, weight):
-        read.append(weakref.ref(weight))
-        matrices = [x() for x in read if x() is not None and x().ndim > 1 and 128 in x().shape[-2:]]
-        alive.append(sum(x.nbytes for x in matrices if x is not weight) + weight.nbytes)
-        return quantised(module, weight)
-
-    monkeypatch.setattr(core_model_loading, "_materialize_copy", reading)
-    monkeypatch.setattr(quantizer, "quantised", counting)
-    model = load(folders["nf4"])
-    layer = sum(x.numel() * 4 for x in experts_of(model)[0].parameters())
-    assert len(alive) == 4 and max(alive) < layer
+    with Peak() as peak:
+        model = gb.hf.load_in_4bit(folders["nf4"], dtype=torch.bfloat16)
+    layer = sum(2 * x.numel() for x in experts_of(model)[0].parameters())
+    assert layer / 2 < peak.most <= layer
 
 
 @pytest.mark.parametrize("kind", ["nf4", "mxfp4"])

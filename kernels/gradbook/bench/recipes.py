@@ -171,6 +171,7 @@ def _quantise_stacks(model: Any) -> None:
         for name in [name for name, x in module.named_parameters(recurse=False) if is_stack(module, x)]:
             weight = getattr(module, name)
             _seed(f"{prefix}.{name}")
+            torch.cuda.empty_cache()  # or the packed weights would pin the freed stacks' larger blocks
             if model.config.model_type != "gpt_oss":
                 setattr(module, name, quantised(module, weight.normal_(std=0.02)))
                 continue

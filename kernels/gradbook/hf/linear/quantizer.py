@@ -1,21 +1,24 @@
 """What `load_in_4bit` gives transformers: bitsandbytes' quantiser, extended to stacks of experts.
 
 With a quantiser, transformers reads the tensors of one parameter, joins them, and has them quantised before
-it reads the next. A pickled model names `StacksQuantizer`.
+it reads the next. A pickled model names the classes here.
 """
 
+import copy
 import warnings
+from collections.abc import Container
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.core_model_loading import Concatenate
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gradbook.hf.linear.quantised_stack import QuantisedStack, is_of_experts, is_stack, quantised
-from gradbook_reference.four_bit import mxfp4_stack
+from gradbook_reference.four_bit import FourBitStack, mxfp4_stack, quantise_stack
 
 _METHOD = "gradbook_4bit"
 _MX_BLOCK = 32
@@ -60,6 +63,15 @@ class StacksQuantizer(Bnb4BitHfQuantizer):
     def param_needs_quantization(self, model: Any, param_name: str, **keywords: Any) -> bool:
         return param_name in self.stacks or super().param_needs_quantization(model, param_name, **keywords)
 
+    def update_weight_conversions(self, conversions: list[Any], *model: Any) -> list[Any]:
+        conversions = copy.deepcopy(super().update_weight_conversions(conversions, *model))
+        for conversion in conversions:
+            steps = getattr(conversion, "operations", None)
+            if steps and type(steps[-1]) is Concatenate and steps[-1].dim == 1:
+                steps[-1].__class__ = _Join
+                steps[-1].stacks = frozenset(self.stacks)
+        return conversions
+
     def get_quantize_ops(self) -> Any:
         return _Quantise(self, super().get_quantize_ops())
 
@@ -92,6 +104,24 @@ class StacksQuantizer(Bnb4BitHfQuantizer):
         return super()._dequantize(model, dtype)
 
 
+class _Join(Concatenate):
+    """Joins gate's and up's stacks in 4 bits. Joined in floats, they would take more than a whole layer."""
+
+    stacks: Container[str]
+
+    def convert(self, tensors: dict[str, Any], source_patterns: list[str], **keywords: Any) -> Any:  # type: ignore[override]
+        path = keywords["full_layer_name"]
+        parts = [tensors.get(pattern) for pattern in source_patterns]
+        is_ours = path in self.stacks and all(isinstance(part, Tensor) and part.ndim == 3 for part in parts)
+        if not is_ours or getattr(_owner(keywords["model"], path), "is_transposed", False):
+            return super().convert(tensors, source_patterns, **keywords)
+        stacks = [quantise_stack(tensors[pattern]) for pattern in source_patterns]
+        packed = torch.cat([stack.packed for stack in stacks], 1)
+        scales = torch.cat([stack.scales for stack in stacks], 1)
+        joined = QuantisedStack(FourBitStack(packed, scales, "nf4"), tensors[source_patterns[0]].dtype)
+        return {self.get_target_pattern(keywords["target_patterns"]): joined}
+
+
 class _Quantise:
     """The last step of loading a parameter. `linear` is bitsandbytes' own."""
 
@@ -105,9 +135,16 @@ class _Quantise:
             if path not in self.stacks:
                 result |= self.linear.convert({path: loaded}, model=model, **keywords)
                 continue
-            module = model.get_submodule(path.rpartition(".")[0])
-            result[path] = quantised(module, loaded[0] if isinstance(loaded, list) else loaded)
+            weight = loaded[0] if isinstance(loaded, list) else loaded
+            if isinstance(weight, QuantisedStack):
+                result[path] = nn.Parameter(weight, requires_grad=False)
+            else:
+                result[path] = quantised(_owner(model, path), weight)
         return result
+
+
+def _owner(model: nn.Module, path: str) -> nn.Module:
+    return model.get_submodule(path.rpartition(".")[0])
 
 
 def _expect_mxfp4(module: Any, name: str) -> None:
