@@ -23,8 +23,10 @@ nav:
       - Attention: attention.md
       - Mixtures of experts: experts.md
       - The optimizer: optimizer.md
+      - FP8: fp8.md
       - TRL: trl.md
       - Distillation: distillation.md
+      - A model of your own: pretraining.md
       - Models: models.md
       - Several GPUs: several-gpus.md
       - Coming from Liger, fla, torchtitan or PyTorch: migrating.md
