@@ -106,8 +106,9 @@ def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def _packed_flash(longest: int, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
+    q, k, v = (x.squeeze(0) for x in (q, k, v))  # an index would fill and copy each gradient
     sizes = cu_seqlens, cu_seqlens, longest, longest
-    return torch.ops.aten._flash_attention_forward(q[0], k[0], v[0], *sizes, 0.0, True, False)[0][None]
+    return torch.ops.aten._flash_attention_forward(q, k, v, *sizes, 0.0, True, False)[0][None]
 
 
 def _packed_cudnn(longest: int, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
