@@ -19,8 +19,11 @@ nav:
       - LoRA and QLoRA: adapters.md
       - A memory budget: memory.md
       - Packing and replay: packing.md
+      - Hybrid models: hybrids.md
       - Attention: attention.md
       - Mixtures of experts: experts.md
+      - The optimizer: optimizer.md
+      - FP8: fp8.md
       - TRL: trl.md
       - Distillation: distillation.md
       - Models: models.md
@@ -36,6 +39,7 @@ nav:
       - Experts: api/experts.md
       - Losses: api/losses.md
       - Modules: api/modules.md
+      - Optimizer: api/optim.md
       - Backends and integrations: api/integrations.md
       - Your own op: api/your-own-op.md
   - Contributing:

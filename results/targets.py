@@ -4,10 +4,11 @@ import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gradbook.bench import attention, distil, experts, head, layers, memory
+from gradbook.bench import attention, delta, distil, experts, fp8, fp8_quality, head, layers, memory
 from gradbook.bench.targets import Verdict
 from gradbook.measure.accuracy import PATHS
 from gradbook.measure.catalogue import ops
+from gradbook.measure.delta_rule import REGIMES
 from gradbook.measure.results import Results, Row
 
 _MAIN = [str(shape) for shape in head.MAIN_SHAPES]
@@ -149,6 +150,9 @@ def _layers(judge: _Judge) -> Iterator[Verdict]:
         yield from judge(
             f"{case}: time / best peer's", shapes, partial(judge.over_fastest_peer, case), "≤ 1.02"
         )
+    for case, least in ("causal_conv1d", 0.85), ("gated_rms_norm", 0.9):
+        share = judge.figure(case, "share_of_floor")
+        yield from judge(f"{case}: share of copy rate", _shapes(case), share, f"≥ {least}")
     for case in ("rms_norm", "add_rms_norm", "rope", "rms_norm_rope", "swiglu", "geglu", "situ_glu"):
         shapes = _shapes(case, tiny_call=True)
         for peer in ("compile",) if case == "situ_glu" else ("compile", "liger"):  # Liger has no SiTU
@@ -322,6 +326,17 @@ def _attention(judge: _Judge) -> Iterator[Verdict]:
         yield from judge(f"{name}: error / FlashAttention 2's", compared, error, "≤ 1.1")
 
 
+def _delta(judge: _Judge) -> Iterator[Verdict]:
+    shapes = list(map(str, delta.QWEN))
+    yield from judge("the rule: time / fla's", shapes, judge.over("rule", "fla"), "≤ 1")
+    padded = judge.over("padded", "gradbook", peer_case="rule")
+    yield from judge("1,000 empty sequences: time / with none", shapes, padded, "≤ 1.05")
+    for regime in REGIMES:
+        error = judge.figure(f"error_{regime}", "error")
+        what = f"{regime.replace('_', ' ')}: largest error against float64"
+        yield from judge(what, [str(delta.COMPARED_WITH_FLOAT64)], error, "≤ 0.01")
+
+
 def _experts(judge: _Judge) -> Iterator[Verdict]:
     shapes = [str(shape) for shape in experts.SHAPES]
     for case in ("trained", "frozen"):
@@ -363,13 +378,78 @@ def _models(judge: _Judge) -> Iterator[Verdict]:
             yield from judge(f"{case}: memory / best peer's", at, over_best_peer(case, "peak_gib"), "≤ 1")
     in_4_bits = judge.over("moe-lora-4bit", _REPLAY, peer_case="moe-lora", ours=_REPLAY)
     yield from judge("moe-lora: time in 4 bits / in 16", ["2x2048"], in_4_bits, "≤ 1.3")
-    speed = judge.figure("gemma-chat", "tokens_per_s", _REPLAY)
-    yield from judge("gemma-chat: tokens/s", ["8xany"], speed, "≥ 21000")
+    tokens = judge.figure("gemma-chat", "tokens_per_s", _REPLAY)
+    yield from judge("gemma-chat: tokens/s", ["8xany"], tokens, "≥ 21000")
     for case, cap in ("moe-fits", 22), ("oss-fits", 15):
         yield from judge(f"{case}: reserved GiB", ["1x4096"], judge.figure(case, "reserved_gib"), f"≤ {cap}")
     for name in "packed", "replayed":
         figure = judge.figure("hybrid-moe-chat", name, _REPLAY)
         yield from judge(f"hybrid-moe-chat: {name}", ["8xany"], figure, "≥ 1")
+
+
+def _optimizer(judge: _Judge) -> Iterator[Verdict]:
+    step, lora, full = ["146-tensors"], ["448-tensors"], ["8x2048"]
+
+    def over_mixed(case: str, name: str) -> Callable[[str], float]:
+        def ratio(shape: str) -> float:
+            peers = sorted(
+                judge.results.select(case="mixed", shape=shape).measured(), key=lambda row: row["ms"]
+            )
+            return judge.row(case, shape)[name] / peers[0][name]
+
+        return ratio
+
+    for ours, form, suffix, speed in ("gradbook", 16, "", 1.7), ("gradbook_8bit", 8, "-8bit", 2.2):
+        share = judge.figure("step", "share_of_floor", ours)
+        yield from judge(f"{form} bits: share of copy rate", step, share, "≥ 0.90")
+        over_flash = judge.over("step", ours, ours="flashoptim")
+        yield from judge(f"{form} bits: speed / FlashOptim's", step, over_flash, f"≥ {speed}")
+        for name, what in ("ms", "time"), ("host_ms", "host's time"):
+            over_torch = judge.over("step-lora", "torch", name, ours=ours)
+            yield from judge(f"{form} bits, LoRA: {what} / PyTorch's", lora, over_torch, "≤ 1")
+        for name, what, goal in ("tokens_per_s", "speed", "≥ 1.3"), ("peak_gib", "memory", "≤ 1.1"):
+            ratio = over_mixed("full" + suffix, name)
+            yield from judge(f"{form} bits, full: {what} / best peer's on mixed", full, ratio, goal)
+        reserved = judge.figure("fits" + suffix, "reserved_gib")
+        yield from judge(f"{form} bits, Llama 3.1 8B: reserved GiB", ["1x4096"], reserved, "≤ 79")
+
+
+def _quality(judge: _Judge) -> Iterator[Verdict]:
+    for rate in ("1e-5", "1e-6"):
+        for ours, form in ("gradbook", 16), ("gradbook_8bit", 8):
+            share = judge.figure(rate, "share", ours)
+            yield from judge(f"{form} bits, rate {rate}: gain / float32's", ["300x128"], share, "≥ 0.98")
+
+
+def _fp8(judge: _Judge) -> Iterator[Verdict]:
+    def over_best(case: str, ours: str, is_peer: Callable[[str], bool]) -> Callable[[str], float]:
+        def ratio(shape: str) -> float:
+            rows = judge.results.select(case=case, shape=shape).measured()
+            speeds = sorted(row["tokens_per_s"] for row in rows if is_peer(row.candidate))
+            return judge.row(case, shape, ours)["tokens_per_s"] / speeds[-1]
+
+        return ratio
+
+    def is_bf16_peer(name: str) -> bool:
+        return not name.startswith("gradbook") and name not in fp8.IN_FP8
+
+    goals = [("full", "8x2048", 1.35, 1), ("full-8b", "4x2048", 1.35, 1)]
+    goals += [("lora-8b", "2x2048", 1.5, 1.1), ("qlora-8b", "2x2048", 1.6, 1.1)]
+    for case, shape, speed, room in goals:
+        ours = "gradbook_fp8_replay" if "lora" in case else "gradbook_fp8"
+        ratio = over_best(case, ours, is_bf16_peer)
+        yield from judge(f"{case}: speed in FP8 / best bf16 peer's", [shape], ratio, f"≥ {speed}")
+        ratio = judge.over(case, fp8.IN_FP8[ours], "peak_gib", ours=ours)
+        yield from judge(f"{case}: memory in FP8 / ours in bf16", [shape], ratio, f"≤ {room}")
+    for case, shape, speed in ("full", "8x2048", 1.18), ("full-8b", "4x2048", 1.1):
+        ratio = over_best(case, "gradbook_fp8", lambda name: name.startswith("torchao"))
+        yield from judge(f"{case}: speed in FP8 / torchao's best", [shape], ratio, f"≥ {speed}")
+
+
+def _fp8_quality(judge: _Judge) -> Iterator[Verdict]:
+    for case in fp8_quality.CASES:
+        share = judge.figure(case, "share", "gradbook_fp8")
+        yield from judge(f"{case}: gain in FP8 / bf16's", ["300x128"], share, "≥ 0.95")
 
 
 _BY_SUITE = {
@@ -383,6 +463,7 @@ _BY_SUITE = {
     "accuracy": _accuracy,
     "distil": _distil,
     "attention": _attention,
+    "delta": _delta,
     "experts": _experts,
     "train": _train,
     "adapters": _adapters,
@@ -390,6 +471,10 @@ _BY_SUITE = {
     "models": _models,
     "sft": _sft,
     "memory": _memory,
+    "optimizer": _optimizer,
+    "quality": _quality,
+    "fp8": _fp8,
+    "fp8_quality": _fp8_quality,
 }
 
 

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradbook as gb
 import gradbook.hf
 from gradbook.hf import FusionLostError, FusionLostWarning
+from gradbook.hf.layers.mixer_probe import Layer
 from hybrids import DELTA, FAMILIES, collated, hybrid, mixer_of, packages_installed
 from padded import DEVICE, padded, pair, with_lora
 from tiny_adapters import adapt, quantise
@@ -35,7 +36,7 @@ def line_of(patch, kind="delta_rule"):
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5_moe_text", "qwen4_text"])
 def test_the_whole_layer_is_fused(family):
-    model, stock, patch = pair(hybrid(family), rope=family != "qwen4_text", norm=family != "qwen4_text")
+    model, stock, patch = pair(hybrid(family, use_cache=True, output_gate_type="sigmoid"))
     for inputs in padded(), padded(left=True):
         assert_same(step(model, inputs), step(stock, inputs))
     assert mixer_calls(patch) == (2, 0 if family == "lfm2" else 2)
@@ -46,6 +47,15 @@ def test_the_kernels_run_it(kernel_device, family):
     model, stock, patch = pair(hybrid(family))
     assert_same(step(model), step(stock))
     assert patch.calls["conv"] == 1
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_one_probe_serves_all_the_layers(family):
+    model = hybrid(family, num_hidden_layers=3, layer_types=[hybrid(family).config.layer_types[0]] * 3)
+    with mock.patch.object(Layer, "check", autospec=True, side_effect=Layer.check) as check:
+        patch = gradbook.hf.patch(model)
+    assert check.call_count == 1
+    assert sum(each.fused for each in patch.findings if each.kind in ("conv", "delta_rule")) == 3
 
 
 def test_the_switch():
@@ -214,6 +224,21 @@ def test_a_training_step_fills_a_cache_only_if_it_is_asked_to():
         torch.testing.assert_close(continued(model, use_cache=True), continued(stock), rtol=1e-4, atol=1e-4)
 
 
+def test_a_cache_that_a_models_own_forward_brings_is_read():
+    model, stock, _ = pair(hybrid(use_cache=True))
+    ids = batch(device=DEVICE)["input_ids"]
+    for each in model, stock:
+        with torch.no_grad():
+            cache = each(ids).past_key_values
+        (name,) = {"cache", "past_key_values"} & inspect.signature(each.model.forward).parameters.keys()
+        bring = {name: cache}
+        each.model.register_forward_pre_hook(
+            lambda _, args, kwargs, bring=bring: (args, kwargs | bring), with_kwargs=True
+        )
+    with pytest.warns(FusionLostWarning, match="it has a cache to fill"):
+        torch.testing.assert_close(model(ids).logits, stock(ids).logits, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("family", DELTA)
 def test_a_hooked_norm_is_called(family):
     model, stock, patch = pair(hybrid(family))
@@ -249,6 +274,7 @@ EDITS = {
     "b = self.in_proj_b(hidden_states)": "b = self.in_proj_b(hidden_states * 2)",
     "query, key, value = torch.split": "key, query, value = torch.split",
     "hidden_states = apply_mask_to_padding_states(hidden_states, attention_mask)": "pass",
+    "out_proj(core_attn_out)": "out_proj(core_attn_out * (2 if self.layer_idx == 1 else 1))",
     "return output": "return output * 1.001",
 }
 

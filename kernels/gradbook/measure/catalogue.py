@@ -14,6 +14,7 @@ from torch import Tensor
 import gradbook as gb
 from gradbook.measure import accuracy, eager, hybrid, mixtures
 from gradbook.measure import attention as attention_baselines
+from gradbook.measure import delta_rule as delta_baselines
 from gradbook.measure.inputs import Size
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
@@ -22,7 +23,9 @@ from gradbook_reference import (
     attention,
     causal_conv1d,
     cross_entropy,
+    delta_rule,
     divergence,
+    fp8_linear,
     gated_rms_norm,
     glu,
     linear_cross_entropy,
@@ -77,6 +80,7 @@ class Op(NamedTuple):
         potential: A penalty whose gradient the op adds, though the loss does not include its value.
         make: Inputs for `gradbook verify`, in place of random ones.
         unforced: `ours`, without insisting on the fast path or on precompute. Those do not take float16.
+        is_fp8: It rounds its operands to FP8, so it has steps, an error of some percent, and casts to hold.
         is_for_long: It saves memory only on a long sequence.
     """
 
@@ -93,6 +97,7 @@ class Op(NamedTuple):
     make: Callable[[Size], list[Tensor]] | None = None
     unforced: Function | None = None
     is_for_long: bool = False
+    is_fp8: bool = False
 
     @property
     def function_name(self) -> str:
@@ -238,6 +243,15 @@ def _layers() -> list[Op]:
             Benchmark(None, ("x",), [(16384, 4096)]),
             has_matmuls=True,
         ),
+        Op(
+            "fp8_linear",
+            ("x", "square", "gain"),
+            gb.fp8_linear,
+            fp8_linear.definition,
+            F.linear,
+            has_matmuls=True,
+            is_fp8=True,
+        ),
     ]
 
 
@@ -279,6 +293,24 @@ def _attention() -> list[Op]:
     return [
         Op("attention", qkv, ours, definition, plain, has_matmuls=True),
         Op("attention: packed", (*qkv, "sinks"), full(ours), full(definition), full(plain), has_matmuls=True),
+    ]
+
+
+def _delta_rule() -> list[Op]:
+    inputs = "keys", "keys", "queries", "log_decays", "steps"
+    rules = gb.gated_delta_rule, delta_rule.definition, delta_baselines.eager
+    ours, definition, plain = (partial(rule, normalize_qk=True) for rule in rules)
+    packed = delta_baselines.packed
+    return [
+        Op("gated_delta_rule", inputs, ours, definition, plain, has_matmuls=True),
+        Op(
+            "gated_delta_rule: packed",
+            inputs,
+            packed(ours),
+            packed(definition),
+            packed(plain),
+            has_matmuls=True,
+        ),
     ]
 
 
@@ -402,5 +434,6 @@ def ops() -> list[Op]:
         *_losses(),
         *_distillation(),
         *_attention(),
+        *_delta_rule(),
         *_around_the_delta_rule(),
     ]
