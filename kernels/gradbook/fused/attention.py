@@ -25,7 +25,7 @@ def forward(inputs: Inputs, variant: Variant) -> tuple[Tensor, Tensor]:
     lse = q.new_empty(batch, heads, seq, dtype=compute_dtype(q.dtype))
     sinks = None if sinks is None else sinks.contiguous()
     tensors = _heads(q), _heads(k), _heads(v), sinks, _heads(out), lse
-    _run(attention_kernel, "out", tiles_for(q, v)["out"], heads, inputs, variant, *tensors)
+    _run(attention_kernel, "out", tiles_for(q, v, variant.cap)["out"], heads, inputs, variant, *tensors)
     return out, lse
 
 
@@ -34,7 +34,7 @@ def backward(
 ) -> list[Tensor | None]:
     q, k, v, sinks, _ = inputs
     need_dq, need_dk, need_dv, need_dsinks = needs
-    tiles = tiles_for(q, v)
+    tiles = tiles_for(q, v, variant.cap)
     qkv = _heads(q), _heads(k), _heads(v)
     do = _heads(dout)
     lse = lse.contiguous()
@@ -66,7 +66,7 @@ def count_shares(inputs: Inputs, tiles: Tiles) -> int:
     batch, seq, key_heads, _ = inputs.k.shape
     group = inputs.q.shape[2] // key_heads
     warps = batch * ceil_div(seq, tiles.rows) * key_heads * tiles.warps
-    enough = 15 * card(inputs.k).processors
+    enough = 12 * card(inputs.k).processors
     return next((n for n in range(1, group) if group % n == 0 and n * warps >= enough), group)
 
 

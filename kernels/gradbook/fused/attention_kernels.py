@@ -143,7 +143,8 @@ def key_gradient_kernel(
     queries = tl.cumsum(tl.full((STEP,), 1, tl.int32)) - 1
     first, steps = walk(offset, length, ahead, behind, ROWS, STEP)
     step, member = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
-    for _ in range(at_least_1(steps * served)):
+    # There are no registers to spare for values that the compiler would hoist out of this loop.
+    for _ in tl.range(at_least_1(steps * served), disable_licm=True):
         at = first + step * STEP
         q_head = row, start, length, share * served + member
         member += 1

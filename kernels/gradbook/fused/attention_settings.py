@@ -19,14 +19,18 @@ class Tiles(NamedTuple):
     chunk: int | None = None  # where whole heads do not fit, the columns that it multiplies at once
 
 
+def _for_every_job(tiles: Tiles) -> dict[Job, Tiles]:
+    return {"out": tiles, "dq": tiles, "dk and dv": tiles}
+
+
 # For 16-bit heads of up to that width. Where "dk and dv" is missing, the two sums do not fit at once.
 HOPPER: dict[int, dict[Job, Tiles]] = {
-    64: {"out": Tiles(128, 64, 8, 3), "dq": Tiles(128, 64, 8, 3), "dk and dv": Tiles(64, 64, 4, 3)},
-    128: {"out": Tiles(128, 64, 8, 3), "dq": Tiles(128, 64, 8, 3), "dk and dv": Tiles(128, 32, 8, 3)},
+    64: _for_every_job(Tiles(64, 64, 4, 3)),
+    128: {"out": Tiles(64, 64, 4, 3), "dq": Tiles(64, 64, 4, 2), "dk and dv": Tiles(128, 64, 8, 3)},
     256: {
         "out": Tiles(128, 64, 8, 2),
         "dq": Tiles(128, 32, 8, 3),
-        "dk": Tiles(128, 32, 8, 2),
+        "dk": Tiles(128, 32, 8, 3),
         "dv": Tiles(128, 64, 8, 2),
     },
     512: {
@@ -36,12 +40,8 @@ HOPPER: dict[int, dict[Job, Tiles]] = {
         "dv": Tiles(128, 32, 8, 2, columns=256),
     },
 }
-
-
-def _for_every_job(tiles: Tiles) -> dict[Job, Tiles]:
-    return {"out": tiles, "dq": tiles, "dk and dv": tiles}
-
-
+# A cap needs more registers for each score.
+HOPPER_CAPPED: dict[int, dict[Job, Tiles]] = {128: HOPPER[128] | {"dk and dv": Tiles(64, 32, 4, 3)}}
 # These fit in 64 KiB of shared memory on AMD's cards, and in 99 KiB on NVIDIA's.
 OTHER_CARDS: dict[int, dict[Job, Tiles]] = {
     64: {"out": Tiles(128, 64, 4, 2), "dq": Tiles(64, 64, 4, 2), "dk and dv": Tiles(64, 64, 4, 2)},
@@ -55,14 +55,16 @@ FLOAT32: dict[Job, Tiles] = dict.fromkeys(
 NO_TENSOR_CORES = _for_every_job(Tiles(32, 16, 4, 1, columns=64, chunk=16))
 
 
-def tiles_for(q: Tensor, v: Tensor) -> dict[Job, Tiles]:
+def tiles_for(q: Tensor, v: Tensor, cap: float | None) -> dict[Job, Tiles]:
     """The tiles of each job. The interpreter takes the H100's, whatever the dtype."""
     width = max(next_power_of_2(max(q.shape[3], v.shape[3])), 64)
     arch = card(q).arch
     if arch == INTERPRETER.arch:
         return HOPPER[width]
+    if q.element_size() == 2 and arch == "sm90":
+        return HOPPER_CAPPED[width] if cap is not None and width in HOPPER_CAPPED else HOPPER[width]
     if q.element_size() == 2 and arch not in ("sm70", "sm75"):
-        return (HOPPER if arch == "sm90" else OTHER_CARDS)[width]
+        return OTHER_CARDS[width]
     return FLOAT32 if precision(q) == "tf32x3" else NO_TENSOR_CORES
 
 

@@ -32,13 +32,11 @@ def check_boundaries(op: str, fused: bool, cu_seqlens: Tensor | None, tokens: in
 
     Call this in an `Op`'s forward, where the compiler does not look.
     """
-    if cu_seqlens is None or not has_values(cu_seqlens):
+    if cu_seqlens is None:
         return
     needs = f"start at 0, never fall, and end at the number of tokens, {tokens}"
     valid = implementation(fused).sequences.is_valid(cu_seqlens, tokens)
-    try:
+    if valid.is_cuda:
         torch._assert_async(valid, f"gradbook: {op}: cu_seqlens must {needs}")
-    except RuntimeError:
-        if not cu_seqlens.is_cpu:
-            raise
-        raise ValueError(f"{op}: cu_seqlens is {cu_seqlens}, but must {needs}") from None
+    elif has_values(valid) and not valid.tolist():  # a recording of the ops would refuse `item`
+        raise ValueError(f"{op}: cu_seqlens is {cu_seqlens}, but must {needs}")
