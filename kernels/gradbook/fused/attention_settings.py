@@ -41,7 +41,9 @@ HOPPER: dict[int, dict[Job, Tiles]] = {
     },
 }
 # A cap needs more registers for each score.
-HOPPER_CAPPED: dict[int, dict[Job, Tiles]] = {128: HOPPER[128] | {"dk and dv": Tiles(64, 32, 4, 3)}}
+HOPPER_CAPPED: dict[int, dict[Job, Tiles]] = {
+    128: HOPPER[128] | {"dq": Tiles(128, 64, 8, 3), "dk and dv": Tiles(64, 32, 4, 3)}
+}
 # These fit in 64 KiB of shared memory on AMD's cards, and in 99 KiB on NVIDIA's.
 OTHER_CARDS: dict[int, dict[Job, Tiles]] = {
     64: {"out": Tiles(128, 64, 4, 2), "dq": Tiles(64, 64, 4, 2), "dk and dv": Tiles(64, 64, 4, 2)},
