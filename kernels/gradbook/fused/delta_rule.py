@@ -34,7 +34,9 @@ class Call:
         batch, self.seq, heads, value_width = x.v.shape
         self.x = x
         self.tokens = batch * self.seq
-        self.plan = plan_for(card(x.v), x.v.dtype, Heads(heads, *x.q.shape[2:], value_width), normalize_qk)
+        shape = Heads(heads, x.q.shape[2], x.q.shape[3], value_width)
+        is_one_sequence = (batch if x.cu_seqlens is None else len(x.cu_seqlens) - 1) == 1
+        self.plan = plan_for(card(x.v), x.v.dtype, shape, normalize_qk, is_one_sequence)
         self.form = self.plan.form
         self.windows = ceil_div(self.tokens, self.form.chunk)
         self.wide = compute_dtype(x.v.dtype)
