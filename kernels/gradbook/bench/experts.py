@@ -20,7 +20,7 @@ from gradbook.measure.results import Row
 from gradbook_reference.four_bit import FourBitStack, dequantise_stack, quantise_stack
 
 METHOD = (
-    " A shape is tokens x hidden x width, experts, top. The busiest expert has a few times its share. "
+    " A shape is tokens x hidden x width x experts x top. The busiest expert has a few times its share. "
     "`eager` is transformers' grouped_mm experts, and `compile` is torch.compile of them. The floor is "
     "PyTorch's grouped matmul alone, on rows that are sorted already: six products if the experts are "
     "trained, and four if not. lora has float32 adapters of rank 16 on both stacks, packed as PEFT packs "
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
     top: int
 
     def __str__(self) -> str:
-        return f"{self.tokens}x{self.hidden}x{self.width}-{self.experts}-{self.top}"
+        return "x".join(map(str, self))
 
 
 SHAPES = [  # Qwen3-30B-A3B with a large batch and a small one, Qwen3.5-35B-A3B, and gpt-oss-20b
