@@ -99,6 +99,23 @@ def test_a_hybrids_mixer_uses_it_too():
     assert patch.calls["fp8"] == 5 + 3 + 7 and patch.calls["delta_rule"] == 1
 
 
+@pytest.mark.parametrize("kind", ["full", "lora", "qlora"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_float32_weights_under_autocast(kind, dtype):
+    model, patch = patched(kind)
+    with torch.autocast("cpu", dtype):
+        got = step(model, batch())
+    assert all(x.dtype == torch.float32 for x in got.values()) and patch.calls["fp8"] == 14
+    assert 0.02 < distance(got, step(MODELS[kind](), batch())) < 0.3
+
+
+def test_adapters_can_be_merged_and_the_model_trained_on():
+    model, patch = patched("lora")
+    wanted = step(MODELS["lora"]().merge_and_unload().requires_grad_(), batch())
+    assert 0.02 < distance(step(model.merge_and_unload().requires_grad_(), batch()), wanted) < 0.3
+    assert patch.calls["fp8"] == 14
+
+
 def test_it_is_off_by_default():
     model = tiny("llama")
     patch = gradbook.hf.patch(model)
