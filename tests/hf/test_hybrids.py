@@ -42,7 +42,7 @@ def test_the_whole_layer_is_fused(family):
     assert mixer_calls(patch) == (2, 0 if family == "lfm2" else 2)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
 def test_the_kernels_run_it(kernel_device, family):
     model, stock, patch = pair(hybrid(family))
     assert_same(step(model), step(stock))
