@@ -26,6 +26,7 @@ nav:
       - FP8: fp8.md
       - TRL: trl.md
       - Distillation: distillation.md
+      - A model of your own: pretraining.md
       - Models: models.md
       - Several GPUs: several-gpus.md
       - Coming from Liger, fla, torchtitan or PyTorch: migrating.md
