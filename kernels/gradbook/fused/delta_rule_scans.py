@@ -23,9 +23,8 @@ def invert(a, F: tl.constexpr):
         corners = dot(dot(inverse, high, None, F), inverse, None, F)  # (eq: doubling)
         inverse = tl.where(((i >> level) ^ 1) == (j >> level), corners, inverse)  # (eq: doubling)
     if F.splits:  # a step of Newton's method squares the error that bfloat16 has left
-        correction = dot(
-            inverse, low, dot(inverse, high, tl.where(i == j, 2.0, 0.0).to(F.wide), F), F
-        )  # (eq: newton)
+        two = tl.where(i == j, 2.0, 0.0).to(F.wide)
+        correction = dot(inverse, low, dot(inverse, high, two, F), F)  # (eq: newton)
         inverse = dot(correction, inverse, None, F)  # (eq: newton)
     return inverse
 
