@@ -17,15 +17,17 @@ from gradbook_reference import glu, grouped, protocols, routing, scored_glu
 from gradbook_reference.four_bit import FourBitStack, dequantise_stack
 from gradbook_reference.glu import SWIGLU, Unit
 from gradbook_reference.grouped import Extras, Rows
-from gradbook_reference.pieces import as_rows
+from gradbook_reference.pieces import as_rows, has_values
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.routing import Routes
+
+Weight = Tensor | FourBitStack
 
 
 class Layer(NamedTuple):
     """For expert e: `x @ weight[e].T + bias[e] + scale * x @ a[e].T @ b[e].T`."""
 
-    weight: Tensor | FourBitStack  # [E, out, in]
+    weight: Weight  # [E, out, in]
     bias: Tensor | None = None  # [E, out]
     a: Tensor | None = None  # [E, rank, in]
     b: Tensor | None = None  # [E, out, rank]
@@ -75,19 +77,28 @@ REFERENCE = Steps(routing, grouped, scored_glu)
 
 
 def definition(
-    x: Tensor, ids: Tensor, scores: Tensor, gate_up: Layer | Tensor, down: Layer | Tensor,
+    x: Tensor, ids: Tensor, scores: Tensor, gate_up: Layer | Weight, down: Layer | Weight,
     unit: Unit = SWIGLU, interleaved: bool = False,
 ) -> Tensor:  # fmt: skip
     """y, for autograd to differentiate: one expert at a time, with the score last."""
-    gate_up, down = (Layer(layer) if isinstance(layer, Tensor) else layer for layer in (gate_up, down))
+    gate_up, down = (layer if isinstance(layer, Layer) else Layer(layer) for layer in (gate_up, down))
     tokens, ids, scores = as_rows(x), as_rows(ids), as_rows(scores)
     y = torch.zeros_like(tokens)
-    for e in range(down.weight.shape[0]):
-        token, k = torch.where(ids == e)
+    count = down.weight.shape[0]
+    for e in range(count):
+        token, k = _slots_of(e, ids, count)
         gate, up = scored_glu.halves(_linear(tokens[token], gate_up, e), interleaved)
         h = glu.definition(gate, up, *unit)
         y = y.index_add(0, token, (scores[token, k, None] * _linear(h, down, e)).to(y.dtype))
     return y.reshape(x.shape)
+
+
+def _slots_of(e: int, ids: Tensor, count: int) -> tuple[Tensor, ...]:
+    """The tokens and choices that name expert e. The memory meter's ids have no values, and take turns."""
+    if has_values(ids):
+        return torch.where(ids == e)
+    slots = torch.arange(ids.numel(), device=ids.device)[e::count]
+    return slots // ids.shape[1], slots % ids.shape[1]
 
 
 def _linear(x: Tensor, layer: Layer, e: int) -> Tensor:
