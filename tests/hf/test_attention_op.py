@@ -119,9 +119,9 @@ def test_a_hook_still_sees_the_weights():
 
 def test_dropout_runs_the_models_own_code():
     model, stock, patch = pair(family("gemma2", attention_dropout=0.3))
-    with pytest.warns(gradbook.hf.FusionLostWarning, match="dropout"):
-        assert_same(step(model), step(stock))
+    assert_same(step(model), step(stock))
     assert patch.calls["attention"] == 0
+    assert attention_findings(patch) == 2 * [(False, "its attention has dropout")]
 
 
 def test_a_replaced_helper_is_not_bypassed(monkeypatch):

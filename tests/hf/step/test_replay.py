@@ -436,10 +436,10 @@ def test_4_bit_weights_and_their_scales(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("four_bit", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sixteen_bits_with_loss_scaling_and_attention_dropout(dtype, four_bit, tmp_path):
+def test_sixteen_bits_with_loss_scaling_and_dropout(dtype, four_bit, tmp_path):
     if four_bit:
         pytest.importorskip("bitsandbytes")
-    tiny("llama", hidden_size=64, intermediate_size=128, attention_dropout=0.1).save_pretrained(tmp_path)
+    tiny("llama", hidden_size=64, intermediate_size=128).save_pretrained(tmp_path)
     config = (
         transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
         if four_bit

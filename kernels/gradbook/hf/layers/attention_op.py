@@ -64,12 +64,12 @@ def window_of(sliding_window: int | None, longest: int) -> int | None:
     return sliding_window if sliding_window is not None and sliding_window < longest else None
 
 
-def check_call(q: Tensor, v: Tensor, dropout: float) -> None:
+def check_call(q: Tensor, v: Tensor, dropout: float, warns: bool) -> None:
     """Raise `Decline` for what the op cannot do."""
     if dropout:
-        raise Decline("its attention has dropout")
+        raise Decline("its attention has dropout", warns)
     if max(q.shape[3], v.shape[3]) > WIDEST:
-        raise Decline(f"its heads are wider than {WIDEST}")
+        raise Decline(f"its heads are wider than {WIDEST}", warns)
 
 
 def is_capturing() -> bool:

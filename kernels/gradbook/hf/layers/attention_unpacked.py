@@ -103,7 +103,7 @@ def _fused(
         return None
     if not is_sdpa:
         _check_weights_unread(module, kwargs)
-    attention_op.check_call(q, v, kwargs.get("dropout", 0.0))
+    attention_op.check_call(q, v, kwargs.get("dropout", 0.0), warns=False)
     terms = terms_of(stock, module, qkv, None if mask is None else mask.dtype, kwargs)
     out = attention_op.attend(
         module, q, k, v, cu_seqlens=layout.cu_seqlens, window=window, scale=kwargs.get("scaling"), **terms

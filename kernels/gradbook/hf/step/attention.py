@@ -72,7 +72,7 @@ def packed_attention(
         is_causal = getattr(module, "is_causal", True)
     if not is_causal:
         raise Decline(NOT_CAUSAL)
-    attention_op.check_call(query, value, dropout)
+    attention_op.check_call(query, value, dropout, warns=True)
     terms = _terms(module, (query, key, value), given | {"scaling": scaling}) if given else {}
     window = attention_op.window_of(sliding_window, rows.longest)
     is_narrow = query.shape[3] <= attention_op.WIDEST_FOR_PYTORCH
