@@ -26,6 +26,17 @@ def load_in_4bit(name_or_folder: str | os.PathLike[str], **keywords: Any) -> Any
     Raises:
         ValueError: if the checkpoint is quantised in another way than MXFP4, or lacks some of the experts'
             weights; or for any other `quantization_config`.
+
+    Examples:
+        >>> import gradbook.hf
+        >>> def with_adapters(name):
+        ...     import peft
+        ...
+        ...     stacks = ["experts.gate_up_proj", "experts.down_proj"]
+        ...     lora = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], target_parameters=stacks)
+        ...     model = peft.get_peft_model(gradbook.hf.load_in_4bit(name), lora)
+        ...     gradbook.hf.patch(model)
+        ...     return model
     """
     import transformers
 
