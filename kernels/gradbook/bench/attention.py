@@ -27,8 +27,9 @@ METHOD = (
     " Attention is causal. A shape is batch x length x heads/key heads x width. `chat` packs 8 rows of "
     "148 to 1,105 tokens. flash2 is the FlashAttention 2 in PyTorch: SDPA's flash backend, and for "
     "packed rows its op for variable lengths, which is told the longest. `efficient` is the only kernel of "
-    "PyTorch's that takes heads of 512. It gets k and v repeated for each head, as cuDNN does for packed "
-    "rows. `flex` is compiled, and its block mask is built off the clock. `window` sees 128 tokens and has "
+    "PyTorch's that takes heads of 512. It gets k and v repeated for each head. cudnn_padded pads the "
+    "packed rows for SDPA, and its time includes those copies. "
+    "`flex` is compiled, and its block mask is built off the clock. `window` sees 128 tokens and has "
     "sinks, and `sinks` has those alone. The error_ cases are relative errors against float64."
 )
 CHAT = (148, 412, 236, 790, 301, 187, 1105, 266)
@@ -111,10 +112,22 @@ def _packed_flash(longest: int, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Ten
     return torch.ops.aten._flash_attention_forward(q, k, v, *sizes, 0.0, True, False)[0][None]
 
 
-def _packed_cudnn(longest: int, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
-    q, k, v = (x.squeeze(0) for x in _for_each_head(q, k, v))
-    sizes = cu_seqlens, cu_seqlens, longest, longest
-    return torch.ops.aten._cudnn_attention_forward(q, k, v, None, *sizes, True, 0.0, True)[0][None]
+def _padded(attention: Function, lengths: tuple[int, ...], device: str) -> Function:
+    """`attention` on a packed row that is padded first, and packed again afterwards."""
+
+    @functools.cache
+    def indices() -> tuple[Tensor, Tensor]:
+        position = torch.arange(max(lengths), device=device)
+        cu_seqlens = _boundaries(lengths, device)
+        source = (cu_seqlens[:-1, None] + position) % sum(lengths)  # no real token sees what follows it
+        return source.flatten(), (position < cu_seqlens.diff()[:, None]).flatten().nonzero()[:, 0]
+
+    def call(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
+        source, real = indices()
+        rows = [x.squeeze(0).index_select(0, source).unflatten(0, (len(lengths), -1)) for x in (q, k, v)]
+        return attention(*rows).flatten(0, 1).index_select(0, real)[None]
+
+    return call
 
 
 def _flex(shape: Shape, device: str, window: int | None = None) -> Function:
@@ -161,7 +174,7 @@ def _chat(shape: Shape, device: str) -> Case:
     candidates = (
         Candidate("gradbook", packed(gb.attention)),
         Candidate("flash2", partial(_packed_flash, max(shape.lengths))),
-        Candidate("cudnn", partial(_packed_cudnn, max(shape.lengths))),
+        Candidate("cudnn_padded", _padded(partial(_sdpa, SDPBackend.CUDNN_ATTENTION), shape.lengths, device)),
         Candidate("flex", lambda q, k, v, cu_seqlens: flex(q, k, v)),
     )
     return Case("chat", (*_QKV, "cu_seqlens"), ("dout",), packed(_head_by_head), candidates)

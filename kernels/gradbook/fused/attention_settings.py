@@ -26,7 +26,7 @@ def _for_every_job(tiles: Tiles) -> dict[Job, Tiles]:
 # For 16-bit heads of up to that width. Where "dk and dv" is missing, the two sums do not fit at once.
 HOPPER: dict[int, dict[Job, Tiles]] = {
     64: _for_every_job(Tiles(64, 64, 4, 3)),
-    128: {"out": Tiles(64, 64, 4, 3), "dq": Tiles(64, 64, 4, 2), "dk and dv": Tiles(128, 64, 8, 3)},
+    128: {"out": Tiles(64, 64, 4, 3), "dq": Tiles(64, 64, 4, 2), "dk and dv": Tiles(64, 32, 4, 3)},
     256: {
         "out": Tiles(128, 64, 8, 2),
         "dq": Tiles(128, 32, 8, 3),
@@ -40,10 +40,8 @@ HOPPER: dict[int, dict[Job, Tiles]] = {
         "dv": Tiles(128, 32, 8, 2, columns=256),
     },
 }
-# A cap needs more registers for each score.
-HOPPER_CAPPED: dict[int, dict[Job, Tiles]] = {
-    128: HOPPER[128] | {"dq": Tiles(128, 64, 8, 3), "dk and dv": Tiles(64, 32, 4, 3)}
-}
+# With a cap, dq's usual tiles at this width would spill registers.
+HOPPER_CAPPED: dict[int, dict[Job, Tiles]] = {128: HOPPER[128] | {"dq": Tiles(128, 64, 8, 3)}}
 # These fit in 64 KiB of shared memory on AMD's cards, and in 99 KiB on NVIDIA's.
 OTHER_CARDS: dict[int, dict[Job, Tiles]] = {
     64: {"out": Tiles(128, 64, 4, 2), "dq": Tiles(64, 64, 4, 2), "dk and dv": Tiles(64, 64, 4, 2)},
