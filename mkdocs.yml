@@ -26,6 +26,7 @@ nav:
       - FP8: fp8.md
       - TRL: trl.md
       - Distillation: distillation.md
+      - A model of your own: pretraining.md
       - Models: models.md
       - Several GPUs: several-gpus.md
       - Coming from Liger, fla, torchtitan or PyTorch: migrating.md
@@ -36,6 +37,7 @@ nav:
   - API:
       - Layers: api/layers.md
       - Attention: api/attention.md
+      - The gated delta rule: api/delta-rule.md
       - Experts: api/experts.md
       - Losses: api/losses.md
       - Modules: api/modules.md

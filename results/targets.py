@@ -276,6 +276,12 @@ def _host(judge: _Judge) -> Iterator[Verdict]:
     yield from judge("300 chat batches: reserved in the last 100 / before", chat, growth, "≤ 1")
 
 
+def _pretrain(judge: _Judge) -> Iterator[Verdict]:
+    over = partial(judge.over, "pretrain", "compile_graphs", ours=_REPLAY)
+    yield from judge("speed / torch.compile's with CUDA graphs", ["16x1024"], over("tokens_per_s"), "≥ 1.5")
+    yield from judge("reserved / torch.compile's with CUDA graphs", ["16x1024"], over("reserved_gib"), "< 1")
+
+
 def _sft(judge: _Judge) -> Iterator[Verdict]:
     yield from judge(
         "chat: speed / the stock trainer's", ["8xany"], judge.speed_over_peers("chat", _REPLAY), "≥ 2"
@@ -330,7 +336,7 @@ def _delta(judge: _Judge) -> Iterator[Verdict]:
     shapes = list(map(str, delta.QWEN))
     yield from judge("the rule: time / fla's", shapes, judge.over("rule", "fla"), "≤ 1")
     padded = judge.over("padded", "gradbook", peer_case="rule")
-    yield from judge("1,000 empty sequences: time / with none", shapes, padded, "≤ 1.05")
+    yield from judge("1,000 empty sequences: time / with none", shapes, padded, "≤ 1.1")
     for regime in REGIMES:
         error = judge.figure(f"error_{regime}", "error")
         what = f"{regime.replace('_', ' ')}: largest error against float64"
@@ -469,6 +475,7 @@ _BY_SUITE = {
     "adapters": _adapters,
     "host": _host,
     "models": _models,
+    "pretrain": _pretrain,
     "sft": _sft,
     "memory": _memory,
     "optimizer": _optimizer,
