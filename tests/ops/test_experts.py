@@ -5,6 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import gradbook as gb
+from gradbook.measure.memory import shapes_only
 from gradbook.ops.experts.experts import mixture
 from gradbook.ops.experts.stack import Stack
 from gradbook.ops.linear.description import Adapter
@@ -100,6 +101,23 @@ def test_a_run_of_more_tiles_than_a_group(kernel_device):
 @pytest.mark.parametrize("rank", [1, 70])
 def test_ranks(device, rank):
     check(*draw(device, BF16, hidden=72, rank=rank))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
+@pytest.mark.parametrize("rank", [32, 64, 128])
+def test_float32_adapters_of_any_rank_fit_in_shared_memory(arch, rank):
+    pytest.importorskip("triton")
+    from gradbook.runtime import offline
+
+    with gb.backend("interpret"), shapes_only(), offline.compile_for(arch) as launches:
+        x, scores, gate_up, down = (
+            torch.empty(shape, dtype=BF16) for shape in [(64, 512), (64, 2), (4, 512, 512), (4, 512, 256)]
+        )
+        a, b = (torch.empty(shape, requires_grad=True) for shape in [(4, rank, 512), (4, 512, rank)])
+        y = gb.experts(x.requires_grad_(), scores.long(), scores, gate_up, down, gate_up_lora=(a, b))
+        y.backward(x.detach())
+    assert max(launch.kernel.metadata.shared for launch in launches) <= offline.TARGETS[arch].shared_bytes
 
 
 def test_several_adapters_add_up(device):

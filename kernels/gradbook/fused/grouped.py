@@ -26,7 +26,7 @@ from gradbook_reference.pieces import ceil_div, has_values, spans
 from gradbook_reference.routing import TILE, Routes
 
 DEQUANTISED_BYTES = 2**28  # the most that exist at a time, unless one expert is larger
-BANDS = 16
+LOW_RANK = 16  # the most that is one step of the tensor cores
 THIN = 64  # the widest matrix that counts as an adapter's
 _DTYPES = {
     torch.bfloat16: tl.bfloat16,
@@ -50,13 +50,13 @@ class Tiling(NamedTuple):
 def product_tiling(gpu: Card, itemsize: int, width: int, rank: int) -> Tiling:
     narrow = max(next_power_of_2(width), 16)
     if gpu is INTERPRETER:
-        return Tiling(TILE, min(narrow, 128), 64, 128, 1, rank <= BANDS)
+        return Tiling(TILE, min(narrow, 128), 64, 128, 1, rank <= LOW_RANK)
     if itemsize > 2 or gpu.arch == "sm75":
         return Tiling(32, min(narrow, 64), 16, 128, 2)
     if width <= THIN:
         return Tiling(64, narrow, 128, 128, 3 if gpu.arch.startswith("sm") else 2)
     if gpu.arch == "sm90":
-        return Tiling(128, 256, 64, 256, 4, rank <= BANDS)
+        return Tiling(128, 256, 64, 256, 4, rank <= LOW_RANK)
     return Tiling(128, 128, 32, 256, 3 if gpu.arch.startswith("sm") else 2)
 
 
@@ -82,9 +82,11 @@ def product(
     if out.numel() == 0:
         return out
     if extras.thin_weight is not None:
-        extras = extras._replace(thin_weight=_readable(extras.thin_weight, operands))
+        extras = extras._replace(
+            thin_weight=_readable(extras.thin_weight, operands, extras.thin_weight.shape[2])
+        )
     if isinstance(weight, Tensor):
-        _multiply(x, _readable(weight, operands), 0, routes, extras, transposed, scale, out)
+        _multiply(x, _readable(weight, operands, out.shape[1]), 0, routes, extras, transposed, scale, out)
         return out
     pieces = ceil_div(experts * height * width * operands.itemsize, DEQUANTISED_BYTES)
     most = max(DEQUANTISED_BYTES // max(height * width * operands.itemsize, 1), 1)
@@ -95,10 +97,15 @@ def product(
     return out
 
 
-def _readable(stack: Tensor, dtype: torch.dtype) -> Tensor:
-    """The stack, or a copy if its matrices are scattered, as PEFT's B is: there the expert is fastest."""
+def _readable(stack: Tensor, dtype: torch.dtype, rank: int) -> Tensor:
+    """The stack, or a copy in `dtype` if the kernel cannot load its tiles well.
+
+    PEFT's B is scattered, since the expert is its fastest index. And tiles of a float32 adapter fit in shared
+    memory only at a low rank.
+    """
+    fits = stack.dtype == dtype or (rank <= LOW_RANK and stack.element_size() <= 4)
     if stack.stride(1) == 1 or stack.stride(2) == 1:
-        return stack
+        return stack if fits else stack.to(dtype)
     copy = stack.new_empty(stack.shape, dtype=dtype)
     if not _has_experts_last(stack):
         return copy.copy_(stack)
