@@ -159,7 +159,7 @@ class _Experts(Op[Settings, Inputs, Outputs, Saved]):
 
     def fake_backward(self, s: Any, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
         x, scores, *stacks = saved.inputs[:10]
-        gradients = [x.new_empty(x.shape), scores.new_empty(scores.shape)]
+        gradients: list[Tensor | None] = [x.new_empty(x.shape), scores.new_empty(scores.shape)]
         gradients += [None if stack is None else torch.empty_like(stack) for stack in stacks]
         return [gradient if need else None for gradient, need in zip(gradients, needs, strict=False)]
 
