@@ -167,10 +167,12 @@ def _step_one(slot: Slot, s: Settings) -> None:
         slot.weight.copy_(weight)
 
 
-def sum_of_squares(grads: Sequence[Tensor]) -> Tensor:
-    """Σ g² over tensors that share their device and their dtype, in float32 or wider."""
+def sum_of_squares(grads: Sequence[Tensor], factor: Tensor | None = None) -> Tensor:
+    """Σ (factor·g)² over tensors that share their device and their dtype, in float32 or wider."""
     sums = [grads[0].new_zeros((), dtype=compute_dtype(grads[0].dtype))]
     for grad in filter(has_values, grads):
         flat = grad.reshape(-1)
-        sums += [upcast(flat[elements]).square().sum() for _, elements in pieces(flat)]
+        for _, elements in pieces(flat):
+            g = upcast(flat[elements])
+            sums.append((g if factor is None else g * factor).square().sum())
     return torch.stack(sums).sum()

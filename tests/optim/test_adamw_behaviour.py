@@ -119,6 +119,24 @@ def test_a_grad_scaler_is_undone_and_an_overflow_skips_the_step(device, unscales
     assert_same_bits([everything(ours), ours.grad_norm], [everything(wanted), wanted.grad_norm])
 
 
+def test_a_loss_scale_whose_square_overflows_still_clips(device):
+    """Under bfloat16 nothing overflows, so a GradScaler doubles its scale for good."""
+    ours, wanted = (gb.optim.AdamW(weights(device=device), max_grad_norm=1.0) for _ in range(2))
+    ours.grad_scale, ours.found_inf = torch.tensor([2.0**70, 0.0], device=device)
+    run(ours, 2, 2.0**70)
+    run(wanted, 2)
+    assert_same_bits([everything(ours), ours.grad_norm], [everything(wanted), wanted.grad_norm])
+
+
+def test_a_gradient_that_is_negated_lazily(device):
+    ours, wanted = (gb.optim.AdamW(weights([(16,)], device=device)) for _ in range(2))
+    (p,) = ours.param_groups[0]["params"]
+    give_gradients([p], 0, -1.0)
+    p.grad = p.grad._neg_view()  # as the imaginary part of a conjugate is
+    ours.step()
+    assert_same_bits(everything(ours), everything(run(wanted, 1)))
+
+
 def test_a_step_moves_the_version_of_each_weight_that_it_writes(device):
     stepped, idle = weights([(16,), (16,)], device=device)
     loss, version = stepped.square().sum(), idle._version
@@ -248,3 +266,27 @@ def test_a_weight_that_no_longer_fits_its_state_is_refused(change, bits):
     params[0].grad, params[0].data = None, change(params[0].data)
     with pytest.raises(RuntimeError, match="has changed since its state was made"):
         run(optimizer, 1)
+
+
+@pytest.mark.parametrize("name", ["first", "remainder", "step", "scales"])
+def test_a_state_that_has_been_cast_is_refused(name):
+    optimizer = run(gb.optim.AdamW(params := weights([(16,), (16,)]), moment_bits=8), 1)
+    its = optimizer.state[params[1]]
+    its[name] = its[name].bfloat16()
+    with pytest.raises(RuntimeError, match="state has been cast"):
+        run(optimizer, 1)
+
+
+def test_a_state_that_is_loaded_in_inference_mode_goes_on():
+    ours, wanted = (run(gb.optim.AdamW(weights()), 1) for _ in range(2))
+    with torch.inference_mode():
+        ours.load_state_dict(ours.state_dict())
+    assert_same_bits(everything(run(ours, 1)), everything(run(wanted, 1)))
+
+
+def test_a_capture_would_freeze_betas_that_a_scheduler_cycles(monkeypatch):
+    optimizer = run(gb.optim.AdamW(weights()), 1)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=10)
+    monkeypatch.setattr("gradbook.optim.adamw.is_capturing", lambda device: True)
+    with pytest.raises(RuntimeError, match="cycle_momentum=False"):
+        optimizer.step()

@@ -29,6 +29,26 @@ def test_any_number_of_tensors_take_three_launches():
     ]
 
 
+def test_parameters_that_share_their_memory_never_share_a_launch():
+    params, counts = weights([(16,)] * 4), []
+    params[2].data = params[3].data = params[0].data  # as `load_state_dict(assign=True)` leaves tied weights
+    with (
+        gb.backend("interpret"),
+        launch.redirect(offline.TARGETS["sm90"].card, lambda *_, **__: counts.append(1)),
+    ):
+        run(gb.optim.AdamW(params), 1)
+    assert len(counts) == 3 * 2
+
+
+def test_parameters_that_share_their_memory_each_add_their_update(kernel_device):
+    params = weights([(256,)] * 3, torch.float32, kernel_device)
+    wanted = weights([(256,)] * 3, torch.float32)
+    for each in params, wanted:
+        each[2].data = each[0].data
+    ours, theirs = run(gb.optim.AdamW(params), 2), run(torch.optim.AdamW(wanted), 2)
+    torch.testing.assert_close(masters(ours), masters(theirs), rtol=0, atol=1e-7)
+
+
 def test_many_tensors_each_get_their_own_gradient(kernel_device):
     def stepped():
         shapes = [(16 * (n % 5),) for n in range(70)]

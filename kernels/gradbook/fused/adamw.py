@@ -5,6 +5,7 @@ all the tensors, and each finds its own tensor by bisection.
 """
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -165,12 +166,16 @@ def adamw_kernel(
 
 
 @triton.jit(do_not_specialize=["n_tensors"])
-def squares_kernel(TABLE, SUMS, n_tensors, g_type: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):
+def squares_kernel(
+    TABLE, SUMS, FACTOR, n_tensors, g_type: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
+):
     ROW = TABLE + my_tensor(TABLE, n_tensors, 3) * 3
     offset = (tl.program_id(0) - tl.load(ROW + START)) * BLOCK
     i = tl.arange(0, BLOCK)
     inside = i < how_many(ROW, offset, BLOCK, ALIGNED)
     g = tl.load(address(ROW, GRAD, g_type, offset, ALIGNED) + i, inside, other=0.0).to(tl.float32)
+    if FACTOR is not None:
+        g *= tl.load(FACTOR).to(tl.float32)
     tl.store(SUMS + tl.program_id(0), tl.sum(g * g))
 
 
@@ -188,10 +193,12 @@ def step(slots: Slots, settings: Settings) -> None:
     x, s = weights[0], settings
     if not (_serves(x) and _serves(grads[0])):
         return reference.step(slots, settings)
-    if not all(map(Tensor.is_contiguous, (*weights, *grads))):
+    if not all(map(Tensor.is_contiguous, (*weights, *grads))) or any(map(Tensor.is_neg, grads)):
         return _step_with_copies(slots, settings)
     share = INTERPRETED if card(x) is INTERPRETER else SHARES[16 if scales[0] is None else 8]
-    addresses = map(_addresses, (grads, weights, remainders, firsts, seconds, scales, steps))
+    addresses = list(map(_addresses, (grads, weights, remainders, firsts, seconds, scales, steps)))
+    if len(set(addresses[1] or ())) < len(weights):
+        return _step_in_turns(slots, settings)
     columns = [list(map(Tensor.numel, weights)), *addresses, seeds]
     types = [_TYPES[tensors[0].dtype] for tensors in (weights, grads, firsts, seconds)]
     lr_tensor, lr = (s.lr, 0.0) if isinstance(s.lr, Tensor) else (None, s.lr)
@@ -212,7 +219,7 @@ def _step_with_copies(slots: Slots, settings: Settings) -> None:
     """Each tensor with other strides goes alone, so that few copies exist at once."""
     contiguous = []
     for slot in slots.each():
-        weight, grad = slot.weight.contiguous(), slot.grad.contiguous()
+        weight, grad = slot.weight.contiguous(), slot.grad.contiguous().resolve_neg()
         if weight is slot.weight and grad is slot.grad:
             contiguous.append(slot)
             continue
@@ -223,19 +230,30 @@ def _step_with_copies(slots: Slots, settings: Settings) -> None:
         step(Slots.of(contiguous), settings)
 
 
-def sum_of_squares(grads: Sequence[Tensor]) -> Tensor:
+def _step_in_turns(slots: Slots, settings: Settings) -> None:
+    """Weights at one address go in separate launches. In the same one, an update could overwrite another."""
+    seen: Counter[int] = Counter()
+    turns = defaultdict(list)
+    for slot in slots.each():
+        turns[seen[slot.weight.data_ptr()]].append(slot)
+        seen[slot.weight.data_ptr()] += 1
+    for turn in turns.values():
+        step(Slots.of(turn), settings)
+
+
+def sum_of_squares(grads: Sequence[Tensor], factor: Tensor | None = None) -> Tensor:
     x = grads[0]
     if not _serves(x):
-        return reference.sum_of_squares(grads)
+        return reference.sum_of_squares(grads, factor)
     sums = []
     if not all(map(Tensor.is_contiguous, grads)):
-        sums = [sum_of_squares([grad.contiguous()]) for grad in grads if not grad.is_contiguous()]
+        sums = [sum_of_squares([grad.contiguous()], factor) for grad in grads if not grad.is_contiguous()]
         grads = [grad for grad in grads if grad.is_contiguous()]
     columns = [list(map(Tensor.numel, grads)), list(map(Tensor.data_ptr, grads))]
     for rows, n, programs, aligned in tables(columns, 2, SQUARES, x.device):
         parts = x.new_empty(programs, dtype=torch.float32)
         launch(squares_kernel, (programs,), x)(
-            rows, parts, n, _TYPES[x.dtype], aligned, SQUARES, num_warps=256 // card(x).warp
+            rows, parts, factor, n, _TYPES[x.dtype], aligned, SQUARES, num_warps=256 // card(x).warp
         )
         sums.append(parts.sum())
     return sums[0] if len(sums) == 1 else torch.stack(sums).sum()

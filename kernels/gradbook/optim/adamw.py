@@ -95,8 +95,7 @@ class AdamW(torch.optim.Optimizer):
             scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
             self.grad_norm = None
             if any(batch.group["max_grad_norm"] is not None for batch in batches):
-                norm = _sum_of_squares(batches).sqrt()
-                self.grad_norm = norm if scale is None else norm / scale.to(norm.device).reshape(())
+                self.grad_norm = _sum_of_squares(batches, scale).sqrt()
             settings = [_settings(batch, self.grad_norm, scale, skip) for batch in batches]
             for batch, its_settings in zip(batches, settings, strict=True):
                 batch.code.step(batch.slots, its_settings)
@@ -134,6 +133,7 @@ class AdamW(torch.optim.Optimizer):
                     group["lr"] = torch.empty_like(rate).fill_(float(group["lr"]))
 
         with (
+            torch.inference_mode(False),
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(put_back, prepend=True),
         ):
@@ -177,12 +177,16 @@ def state_to_come() -> dict[int, int]:
     }
 
 
-def _sum_of_squares(batches: list[Batch]) -> Tensor:
-    """Σ g² over every gradient, on the first one's device. A value that several ranks hold counts once."""
+def _sum_of_squares(batches: list[Batch], scale: Tensor | None) -> Tensor:
+    """Σ g² over every gradient, on the first one's device. A value that several ranks hold counts once.
+
+    The loss scale comes off first: a large one would make the squares overflow.
+    """
     device = batches[0].device
     sums: dict[tuple[Any, tuple[int, ...]], Tensor] = {}
     for batch in batches:
-        part = batch.code.sum_of_squares(batch.slots.grads).to(device)
+        factor = None if scale is None else 1 / scale.to(batch.device).reshape(())
+        part = batch.code.sum_of_squares(batch.slots.grads, factor).to(device)
         ranks = batch.mesh, batch.cuts
         sums[ranks] = sums[ranks] + part if ranks in sums else part
     for (mesh, cuts), part in sums.items():
@@ -198,6 +202,10 @@ def _settings(batch: Batch, norm: Tensor | None, scale: Tensor | None, skip: Ten
     def here(x: Tensor) -> Tensor:
         return x.to(device).reshape(())
 
+    if "max_momentum" in group and is_capturing(device):
+        raise RuntimeError(
+            "AdamW: a captured step would keep today's betas for good. Schedule with cycle_momentum=False"
+        )
     lr = group["lr"]
     if isinstance(lr, Tensor) and not lr.is_cpu:
         lr = here(lr)

@@ -4,6 +4,7 @@ On small tensors this is most of a step's time. So whole lists go through `map`,
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import compress, count
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
@@ -112,6 +113,18 @@ def _check(slots: Slots) -> None:
             "AdamW: a parameter's size, dtype or device has changed since its state was made. After a move "
             "or a cast, optimizer.load_state_dict(optimizer.state_dict()) makes the state follow"
         )
+    bits = 8 if seconds[0].dtype == torch.uint8 else 16
+    forms: list[tuple[Sequence[Any], torch.dtype]] = [
+        (slots.firsts, state.moment_dtypes(dtype, bits)[0]),
+        (slots.remainders, torch.int8),
+        (slots.scales, torch.float32),
+        (slots.steps, torch.int32),
+    ]
+    for tensors, form in forms:
+        if tensors[0] is None:
+            continue
+        if set(map(attrgetter("dtype"), tensors)) != {form} or tensors[0].device != weights[0].device:
+            raise RuntimeError("AdamW: part of the state has been cast or moved; it must keep its own form")
 
 
 def _unwrapped(group: Group, slots: Slots) -> list[Batch]:
