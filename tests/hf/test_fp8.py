@@ -55,7 +55,8 @@ def as_a_gpu(monkeypatch):
     monkeypatch.setattr(fp8_rule, "emulates", lambda device: False)
     monkeypatch.setattr(fp8_rule, "has_fp8", lambda device: True)
     monkeypatch.setattr(fp8_rule, "FEWEST_FEATURES", 32)
-    monkeypatch.setattr(fp8_rule, "FEWEST_TOKENS", 16)
+    monkeypatch.setattr(fp8_rule, "FEWEST_TOKENS", 8)
+    monkeypatch.setattr(fp8_rule, "FEWEST_VALUES", 16 * 32)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -188,13 +189,14 @@ def test_an_mlp_in_tiles(kind, monkeypatch):
 def test_packing_and_replay_and_weights_that_change_under_the_graphs():
     eager, _ = patched()
     model, patch = patched(pack=True, replay=True)
+    inputs = {name: x.cpu() for name, x in padded().items()}
     with tapes_for_graphs():
         for _ in range(4):
-            step(model, padded())
+            step(model, inputs)
         for each in eager, model:
             for weight in each.parameters():
                 weight.data.mul_(2 if weight.ndim == 2 else 1)
-        got, wanted = step(model, padded()), step(eager, padded())
+        got, wanted = step(model, inputs), step(eager, inputs)
     assert all(finding.fused for finding in patch.step_findings), str(patch)
     assert patch.calls["fp8"] == 5 * 14
     assert relative_error(got["loss"], wanted["loss"]) < 1e-5 and distance(got, wanted) < 0.01
@@ -243,6 +245,15 @@ def test_narrow_layers_and_short_batches_stay_in_16_bits_and_the_report_says_so(
     assert "fp8" not in patch.calls and not any(fused for fused, _ in details(patch))
 
 
+@pytest.mark.parametrize(("features", "tokens"), [(1024, 4096), (2048, 2048), (4096, 1024), (8192, 1024)])
+def test_the_fewest_tokens_for_each_width(monkeypatch, features, tokens):
+    monkeypatch.setattr(fp8_rule, "has_fp8", lambda device: True)
+    gpu = torch.device("cuda")
+    assert fp8_rule.obstacle(gpu, features, tokens) is None
+    assert "batch" in fp8_rule.obstacle(gpu, features, tokens - 1).text
+    assert "features" in fp8_rule.obstacle(gpu, 1023, 2**20).text
+
+
 def test_a_card_without_fp8_warns_once_and_runs_in_16_bits(as_a_gpu, monkeypatch):
     monkeypatch.setattr(fp8_rule, "has_fp8", lambda device: False)
     plain = tiny("llama")
@@ -256,6 +267,15 @@ def test_a_card_without_fp8_warns_once_and_runs_in_16_bits(as_a_gpu, monkeypatch
     assert "fp8" not in patch.calls and "compute capability 8.9" in str(patch)
     with pytest.raises(gradbook.hf.FusionLostError, match="fp8"):
         step(patched(strict=True)[0], batch())
+
+
+def test_under_the_compiler_too_a_card_without_fp8_warns(monkeypatch):
+    monkeypatch.setattr(fp8_rule, "emulates", lambda device: False)
+    layer = patched()[0].model.layers[0].mlp.up_proj
+    x = torch.randn(5, 32)
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="compute capability"):
+        y = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(y, x @ layer.weight.T)
 
 
 def test_a_trainer_learns_and_saves_a_model_that_needs_no_fp8(tmp_path):

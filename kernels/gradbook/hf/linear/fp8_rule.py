@@ -20,10 +20,11 @@ from gradbook.ops.linear.fp8 import Fp8
 
 FEWEST_FEATURES = 1024  # of the input, and of the outputs together
 FEWEST_TOKENS = 1024
+FEWEST_VALUES = 2**22  # tokens × features, or the casts' many launches outweigh the gain
 
 _NO_FP8 = Decline("FP8 needs Triton and an NVIDIA GPU of compute capability 8.9 or more, so it has 16 bits")
 _NARROW = Decline(f"it is too small to gain, with under {FEWEST_FEATURES:,} features in or out", warns=False)
-_SHORT = Decline(f"the batch is too small to gain, with under {FEWEST_TOKENS:,} tokens", warns=False)
+_SHORT = Decline("the batch is too small to gain, at this width", warns=False)
 
 
 def is_learning(module: nn.Module) -> bool:
@@ -51,12 +52,12 @@ def obstacle(device: torch.device, features: int, tokens: int) -> Decline | None
         return _NO_FP8
     if features < FEWEST_FEATURES:
         return _NARROW
-    return _SHORT if tokens < FEWEST_TOKENS else None
+    return _SHORT if tokens < FEWEST_TOKENS or tokens * features < FEWEST_VALUES else None
 
 
 def foreseen(module: Any) -> Decline | None:
     """`obstacle` for a layer that has not run, as far as it can be told without its siblings and a batch."""
-    return obstacle(module.weight.device, module.in_features, FEWEST_TOKENS)
+    return obstacle(module.weight.device, module.in_features, FEWEST_VALUES)
 
 
 def is_likely(module: nn.Module, x: Tensor) -> bool:

@@ -129,7 +129,7 @@ def joined_in_fp8(call: Call, layers: Sequence[Projection] | None = None) -> Cal
     """
     if not all(format.is_fp8 for format in call.formats):
         return call
-    joined = Fp8Call(**vars(call))
+    joined = Fp8Call(*[getattr(call, name) for name in Call.__match_args__])
     if layers is not None and call.unit is None and call.keeps_x:
         is_read = any(adapter.a.requires_grad for layer in layers for adapter in layer.adapters)
         joined.keeps_x = is_read  # an adapter's gradient needs x in 16 bits, and dW can cast that again
