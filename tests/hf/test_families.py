@@ -38,6 +38,7 @@ def test_every_layer_is_fused_and_the_step_is_the_same(model_type, device):
     with counting() as calls:
         assert_same(step(model), expected)
     activation = "experts" if "output_router_logits" in settings else "mlp"
+    del calls["attention"]  # whether it is needed depends on transformers' version, and has its own tests
     assert calls == {"norm": norms + 1, "rope": 1, activation: 1, "head": 1}
     assert all(finding.fused for finding in patch.findings)
 
@@ -66,7 +67,7 @@ def test_a_rotation_that_takes_one_tensor_at_a_time(device):
     gb.hf.patch(model, norm=False, mlp=False, head=False)
     with counting() as calls:
         assert_same(step(model), expected)
-    assert calls == {"rope": 2}
+    assert calls == {"rope": 2, "attention": 1}
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
