@@ -162,6 +162,40 @@ def test_a_callers_own_mask_is_obeyed(change):
     assert patch.calls["attention"] == 4
 
 
+def test_a_mask_of_integers_is_a_bias():
+    model, stock, _ = pair(family("gpt_oss"))
+    mask = torch.full((2, 1, 8, 8), -3, device=DEVICE).triu(1)
+    inputs = batch(device=DEVICE) | {"attention_mask": mask}
+    assert_same(step(model, inputs), step(stock, inputs))
+
+
+def two_sequences():
+    mask = torch.ones(1, 1, 8, 8, dtype=torch.bool, device=DEVICE).tril()
+    mask[..., 4:, :4] = False
+    return mask
+
+
+def test_a_mask_that_is_rewritten_in_inference_mode_is_read_again():
+    model, stock, patch = pair(tiny("llama").eval())
+    ids = batch(rows=1, device=DEVICE)["input_ids"]
+    with torch.inference_mode():
+        mask = two_sequences()
+        model(ids, attention_mask=mask)
+        mask[..., 6:, :6] = False
+        ours, theirs = (each(ids, attention_mask=mask).logits for each in (model, stock))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+    assert patch.calls["attention"] == 4
+
+
+def test_one_mask_serves_inference_and_then_training():
+    model, stock, patch = pair("llama")
+    inputs = batch(rows=1, device=DEVICE) | {"attention_mask": two_sequences()}
+    with torch.inference_mode():
+        model(**inputs)
+    assert_same(step(model, inputs), step(stock, inputs))
+    assert patch.calls["attention"] == 4
+
+
 def test_a_function_that_ignores_the_cap_is_followed():
     """As SDPA does in some versions of transformers. Others refuse the cap."""
     from gradbook.hf.layers.attention_terms import terms_of

@@ -1,5 +1,6 @@
 """Sinks, caps, per-layer embeddings, routers' logits and vision towers: packed and replayed, as stock."""
 
+import contextlib
 import copy
 
 import pytest
@@ -8,7 +9,7 @@ import transformers
 
 import gradbook.hf
 from gradbook.hf.step.busy import Trained
-from modern_families import IMAGE, MODELS, gemma3, qwen3_vl
+from modern_families import IMAGE, MODELS, SLIDING, gemma3, qwen3_vl
 from padded import DEVICE, finding, flattened, padded, pair, with_lora
 from tiny_models import assert_same, step, tiny
 
@@ -48,6 +49,21 @@ def test_shared_keys_under_lora_and_checkpointing():
     model = MODELS["gemma4_text"]()
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_packed_and_replayed(with_lora(model), [text(seed=i) for i in range(3)])
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize(
+    ("function", "length", "packs"), [("sdpa", 5, True), ("sdpa", 12, False), ("eager", 5, False)]
+)
+def test_masks_that_are_none_have_no_window_and_only_sdpa_is_causal(function, length, packs):
+    model = tiny("gemma3_text", use_cache=False, **SLIDING)
+    model.set_attn_implementation(function)
+    model, stock, patch = pair(model, pack=True, replay=True)
+    inputs = text((length, length), width=length) | {"attention_mask": dict.fromkeys(SLIDING["layer_types"])}
+    with pytest.warns(match="a mask is None") if function == "eager" else contextlib.nullcontext():
+        for _ in range(3):
+            assert_same(step(model, inputs), step(stock, inputs))
+    assert finding(patch, "pack").fused == finding(patch, "replay").fused == packs
 
 
 def with_images(inputs, places):

@@ -59,8 +59,8 @@ def spans_of(mask: Tensor, rows: int) -> Spans:
     first = sees.view(torch.uint8).argmax(-1)
     expected = (keys >= first[..., None]) & (keys <= keys[:, None])
     agrees = sees == expected
-    if mask.is_floating_point():  # any other value is a bias
-        agrees &= sees | (mask <= torch.finfo(mask.dtype).min)
+    if mask.dtype != torch.bool:  # any other value is a bias, and so is any integer
+        agrees &= (sees | (mask <= torch.finfo(mask.dtype).min)) if mask.is_floating_point() else sees
     is_causal = agrees.all(-1) & sees.diagonal(dim1=1, dim2=2)
     on_host = torch.stack([first, is_causal]).expand(2, rows, -1).cpu().numpy()
     return Spans(on_host[0], on_host[1] != 0)
@@ -69,14 +69,18 @@ def spans_of(mask: Tensor, rows: int) -> Spans:
 _layouts = WeakTensorKeyDictionary()  # a step's layers share a mask, so it is read once
 
 
-def layout_of(mask: Tensor, rows: int, window: int | None) -> Layout:
-    """The layout of a mask that `is_square`, for a layer with that window."""
-    key = None if mask.is_inference() else mask._version, rows, window
-    known = _layouts.get(mask)
-    if known is None or known[0] != key:
-        known = key, _layout(spans_of(mask, rows), window, mask.device)
-        _layouts[mask] = known
-    return known[1]
+def layout_of(mask: Tensor, rows: int, window: int | None, layer: int) -> Layout:
+    """The layout of a mask that `is_square`, for the layer with that window and that number.
+
+    An inference tensor counts no writes, so it is read again whenever the layers start again.
+    """
+    version = None if mask.is_inference() else mask._version
+    key = version, rows, window, torch.is_inference_mode_enabled()  # its boundaries could not be saved
+    known, latest, layout = _layouts.get(mask, (None, None, None))
+    if known != key or (version is None and layer <= latest):
+        layout = _layout(spans_of(mask, rows), window, mask.device)
+    _layouts[mask] = key, layer, layout
+    return layout
 
 
 def _layout(spans: Spans, window: int | None, device: torch.device) -> Layout:

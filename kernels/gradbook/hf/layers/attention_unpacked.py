@@ -97,7 +97,7 @@ def _fused(
     """The op's output; or None, if the mask shows that there is nothing to gain."""
     q, k, v = qkv
     window = None if mask is None else _window(q, kwargs)
-    layout = _layout(mask, q, window)
+    layout = _layout(mask, q, window, getattr(module, "layer_idx", None) or 0)
     is_plain_causal = layout.cu_seqlens is None and window is None
     if is_sdpa and q.shape[3] <= attention_op.WIDEST_FOR_PYTORCH and (is_plain_causal or layout.others):
         return None
@@ -115,7 +115,7 @@ def _fused(
     return torch.cat([out[:, : others.start], theirs, out[:, others.stop :]], dim=1)
 
 
-def _layout(mask: Any, q: Tensor, window: int | None) -> Layout:
+def _layout(mask: Any, q: Tensor, window: int | None, layer: int) -> Layout:
     if mask is None:
         return Layout(None, None)
     rows, _, length, _ = q.shape
@@ -123,7 +123,7 @@ def _layout(mask: Any, q: Tensor, window: int | None) -> Layout:
         raise Decline("its mask is not one constant matrix for all the heads", warns=False)
     if attention_op.is_capturing():
         raise Decline("a graph cannot read its mask; a packed step needs none", warns=False)
-    layout = attention_mask.layout_of(mask, rows, window)
+    layout = attention_mask.layout_of(mask, rows, window, layer)
     if layout.others == slice(0, length):
         raise Decline("its mask hides keys from queries at every position; see pack", warns=False)
     return layout

@@ -27,12 +27,14 @@ class Splitting(NamedTuple):
         by_positions: Whether its attention, or the mask for it, is given `position_ids`.
         windows: The window of each type of attention layer.
         mixers: The `splits_by` of its other layers that mix tokens.
+        sdpa: Whether it uses SDPA, which is causal without a mask. Eager attention is not.
     """
 
     flash: bool
     by_positions: bool = False
     windows: Mapping[str | None, int | None] = {}
     mixers: frozenset[tuple[str, ...] | None] = frozenset()
+    sdpa: bool = False
 
 
 def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed: bool) -> Packing:
@@ -51,7 +53,7 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
     if not real.all():
         first = _starts_in_padded_rows(call, real, scored, reader)
     elif call.masks:
-        first = _starts_in_masks(call.masks, shape)
+        first = _spans(_any_built(call.masks), shape).starts()
         _check_boundaries(call, first)
     else:
         first = _starts_in_full_rows(call, on_host, splitting)
@@ -78,18 +80,22 @@ def _to_host(mask: Tensor | None, reader: Reader, positions: Tensor) -> tuple[Ar
     return arrays[0] != 0, arrays[1] != 0, arrays[2:].reshape(positions.shape)
 
 
-def _real_tokens(masks: Masks, shape: torch.Size) -> Tensor:
-    """True at each token that sees itself."""
-    diagonal = _any_built(masks)[:, 0].diagonal(dim1=1, dim2=2)
+def _real_tokens(masks: Masks, shape: torch.Size) -> Tensor | None:
+    """True at each token that sees itself. None if no mask is built."""
+    mask = _any_built(masks)
+    if mask is None:
+        return None
+    diagonal = mask[:, 0].diagonal(dim1=1, dim2=2)
     return (diagonal if diagonal.dtype == torch.bool else diagonal == 0).expand(shape)
 
 
-def _any_built(masks: Masks) -> Tensor:
-    return next(x for x in masks.values() if x is not None)
+def _any_built(masks: Masks) -> Tensor | None:
+    return next((x for x in masks.values() if x is not None), None)
 
 
-def _starts_in_masks(masks: Masks, shape: torch.Size) -> Array:
-    return spans_of(_any_built(masks), shape[0]).starts()
+def _spans(mask: Tensor | None, shape: tuple[int, ...]) -> Spans:
+    """Without a mask, SDPA is causal, and has no window."""
+    return Spans(np.zeros(shape, int), np.ones(shape, bool)) if mask is None else spans_of(mask, shape[0])
 
 
 def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) -> None:
@@ -98,9 +104,9 @@ def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) 
         if kind is None or kind not in masks:
             raise Decline("its masks are not named after its types of layer")
         mask = masks[kind]
-        is_causal = np.ones_like(real)
-        spans = Spans(np.zeros(real.shape, int), is_causal) if mask is None else spans_of(mask, len(real))
-        if not spans.agree_with(first, window)[real].all():
+        if mask is None and not splitting.sdpa:
+            raise Decline("a mask is None, so that attention is not causal")
+        if not _spans(mask, real.shape).agree_with(first, window)[real].all():
             raise Decline("a mask is not causal, as among the tokens of an image", warns=False)
 
 

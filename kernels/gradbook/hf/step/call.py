@@ -10,7 +10,7 @@ from gradbook.hf.core.context import context
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Keywords
 from gradbook.hf.layers.attention_mask import is_square
-from gradbook.hf.step import tokens
+from gradbook.hf.step import obstacles, tokens
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -112,7 +112,7 @@ def understand(decoder: "PreTrainedModel", arguments: Keywords) -> Call:
     if ("input_ids" in given) == ("inputs_embeds" in given):
         raise Decline("the call needs one of input_ids and inputs_embeds")
     batch = given["input_ids"] if "input_ids" in given else given["inputs_embeds"]
-    masks = _take_masks(batch, given)
+    masks = _take_masks(decoder, batch, given)
     _check_tensors(batch, given)
     checkpoints = getattr(decoder, "gradient_checkpointing", False) and decoder.training
     return Call(
@@ -129,15 +129,15 @@ def understand(decoder: "PreTrainedModel", arguments: Keywords) -> Call:
     )
 
 
-def _take_masks(batch: Tensor, given: Keywords) -> dict[str, Tensor | None]:
-    """Take a mask for each type of layer out of `given`. If they are one padding mask, leave that there."""
+def _take_masks(decoder: "PreTrainedModel", batch: Tensor, given: Keywords) -> dict[str, Tensor | None]:
+    """Take a mask for each type of layer out of `given`. FlashAttention's padding mask stays there."""
     if type(given.get("attention_mask")) is not dict:
         return {}
     masks = given.pop("attention_mask")
     built = [x for x in masks.values() if x is not None]
-    if any(is_square(x, *batch.shape[:2]) for x in built):
-        if not all(is_square(x, *batch.shape[:2]) for x in built):
-            raise Decline("its masks are of several kinds")
+    if not obstacles.uses_flash(decoder):
+        if not (masks and all(is_square(x, *batch.shape[:2]) for x in built)):
+            raise Decline("its masks are not all square matrices")
         return masks
     if not built:
         given["attention_mask"] = torch.ones(batch.shape[:2], dtype=torch.bool, device=batch.device)

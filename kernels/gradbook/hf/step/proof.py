@@ -46,6 +46,7 @@ class Proof:
                 all(each.has_positions for each in trial.seen) if flash else trial.mask_has_positions,
                 {each.layer_type: each.window for each in trial.seen},
                 frozenset(override_of(module).splits_by for module in self.mixers),
+                decoder.config._attn_implementation == "sdpa",
             )
         except Decline as reason:
             self.failure = reason.copy()
