@@ -19,7 +19,8 @@ import gradbook as gb
 import gradbook.hf
 from gradbook.hf.linear.quantised_stack import QuantisedStack
 from model_table import NEEDS
-from tiny_experts import experts_of, save_in_mxfp4, with_expert_lora
+from tiny_adapters import config, shake
+from tiny_experts import STACKS, experts_of, save_in_mxfp4, with_expert_lora
 from tiny_models import assert_same, batch, step, tiny
 
 pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
@@ -181,6 +182,43 @@ def test_what_would_lose_the_weights_is_refused(folders, tmp_path):
         torch._foreach_mul_([experts_of(model)[0].down_proj], 2)
     with pytest.raises(RuntimeError, match="To merge an adapter"):
         with_expert_lora(model).merge_and_unload()
+
+
+def test_an_adapter_that_transformers_added_is_saved(folders, tmp_path):
+    model = load(folders["nf4"])
+    model.add_adapter(config(["q_proj"], target_parameters=STACKS))
+    shake(model)
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(in_floats(load(folders["nf4"])), tmp_path, is_trainable=True)
+    ids = batch()["input_ids"].to(model.device)
+    assert_close(loaded.train()(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "mxfp4"])
+def test_any_view_can_be_read_and_none_can_be_written_to(folders, kind):
+    weight = experts_of(load(folders[kind]))[0].down_proj
+    values = weight.dequantise()
+    views = [lambda w: w[:, 1], torch.flatten, lambda w: w.permute(2, 0, 1)[1:], lambda w: w.unbind(1)[2]]
+    for view in views:
+        for mode in torch.no_grad, torch.inference_mode:
+            with mode():
+                assert torch.equal(view(weight), view(values))
+                assert torch.equal(view(weight).clone().mul_(2), 2 * view(values))
+                with pytest.raises(RuntimeError, match="cannot be written to"):
+                    view(weight).zero_()
+    x = torch.ones(values.numel(), device=values.device, requires_grad=True)
+    (x @ weight.flatten()).backward()
+    assert torch.equal(x.grad, values.flatten())
+    weight.requires_grad_().grad = torch.ones_like(values)  # as with PEFT's `modules_to_save`
+    with pytest.raises(RuntimeError, match="cannot be written to"):
+        gb.optim.AdamW([weight]).step()
+
+
+def test_a_copy_by_to_has_its_own_weights(folders):
+    weight = experts_of(load(folders["nf4"]))[0].down_proj
+    values, kept = weight.dequantise(), weight.to(weight.device, copy=True)
+    weight.packed.zero_()
+    assert torch.equal(kept.dequantise(), values)
 
 
 def test_casts_copies_and_pickles_keep_4_bits(folders):

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _PIECE = 2**24  # weights that are dequantised at once
 _FROZEN = (
     "4-bit experts cannot be written to. To merge an adapter, load the base model in 16 bits, and merge it "
-    "there."
+    "there. A merge that stops here has already changed earlier layers, so save the adapter before any merge."
 )
 _WHOLE = "4-bit experts cannot be sharded. Give them to fully_shard as ignored_params, or use DDP."
 
@@ -101,23 +101,67 @@ class QuantisedStack(Tensor):
                 result = _in_4_bits(op, *args, **kwargs)
             if result is not None:
                 return result
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
-            return op.decompose(*args, **kwargs)  # inference mode leaves these whole
-        parameters = op._schema.arguments
-        given = {parameter.name: x for parameter, x in zip(parameters, args, strict=False)} | kwargs
-        written = [given.get(parameter.name) for parameter in parameters if parameter.is_write]
-        if tree_any_only(QuantisedStack, lambda x: True, written):
-            raise RuntimeError(_FROZEN)
-        args, kwargs = tree_map_only(QuantisedStack, QuantisedStack.dequantise, (args, kwargs))
+        return _on_values(op, args, kwargs)
+
+
+class _View(Tensor):
+    """Any other view of a stack. It holds a copy of the values, so it refuses a write."""
+
+    held: Tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, held: Tensor) -> "_View":
+        return Tensor._make_wrapper_subclass(
+            cls, held.shape, held.stride(), dtype=held.dtype, device=held.device
+        )
+
+    def __init__(self, held: Tensor) -> None:
+        self.held = held
+
+    def tolist(self) -> Any:
+        return self.held.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.held.clone().numpy(force=force)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _on_values(op, args, kwargs or {})
+
+
+def _on_values(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """An operator's result on the dequantised values. It may not write to them."""
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+        return op.decompose(*args, **kwargs)  # inference mode leaves these whole
+    parameters = op._schema.arguments
+    given = {parameter.name: x for parameter, x in zip(parameters, args, strict=False)} | kwargs
+    written = [given.get(parameter.name) for parameter in parameters if parameter.is_write]
+    if tree_any_only((QuantisedStack, _View), lambda x: True, written):
+        raise RuntimeError(_FROZEN)
+    if not op.is_view:
+        args, kwargs = tree_map_only((QuantisedStack, _View), _values, (args, kwargs))
         return op(*args, **kwargs)
+    base, *others = args
+    with torch.inference_mode(base.is_inference()):
+        values = base.held if isinstance(base, _View) else base.dequantise().contiguous()  # as it claims
+        views = op(values, *others, **kwargs)
+        return views if _is_traced(values) else tree_map_only(Tensor, _View, views)
+
+
+def _values(x: QuantisedStack | _View) -> Tensor:
+    return x.held if isinstance(x, _View) else x.dequantise()
+
+
+def _is_traced(x: Tensor) -> bool:
+    return type(x) not in (Tensor, nn.Parameter) or torch.compiler.is_compiling()
 
 
 torch.serialization.add_safe_globals([QuantisedStack])  # a saved state dict names it
 
 
 def _dequantise(stack: FourBitStack, dtype: torch.dtype) -> Tensor:
-    is_traced = type(stack.packed) not in (Tensor, nn.Parameter) or torch.compiler.is_compiling()
-    if stack.packed.is_cuda and not is_traced and use_triton(stack.packed):
+    if stack.packed.is_cuda and not _is_traced(stack.packed) and use_triton(stack.packed):
         return implementation(True).four_bit.dequantise_stack(stack, dtype)
     experts, out, width = stack.shape
     values = stack.packed.new_empty(stack.shape, dtype=dtype)
@@ -143,7 +187,9 @@ def _in_4_bits(op: Any, w: QuantisedStack, *args: Any, **kwargs: Any) -> Tensor 
         return like(w.packed.clone(), w.scales.clone())
     if op is aten._to_copy.default and (kwargs.get("dtype") or w.dtype).is_floating_point:
         device = kwargs.get("device") or w.device
-        return like(w.packed.to(device), w.scales.to(device), kwargs.get("dtype") or w.dtype)
+        dtype = kwargs.get("dtype") or w.dtype
+        copy = dtype == w.dtype  # a cast, as autocast's, shares the packed weights
+        return like(w.packed.to(device, copy=copy), w.scales.to(device, copy=copy), dtype)
     swaps_last_two = op is aten.transpose.int and {dim % w.ndim for dim in args} == {w.ndim - 2, w.ndim - 1}
     if swaps_last_two or op is aten.t.default:
         return QuantisedStack(w.stack, w.dtype, not w.transposed)

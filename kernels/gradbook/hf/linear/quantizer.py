@@ -43,7 +43,6 @@ class StacksQuantizer(Bnb4BitHfQuantizer):
     def __init__(self, config: StacksConfig, **keywords: Any) -> None:
         super().__init__(config.linear, **keywords)
         self.is_mxfp4 = config.is_mxfp4
-        self.refuses_saving = False
         self.stacks: dict[str, tuple[torch.Size, torch.dtype]] = {}
 
     def _process_model_before_weight_loading(self, model: Any, device_map: Any, **keywords: Any) -> None:
@@ -83,18 +82,17 @@ class StacksQuantizer(Bnb4BitHfQuantizer):
             if not isinstance(weight, QuantisedStack) or weight.shape != shape:
                 raise ValueError(f"load_in_4bit: the checkpoint has no {path} of shape {tuple(shape)}")
             setattr(module, name, nn.Parameter(weight, requires_grad=False))
-        super()._process_model_after_weight_loading(model, **keywords)  # it may call `is_serializable`
-        self.refuses_saving = bool(self.stacks)
+        super()._process_model_after_weight_loading(model, **keywords)
         return model
 
-    def is_serializable(self) -> bool:
-        """`save_pretrained` asks this first, and would give no reason."""
-        if self.refuses_saving:
+    def get_state_dict_and_metadata(self, model: Any) -> Any:
+        """`save_pretrained` asks this before it writes. After `add_adapter`, it writes only the adapter."""
+        if self.stacks and not getattr(model, "_hf_peft_config_loaded", False):
             raise ValueError(
                 "a model with gradbook's 4-bit experts cannot be saved. Save its adapter, and load the "
                 "original checkpoint again with gradbook.hf.load_in_4bit."
             )
-        return True
+        return super().get_state_dict_and_metadata(model)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         for module in model.modules():
