@@ -16,7 +16,7 @@ from gradbook.backends import implementation, use_triton
 from gradbook.optim import groups, shards, state
 from gradbook.optim.groups import Group
 from gradbook_reference import protocols
-from gradbook_reference.adamw import Slots
+from gradbook_reference.adamw import Slot, Slots
 from gradbook_reference.narrow import SIXTEEN_BITS
 
 _SHARDS = 2**20  # apart in their seeds: more than there are tensors
@@ -53,7 +53,8 @@ def sort(
     group: Group, first_number: int, states: dict[Tensor, state.State]
 ) -> tuple[list[Batch], list[Tensor]]:
     """The batches of the weights that have a gradient, and the tensors that they will write to."""
-    batches, written = [], []
+    batches = []
+    written: list[Tensor] = []
     for slots in _by_kind(_gather(group, first_number, states)):
         _check(slots)
         written += slots.weights
@@ -71,7 +72,8 @@ def _gather(group: Group, first_number: int, states: dict[Tensor, state.State]) 
     weights = group["params"]
     grads = list(map(attrgetter("grad"), weights))
     present = [grad is not None for grad in grads]
-    weights, grads, numbers = (list(compress(x, present)) for x in (weights, grads, count(first_number)))
+    weights, grads = list(compress(weights, present)), list(compress(grads, present))
+    numbers = list(compress(count(first_number), present))
     own = [states[weight] or _fill(states[weight], weight, group) for weight in weights]
     firsts, seconds, steps = (list(map(itemgetter(name), own)) for name in ("first", "second", "step"))
     remainders, scales = ([its.get(name) for its in own] for name in ("remainder", "scales"))
@@ -135,7 +137,8 @@ def _unwrapped(group: Group, slots: Slots) -> list[Batch]:
         mesh, cuts = None, shards.cutting_dimensions(weight)
         if shards.is_sharded(weight):
             mesh, grad = weight.device_mesh, shards.placed_like(weight, slot.grad)
-            slot = slot._make(map(shards.local, slot._replace(grad=grad, seed=seed_of(slot.seed, weight))))
+            fields: Any = map(shards.local, slot._replace(grad=grad, seed=seed_of(slot.seed, weight)))
+            slot = Slot(*fields)
         has_addresses = all(type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ for x in slot[:2])
         by_kind[mesh, cuts, has_addresses].append(slot)
     return [Batch(group, Slots.of(members), *kind) for kind, members in by_kind.items()]
