@@ -9,7 +9,7 @@ import transformers
 
 import gradbook.hf
 from gradbook.hf.step.busy import Trained
-from modern_families import IMAGE, MODELS, SLIDING, gemma3, qwen3_vl
+from modern_families import IMAGE, MODELS, SLIDING, gemma3, qwen3_vl, with_tower
 from padded import DEVICE, finding, flattened, padded, pair, with_lora
 from tiny_models import assert_same, step, tiny
 
@@ -84,6 +84,21 @@ def test_images_with_three_axes_of_positions():
         inputs["pixel_values"] = torch.randn(16 * len(places), 3 * 2 * 2 * 2, device=DEVICE)
         batches.append(inputs)
     assert_packed_and_replayed(qwen3_vl(), batches)
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize(("name", "axes"), [("Cosmos3Edge", 3), ("Qwen2VL", 3), ("Qwen2VL", 4)])
+def test_a_row_with_several_axes_is_split_where_the_stock_model_splits_it(name, axes):
+    """Cosmos3 Edge's mask reads the first of three axes in transformers 5.17. Qwen2-VL's needs a fourth."""
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+    model = with_tower(name, {"rope_parameters": rope}, {"depth": 1})
+    batches = [flattened(text(seed=i)) for i in range(3)]
+    for inputs in batches:
+        inputs["position_ids"] = inputs["position_ids"].expand(axes, -1, -1)
+    model, stock, patch = pair(model, pack=True, replay=True, strict=True)
+    for inputs in batches:
+        assert_same(step(model, inputs, use_cache=False), step(stock, inputs, use_cache=False))
+    assert finding(patch, "pack").fused and finding(patch, "replay").fused
 
 
 def test_an_image_whose_tokens_see_each_other_is_not_packed():

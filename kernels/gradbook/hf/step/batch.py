@@ -28,6 +28,7 @@ class Splitting(NamedTuple):
         windows: The window of each type of attention layer.
         mixers: The `splits_by` of its other layers that mix tokens.
         sdpa: Whether it uses SDPA, which is causal without a mask. Eager attention is not.
+        by_axes: The numbers of axes of `position_ids` with which its mask splits a row, by the first axis.
     """
 
     flash: bool
@@ -35,6 +36,7 @@ class Splitting(NamedTuple):
     windows: Mapping[str | None, int | None] = {}
     mixers: frozenset[tuple[str, ...] | None] = frozenset()
     sdpa: bool = False
+    by_axes: frozenset[int] = frozenset()
 
 
 def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed: bool) -> Packing:
@@ -146,7 +148,8 @@ def _starts_in_full_rows(call: Call, positions: Array, splitting: Splitting) -> 
     if positions.ndim == 3:
         positions = positions[0]
     first = np.ones(positions.shape, bool)
-    reads_positions = call.text_positions is not None and (splitting.flash or call.mask is None)
+    has_text_axis = call.positions is not None and (call.axes != 3 or 3 in splitting.by_axes)
+    reads_positions = has_text_axis and (splitting.flash or call.mask is None)
     first[:, 1:] = reads_positions & (np.diff(positions) != 1)
     if first[:, 1:].any():
         if (positions[:, 1:][first[:, 1:]] != positions.min()).any():
@@ -162,7 +165,7 @@ def _check_split(call: Call, splitting: Splitting) -> None:
         is_told = all(name in call.boundaries for name in (*CUMULATIVE, *LONGEST))
         if not (is_told or (splitting.by_positions and len(call.batch) == 1)):
             raise Decline(f"without cu_seq_lens, {_JOINED}")
-    elif not splitting.by_positions:
+    elif not (splitting.by_positions if call.axes is None else call.axes in splitting.by_axes):
         raise Decline(_JOINED)
     elif call.fills_cache:
         raise Decline(f"with a cache, {_JOINED}; pass use_cache=False")

@@ -60,18 +60,16 @@ class Call:
         return self.hidden_states is not False and self.hidden_states is not None  # 0 selects a layer
 
     @property
-    def text_positions(self) -> Tensor | None:
-        """Those from which the stock model finds a flattened row's sequences: of four axes, the first."""
-        if self.positions is None or self.positions.dim() == 2:
-            return self.positions
-        return self.positions[0] if len(self.positions) == 4 else None
+    def axes(self) -> int | None:
+        """How many axes its positions have, if they have several."""
+        return len(self.positions) if self.positions is not None and self.positions.dim() == 3 else None
 
     @property
     def extras(self) -> list[str]:
         """What only some decoders take. The probe must have shown that it moves with the tokens."""
         extras = [tokens.IMAGE_FEATURES] if self.tokens.get(tokens.IMAGE_FEATURES) else []
-        if self.positions is not None and self.positions.dim() == 3:
-            extras.append(axes(len(self.positions)))
+        if self.axes is not None:
+            extras.append(axes(self.axes))
         return extras
 
     def obstacle_to_replay(self, is_packed: bool) -> Decline | None:

@@ -64,6 +64,7 @@ class Trial:
     Attributes:
         seen: After `packed`, what each of its attention functions is given.
         mask_has_positions: After `packed`, whether its masks keep a flattened row's sequences apart.
+        splitting_axes: After `packed`, the numbers of axes of positions with which they do so.
         extras: After `packed`, those of `Call.extras` that move with the tokens.
     """
 
@@ -72,6 +73,7 @@ class Trial:
     def __init__(self, decoder: "PreTrainedModel") -> None:
         self.seen: list[masks.Seen] = []
         self.extras: set[str] = set()
+        self.splitting_axes: set[int] = set()
         with _probing():
             self.miniature = Miniature(decoder)
             self.model = self.miniature.model
@@ -130,6 +132,8 @@ class Trial:
                 positions = torch.randint(9, (count, *self.real.shape))
                 with suppress(Decline), probe.declining():
                     padded = self._run_padded(self.inputs | {"position_ids": positions})
+                    if self._splits_a_flattened_row(count):
+                        self.splitting_axes.add(count)
                     yield call.axes(count), self.inputs, positions, padded
         if hasattr(self.model, "_deepstack_process"):
             where = self.real & (torch.rand(self.real.shape) < 0.5)
@@ -158,14 +162,14 @@ class Trial:
         if not all(map(torch.equal, self.model.buffers(), before)):
             raise Decline("it keeps statistics of its tokens in a buffer, and padding counts in them")
 
-    def _splits_a_flattened_row(self) -> bool:
-        """Whether a sequence gives the same results after another one as alone."""
+    def _splits_a_flattened_row(self, *axes: int) -> bool:
+        """Whether a sequence gives the same results after another one as alone, with that many axes."""
         row = {name: x[:1] for name, x in self.inputs.items()}
         both = {name: torch.cat([x.flip(1), x], 1) for name, x in row.items()}
-        positions = self.positions[:1]
+        positions = self.positions[:1].expand(*axes, 1, -1)
         alone = self.model(**_cloned(row), position_ids=positions, use_cache=False)[0]
-        after = self.model(**both, position_ids=positions.repeat(1, 2), use_cache=False)[0]
-        return _close(after[:, positions.shape[1] :], alone)
+        after = self.model(**both, position_ids=positions.tile(2), use_cache=False)[0]
+        return _close(after[:, positions.shape[-1] :], alone)
 
     def _agree(self, hidden: Tensor, expected: Tensor) -> bool:
         return _close(hidden[self.real], expected[self.real])

@@ -47,6 +47,7 @@ class Proof:
                 {each.layer_type: each.window for each in trial.seen},
                 frozenset(override_of(module).splits_by for module in self.mixers),
                 decoder.config._attn_implementation == "sdpa",
+                frozenset(trial.splitting_axes),
             )
         except Decline as reason:
             self.failure = reason.copy()
