@@ -46,7 +46,7 @@ class Proof:
                 all(each.has_positions for each in trial.seen) if flash else trial.mask_has_positions,
                 {each.layer_type: each.window for each in trial.seen},
                 frozenset(override_of(module).splits_by for module in self.mixers),
-                decoder.config._attn_implementation == "sdpa",
+                getattr(decoder.config, "_attn_implementation", None) == "sdpa",
                 frozenset(trial.splitting_axes),
             )
         except Decline as reason:
