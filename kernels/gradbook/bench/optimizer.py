@@ -55,6 +55,12 @@ def _peer(module: str, name: str, **options: Any) -> Callable[[Weights, float], 
     return make
 
 
+def _flashoptim(weights: Weights, lr: float) -> Any:
+    """It refuses to keep further bits of float32 weights."""
+    options = {"master_weight_bits": None} if weights[0].dtype == torch.float32 else {}
+    return _peer("flashoptim", "FlashAdamW", **options)(weights, lr)
+
+
 OPTIMIZERS: dict[str, Callable[[Weights, float], Any]] = {
     "gradbook": gb.optim.AdamW,
     "gradbook_8bit": partial(gb.optim.AdamW, moment_bits=8),
@@ -62,7 +68,7 @@ OPTIMIZERS: dict[str, Callable[[Weights, float], Any]] = {
     "torch": partial(torch.optim.AdamW, fused=True),
     "torch_clipped": _clipping_first,
     "torch_float32": partial(torch.optim.AdamW, fused=True),
-    "flashoptim": _peer("flashoptim", "FlashAdamW"),
+    "flashoptim": _flashoptim,
     "bitsandbytes": _peer("bitsandbytes.optim", "AdamW8bit"),
     "torchao": _peer("torchao.optim", "AdamW8bit", bf16_stochastic_round=True),
 }

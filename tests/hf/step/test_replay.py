@@ -455,6 +455,7 @@ def test_sixteen_bits_with_loss_scaling_and_dropout(dtype, four_bit, tmp_path):
             never_captures(model)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         optimizer, scaler = torch.optim.SGD(trained.values(), 0.05), torch.amp.GradScaler(init_scale=2.0**20)
+        finite = []
         for i in range(12):
             optimizer.zero_grad()
             with torch.autocast("cuda", dtype):
@@ -462,9 +463,12 @@ def test_sixteen_bits_with_loss_scaling_and_dropout(dtype, four_bit, tmp_path):
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
+            if all(p.grad.isfinite().all() for p in trained.values()):
+                finite.append({name: p.grad for name, p in trained.items()})
         assert finding(patch, "replay").fused is not eager, str(patch)
-        return {name: p.grad for name, p in trained.items()} | {
-            "scale": torch.tensor(scaler.get_scale(), device="cuda").log()
-        }
+        assert len(finite) >= 3  # the other steps overflowed, and the scaler skipped them
+        return finite[-1], len(finite), scaler.get_scale()
 
-    assert error(train(eager=False), train(eager=True)) < 2 * torch.finfo(dtype).eps
+    (got, *history), (expected, *expected_history) = train(eager=False), train(eager=True)
+    assert history == expected_history
+    assert error(got, expected) < 2 * torch.finfo(dtype).eps
