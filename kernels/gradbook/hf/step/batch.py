@@ -27,12 +27,16 @@ class Splitting(NamedTuple):
         by_positions: Whether its attention, or the mask for it, is given `position_ids`.
         windows: The window of each type of attention layer.
         mixers: The `splits_by` of its other layers that mix tokens.
+        sdpa: Whether it uses SDPA, which is causal without a mask. Eager attention is not.
+        by_axes: The numbers of axes of `position_ids` with which its mask splits a row, by the first axis.
     """
 
     flash: bool
     by_positions: bool = False
     windows: Mapping[str | None, int | None] = {}
     mixers: frozenset[tuple[str, ...] | None] = frozenset()
+    sdpa: bool = False
+    by_axes: frozenset[int] = frozenset()
 
 
 def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed: bool) -> Packing:
@@ -51,7 +55,7 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
     if not real.all():
         first = _starts_in_padded_rows(call, real, scored, reader)
     elif call.masks:
-        first = _starts_in_masks(call.masks, shape)
+        first = _spans(_any_built(call.masks), shape).starts()
         _check_boundaries(call, first)
     else:
         first = _starts_in_full_rows(call, on_host, splitting)
@@ -78,18 +82,22 @@ def _to_host(mask: Tensor | None, reader: Reader, positions: Tensor) -> tuple[Ar
     return arrays[0] != 0, arrays[1] != 0, arrays[2:].reshape(positions.shape)
 
 
-def _real_tokens(masks: Masks, shape: torch.Size) -> Tensor:
-    """True at each token that sees itself."""
-    diagonal = _any_built(masks)[:, 0].diagonal(dim1=1, dim2=2)
+def _real_tokens(masks: Masks, shape: torch.Size) -> Tensor | None:
+    """True at each token that sees itself. None if no mask is built."""
+    mask = _any_built(masks)
+    if mask is None:
+        return None
+    diagonal = mask[:, 0].diagonal(dim1=1, dim2=2)
     return (diagonal if diagonal.dtype == torch.bool else diagonal == 0).expand(shape)
 
 
-def _any_built(masks: Masks) -> Tensor:
-    return next(x for x in masks.values() if x is not None)
+def _any_built(masks: Masks) -> Tensor | None:
+    return next((x for x in masks.values() if x is not None), None)
 
 
-def _starts_in_masks(masks: Masks, shape: torch.Size) -> Array:
-    return spans_of(_any_built(masks), shape[0]).starts()
+def _spans(mask: Tensor | None, shape: tuple[int, ...]) -> Spans:
+    """Without a mask, SDPA is causal, and has no window."""
+    return Spans(np.zeros(shape, int), np.ones(shape, bool)) if mask is None else spans_of(mask, shape[0])
 
 
 def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) -> None:
@@ -98,9 +106,9 @@ def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) 
         if kind is None or kind not in masks:
             raise Decline("its masks are not named after its types of layer")
         mask = masks[kind]
-        is_causal = np.ones_like(real)
-        spans = Spans(np.zeros(real.shape, int), is_causal) if mask is None else spans_of(mask, len(real))
-        if not spans.agree_with(first, window)[real].all():
+        if mask is None and not splitting.sdpa:
+            raise Decline("a mask is None, so that attention is not causal")
+        if not _spans(mask, real.shape).agree_with(first, window)[real].all():
             raise Decline("a mask is not causal, as among the tokens of an image", warns=False)
 
 
@@ -140,7 +148,8 @@ def _starts_in_full_rows(call: Call, positions: Array, splitting: Splitting) -> 
     if positions.ndim == 3:
         positions = positions[0]
     first = np.ones(positions.shape, bool)
-    reads_positions = call.text_positions is not None and (splitting.flash or call.mask is None)
+    has_text_axis = call.positions is not None and (call.axes != 3 or 3 in splitting.by_axes)
+    reads_positions = has_text_axis and (splitting.flash or call.mask is None)
     first[:, 1:] = reads_positions & (np.diff(positions) != 1)
     if first[:, 1:].any():
         if (positions[:, 1:][first[:, 1:]] != positions.min()).any():
@@ -156,7 +165,7 @@ def _check_split(call: Call, splitting: Splitting) -> None:
         is_told = all(name in call.boundaries for name in (*CUMULATIVE, *LONGEST))
         if not (is_told or (splitting.by_positions and len(call.batch) == 1)):
             raise Decline(f"without cu_seq_lens, {_JOINED}")
-    elif not splitting.by_positions:
+    elif not (splitting.by_positions if call.axes is None else call.axes in splitting.by_axes):
         raise Decline(_JOINED)
     elif call.fills_cache:
         raise Decline(f"with a cache, {_JOINED}; pass use_cache=False")
