@@ -44,10 +44,10 @@ def quality(results: Results) -> str:
     """What each optimizer gains on held-out text, as a share of float32's gain."""
     if not (rows := results.select(suite="quality")):
         return ""
-    lines = [
-        [_name(runs.rows[0]), *(_figure(row, "share", "{:.3f}") for row in runs)]
-        for runs in rows.by("candidate").values()
-    ]
+    lines = []
+    for runs in rows.by("candidate").values():
+        shares = {row.case: _figure(row, "share", "{:.3f}") for row in runs}
+        lines.append([_name(runs.rows[0]), *(shares.get(rate, "not run") for rate in rows.values("case"))])
     title = f"SmolLM2-135M, 300 steps of real text ({text(rows.run.card)}): held-out gain / float32's"
     return table([title, *(f">at a rate of {text(rate)}" for rate in rows.values("case"))], lines)
 
