@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from book.shortfalls import is_tie
 from book.wording import look, table, text
-from gradbook.bench import adapters, host, memory
+from gradbook.bench import adapters, host, memory, models
 from gradbook.bench.tuning import GRAPHS
 from gradbook.measure.results import Results, Row
 
@@ -24,12 +24,16 @@ RECIPES = {
     "lora": Recipe("LoRA on 4 × 2,048, Llama 3.2 1B", "adapters", ("lora",)),
     "lora-8b": Recipe("LoRA on 2 × 2,048, Llama 3.1 8B", "adapters", ("lora-8b",)),
     "qlora-8b": Recipe("QLoRA on 2 × 2,048, Llama 3.1 8B", "adapters", ("qlora-8b",)),
+    "moe-chat": Recipe("LoRA on 8 padded conversations, 12 layers of Qwen3-30B-A3B", "models", ("moe-chat",)),
+    "moe-lora": Recipe("LoRA on 2 × 2,048, 12 layers of Qwen3-30B-A3B", "models", ("moe-lora",)),
+    "moe": Recipe("all weights on 4 × 2,048, 6 layers of Qwen3-30B-A3B", "models", ("moe",)),
     "small": Recipe("all weights on 1 × 1,024, Qwen3 0.6B", "host", ("small",)),
     "short": Recipe("all weights on 1 × 2,048, Llama 3.2 1B", "host", ("short",)),
     "full": Recipe("all weights on 8 × 2,048, Llama 3.2 1B", "memory", ("full",), replayed=False),
 }
 _STEPS = {name: step for name, (step, _) in host.CASES.items()}
 _STEPS |= {"sft": host.CHAT, **adapters.COMPARED, "full": memory.CASES["full"].recipe}
+_STEPS |= {name: case.recipe for name, case in models.CASES.items()}
 _TITLES = {peer: look(peer)[0] for peer in ("compile", GRAPHS, "unsloth", "liger", "eager")}
 _TITLES[GRAPHS] = "with CUDA graphs"
 
