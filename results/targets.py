@@ -439,7 +439,7 @@ def _fp8(judge: _Judge) -> Iterator[Verdict]:
     def is_bf16_peer(name: str) -> bool:
         return not name.startswith("gradbook") and name not in fp8.IN_FP8
 
-    goals = [("full", "8x2048", 1.35, 1), ("full-8b", "4x2048", 1.35, 1)]
+    goals = [("full", "8x2048", 1.35, 1.0), ("full-8b", "4x2048", 1.35, 1.0)]
     goals += [("lora-8b", "2x2048", 1.5, 1.1), ("qlora-8b", "2x2048", 1.6, 1.1)]
     for case, shape, speed, room in goals:
         ours = "gradbook_fp8_replay" if "lora" in case else "gradbook_fp8"

@@ -133,20 +133,12 @@ def implementation(fused: bool) -> Implementation:
         return Implementation(
             f.glu, f.rms_norm, f.rope, f.rms_norm_rope, f.logsumexp, f.cross_entropy, f.linear_cross_entropy,
             f.labels, f.scaling, f.loss.Loss, f.divergence, f.sparse, f.soft_targets, f.lora, f.four_bit,
-            f.sequences, f.attention,
-            f.delta_rule,
-            f.causal_conv1d, f.gated_rms_norm,
-            f.routing, f.grouped, f.scored_glu,
-            f.fp8, f.fp8_glu, f.fp8_norm,
-            f.adamw,
+            f.sequences, f.attention, f.delta_rule, f.causal_conv1d, f.gated_rms_norm,
+            f.routing, f.grouped, f.scored_glu, f.fp8, f.fp8_glu, f.fp8_norm, f.adamw,
         )  # fmt: skip
     return Implementation(
         r.glu, r.rms_norm, r.rope, r.rms_norm_rope, r.logsumexp, r.cross_entropy, r.linear_cross_entropy,
         r.labels, r.scaling, r.loss.Loss, r.divergence, r.sparse, r.soft_targets, r.lora, r.four_bit,
-        r.sequences, r.attention,
-        r.delta_rule,
-        r.causal_conv1d, r.gated_rms_norm,
-        r.routing, r.grouped, r.scored_glu,
-        r.fp8, r.fp8_glu, r.fp8_norm,
-        r.adamw,
+        r.sequences, r.attention, r.delta_rule, r.causal_conv1d, r.gated_rms_norm,
+        r.routing, r.grouped, r.scored_glu, r.fp8, r.fp8_glu, r.fp8_norm, r.adamw,
     )  # fmt: skip

@@ -122,7 +122,8 @@ def update(old: Stored, grad: Tensor, rows: Tensor, columns: Tensor, c: Coeffici
     moments = write_moments(m, v, old.second.dtype, noise)
     if old.remainder is None:
         return Stored(w, None, *moments)
-    return Stored(*narrow.split_weight(w, old.weight.dtype, noise), *moments)
+    weight, remainder = narrow.split_weight(w, old.weight.dtype, noise)
+    return Stored(weight, remainder, *moments)
 
 
 def coefficients(step: Tensor, s: Settings, dtype: torch.dtype) -> Coefficients:

@@ -169,8 +169,8 @@ def fuse(
         fused = {each.module: outcome for each, outcome in outcomes.items() if isinstance(outcome, Override)}
         mark_norms(model, fused, settings.fp8 and not prefix)
     if settings.fp8 and not prefix:
-        for name, module, outcome in fp8_layers(model):
-            outcomes[_Candidate(Fp8Layer, name, module)] = outcome
+        for name, module, in_fp8 in fp8_layers(model):
+            outcomes[_Candidate(Fp8Layer, name, module)] = in_fp8
     if budgeted is not None:
         layers = budgeted.overrides(settings.activation_bytes, settings.offload, fused)
         for name, module in model.named_modules():
