@@ -61,12 +61,6 @@ def _flashoptim(weights: Weights, lr: float) -> Any:
     return _peer("flashoptim", "FlashAdamW", **options)(weights, lr)
 
 
-def _flashoptim(weights: Weights, lr: float) -> Any:
-    """It refuses its default master weights for float32, which needs none."""
-    options = {"master_weight_bits": None} if weights[0].dtype == torch.float32 else {}
-    return _peer("flashoptim", "FlashAdamW", **options)(weights, lr)
-
-
 OPTIMIZERS: dict[str, Callable[[Weights, float], Any]] = {
     "gradbook": gb.optim.AdamW,
     "gradbook_8bit": partial(gb.optim.AdamW, moment_bits=8),
