@@ -64,8 +64,9 @@ def packed_attention(
     given = {
         name: x for name, x in kwargs.items() if x is not None and x is not False and name not in _UNUSED
     }
-    for name in given.keys() - TERMS.keys():
-        raise Decline(f"its attention takes {name}, which the op does not")
+    unknown = given.keys() - TERMS.keys()
+    if unknown:
+        raise Decline(f"its attention takes {min(unknown)}, which the op does not")
     if attention_mask is not None and attention_mask.numel():
         raise Decline(OWN_MASK)
     if is_causal is None:

@@ -134,8 +134,9 @@ class DecoderOverride(Override):
             call = understand(module, arguments)
             reader = self._vouched(reader, call)
             proof = self._proved(module, is_training(module))  # before reading the batch waits for the GPU
-            for name in set(call.extras) - proof.extras:
-                raise Decline(f"the call has {name}")
+            unproved = set(call.extras) - proof.extras
+            if unproved:
+                raise Decline(f"the call has {min(unproved)}")
         except Decline as reason:
             self._note(module, [*self.steps], reason)
             return None

@@ -67,8 +67,9 @@ def unpacked(output: "ModelOutput", packing: Packing, check: bool) -> "ModelOutp
 
 def tensors_of(output: "ModelOutput") -> list[Tensor]:
     """A decoder's output as a graph's: the last hidden state, and the routers' logits if there are any."""
-    for name in output.keys() - {"last_hidden_state", "router_logits"}:
-        raise Decline(f"it also returns {name}")
+    others = output.keys() - {"last_hidden_state", "router_logits"}
+    if others:
+        raise Decline(f"it also returns {max(others)}")
     return [output.last_hidden_state, _joined(output)] if output.get("router_logits") else [output[0]]
 
 
