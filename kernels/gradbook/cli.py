@@ -52,8 +52,8 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="print stored results and measure nothing; with no FILE, the recorded H100 results",
     )
-    ops = "head, losses, trl, rows, layers, awkward, ladder, accuracy, distil, attention"
-    steps = "train, adapters, memory, host, models, pretrain, sft, optimizer, quality"
+    ops = "head, losses, trl, rows, layers, awkward, ladder, accuracy, distil, attention, delta, experts"
+    steps = "train, adapters, memory, host, models, pretrain, fp8, fp8_quality, sft, optimizer, quality"
     _add_names(parser, "--suite", f"{ops}, {steps} (default: all)")
     _add_names(parser, "--case", "only these cases, such as rms_norm or softcap")
     _add_names(parser, "--shape", "only these shapes, such as 8192x896x151936")

@@ -113,7 +113,9 @@ def invented(figure):
             metrics |= dict.fromkeys(
                 ("share_of_budget", "capture_s", *(f"reserved_gib.{i}" for i in "123")), x
             )
-            metrics |= dict.fromkeys(("host_ms", "share", "reserved_gib"), x)
+            metrics |= dict.fromkeys(
+                ("host_ms", "share", "reserved_gib", "kept_mib", "packed", "replayed"), x
+            )
             rows.append(
                 Row(planned.suite, case, planned.shape, who, x, memory_mib=x, floor_ms=1, metrics=metrics)
             )

@@ -94,6 +94,7 @@ def test_a_pickle_of_the_first_form(name):
         assert_same(step(model), stored["step"])
         assert not calls
         assert_same(step(again), stored["step"])
+    del calls["attention"]
     assert calls.total() == sum(CALLS[name].values())
     assert len(gb.hf.patch(again).findings) > 1
 

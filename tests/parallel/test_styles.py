@@ -375,7 +375,19 @@ def plain_ops(mesh):
     head = {"hidden": x, "weight": square, "bias": row}
     weights = {"class_weights": row, "token_weights": row}
     heads = {"q": x.expand(2, 2, 4, 4), "k": x.expand(2, 2, 4, 4), "cos": x, "sin": x}
+    tokens, gates = x.expand(1, 4, 4, 4), x.abs()[None]
+    ends = torch.tensor([0, 1, 3, 4], dtype=torch.int32)
+    mixed = {"q": tokens, "k": tokens, "v": tokens, "cu_seqlens": ends}
+    stacks = {"gate_up": torch.randn(4, 8, 4), "down": torch.randn(4, 4, 4)}
+    stacks |= {"gate_up_bias": torch.randn(4, 8), "down_bias": square}
     calls = {
+        gb.attention: mixed | {"sinks": row},
+        gb.gated_delta_rule: mixed | {"g": -gates, "beta": gates},
+        gb.causal_conv1d: {"x": x[None], "weight": square, "bias": row, "cu_seqlens": ends},
+        gb.gated_rms_norm: {"x": x, "gate": x, "weight": row},
+        gb.experts: {"x": x, "ids": y.expand(4, 4), "scores": x} | stacks,
+        gb.clamped_swiglu: {"gate": x, "up": x},
+        gb.fp8_linear: {"x": torch.randn(4, 16), "weight": torch.randn(16, 16), "bias": torch.randn(16)},
         gb.rms_norm: {"x": x, "weight": row},
         gb.add_rms_norm: {"x": x, "residual": x, "weight": row},
         gb.rope: heads,
@@ -399,6 +411,7 @@ def plain_ops(mesh):
         "backend",
         "launch",
         "nn",
+        "optim",
     }
     for op, arguments in calls.items():
         op(**arguments)

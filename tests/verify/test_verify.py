@@ -43,7 +43,7 @@ def test_a_bug_in_one_backend_fails_its_column(fused, monkeypatch, capsys):
     assert main(["verify", "--op", "swiglu"]) == 1
     out = capsys.readouterr().out
     assert f"FAIL swiglu, {'kernel' if fused else 'derivation'}: the gradient of input 2 differs" in out
-    assert "1 of the checks failed" in out
+    assert "2 of the checks failed" in out  # swiglu's, and clamped_swiglu's
 
 
 @pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -136,7 +136,7 @@ def test_verify_passes_in_float16(rows, monkeypatch, tmp_path, capsys):
 
 def test_without_triton_it_checks_the_reference_and_says_so():
     code = "import sys; sys.modules['triton'] = None; from gradbook.cli import main; sys.exit(main())"
-    command = [sys.executable, "-c", code, "verify", "--op", "swiglu,fast path"]
+    command = [sys.executable, "-c", code, "verify", "--op", "situ_glu,fast path"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Triton is not installed" in result.stdout and result.stdout.split().count("ok") == 2

@@ -347,7 +347,7 @@ def test_the_calculator_responds(page):
     page.goto("explore/memory/")
     shows(planner.Problem(8192, 4096, 128256), None, "Precompute")
     page.get_by_role("combobox", name="Model").select_option("Gemma 2 2B")
-    page.get_by_label("Tokens").fill("16384")  # in each of 4 sequences
+    page.get_by_label("Tokens in each").fill("16384")  # in each of 4 sequences
     gemma = planner.Problem(65536, 2304, 256000)
     shows(gemma, None, "Precompute")
     page.get_by_label("Frozen weight").check()
@@ -358,7 +358,7 @@ def test_the_calculator_responds(page):
     shows(gemma, 128 * 2**20, "Recompute")
     page.get_by_role("slider", name="Workspace").fill("0")
     expect(page.locator(".gb-problem")).to_contain_text("at least 2 MiB")
-    page.get_by_label("Tokens").fill("-3")
+    page.get_by_label("Tokens in each").fill("-3")
     expect(page.locator(".gb-problem")).to_contain_text("whole number")
 
 
@@ -367,13 +367,13 @@ def test_the_calculator_says_when_it_holds_all_the_logits_and_keeps_its_inputs_o
     result = page.locator(".gb-result")
     expect(result).to_contain_text("Only the blue piece")
     page.get_by_role("combobox", name="Model").select_option("Gemma 2 2B")
-    page.get_by_label("Tokens").fill("512")
+    page.get_by_label("Tokens in each").fill("512")
     page.get_by_label("Frozen weight").check()
     expect(result).to_contain_text("all of them exist at once")
     before = result.text_content()
     page.goto("explore/rope/")
     page.go_back()
-    expect(page.get_by_label("Tokens")).to_have_value("512")
+    expect(page.get_by_label("Tokens in each")).to_have_value("512")
     expect(result).to_have_text(before)
 
 

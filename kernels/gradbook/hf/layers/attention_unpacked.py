@@ -101,6 +101,8 @@ def _fused(
     is_plain_causal = layout.cu_seqlens is None and window is None
     if is_sdpa and q.shape[3] <= attention_op.WIDEST_FOR_PYTORCH and (is_plain_causal or layout.others):
         return None
+    if layout.others == slice(0, q.shape[2]):
+        raise Decline("its mask hides keys from queries at every position; see pack", warns=False)
     if not is_sdpa:
         _check_weights_unread(module, kwargs)
     attention_op.check_call(q, v, kwargs.get("dropout", 0.0), warns=False)
@@ -123,10 +125,7 @@ def _layout(mask: Any, q: Tensor, window: int | None, layer: int) -> Layout:
         raise Decline("its mask is not one constant matrix for all the heads", warns=False)
     if attention_op.is_capturing():
         raise Decline("a graph cannot read its mask; a packed step needs none", warns=False)
-    layout = attention_mask.layout_of(mask, rows, window, layer)
-    if layout.others == slice(0, length):
-        raise Decline("its mask hides keys from queries at every position; see pack", warns=False)
-    return layout
+    return attention_mask.layout_of(mask, rows, window, layer)
 
 
 def _check_weights_unread(module: Any, kwargs: Keywords) -> None:
