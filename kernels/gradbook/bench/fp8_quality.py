@@ -1,7 +1,7 @@
 """The suite `fp8_quality`: how much a real model learns in FP8, beside bf16. It needs no GPU."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 import gradbook as gb
 from gradbook.bench import peers, quality, recipes
-from gradbook.bench.job import Failures, Name, Settings, guarded
+from gradbook.bench.job import Settings
 from gradbook.measure.results import Row
 from gradbook_reference import fp8
 from gradbook_reference.fp8 import Scaled
@@ -73,14 +73,8 @@ class Fp8Quality(quality.Quality):
 
     suite = "fp8_quality"
 
-    def measure(self, failures: Failures) -> list[Row]:
-        name: Name = self.names[0]
-        metrics = {}
-        if name not in failures:
-            with guarded(name, failures, self.settings.device), _quick_reference(self.settings):
-                metrics = self._run()
-        failure = failures.get(name)
-        return [Row(self.suite, self.case, self.shape, self.candidate, metrics=metrics, failure=failure)]
+    def _quickly(self) -> AbstractContextManager[object]:
+        return _quick_reference(self.settings)
 
     def _run(self) -> dict[str, float]:
         kind, seed = CASES[self.case]

@@ -123,10 +123,14 @@ class Quality:
     def measure(self, failures: Failures) -> list[Row]:
         name, metrics = self.names[0], {}
         if name not in failures:
-            with guarded(name, failures, self.settings.device), _quick_reference(self.settings):
+            with guarded(name, failures, self.settings.device), self._quickly():
                 metrics = self._run()
         failure = failures.get(name)
         return [Row(self.suite, self.case, self.shape, self.candidate, metrics=metrics, failure=failure)]
+
+    def _quickly(self) -> AbstractContextManager[object]:
+        """What makes the reference quick enough for this suite's runs on a CPU."""
+        return _quick_reference(self.settings)
 
     def _run(self) -> dict[str, float]:
         before, model = _first_score(self.settings), _model(self.settings).train()
