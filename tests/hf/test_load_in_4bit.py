@@ -180,8 +180,22 @@ def test_what_would_lose_the_weights_is_refused(folders, tmp_path):
         experts_of(model)[0].down_proj.data[0] = 0
     with pytest.raises(RuntimeError, match="cannot be written to"):
         torch._foreach_mul_([experts_of(model)[0].down_proj], 2)
+
+
+@pytest.mark.parametrize("merge", ["merge_adapter", "merge_and_unload"])
+def test_a_refused_merge_changes_nothing(folders, merge):
+    model = copy.deepcopy(with_expert_lora(load(folders["nf4"]))).eval()
+    ids = batch()["input_ids"].to(model.device)
+    layers, logits = list(model.modules()), model(ids).logits
     with pytest.raises(RuntimeError, match="To merge an adapter"):
-        with_expert_lora(model).merge_and_unload()
+        getattr(model, merge)()
+    assert list(model.modules()) == layers and torch.equal(model(ids).logits, logits)
+
+
+def test_adapters_beside_the_experts_merge(folders):
+    model = with_expert_lora(load(folders["nf4"]), stacks=None)
+    model.merge_adapter()
+    assert all(layer.merged_adapters for layer in model.get_layer_status())
 
 
 def test_an_adapter_that_transformers_added_is_saved(folders, tmp_path):

@@ -5,10 +5,12 @@ dtype, and holds only the packed weights. The patch gives those to the op. Any o
 the dequantised values, so the model is right without the patch too.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from gradbook.backends import implementation, use_triton
@@ -19,7 +21,7 @@ aten = torch.ops.aten
 _PIECE = 2**24  # weights that are dequantised at once
 _FROZEN = (
     "4-bit experts cannot be written to. To merge an adapter, load the base model in 16 bits, and merge it "
-    "there. A merge that stops here has already changed earlier layers, so save the adapter before any merge."
+    "there."
 )
 _WHOLE = "4-bit experts cannot be sharded. Give them to fully_shard as ignored_params, or use DDP."
 
@@ -216,6 +218,27 @@ def _copy(w: QuantisedStack, source: Tensor) -> Tensor:
 
 def _form(w: QuantisedStack) -> object:
     return w.kind, w.shape, w.transposed, w.scales.dtype
+
+
+@functools.cache
+def watch_for_merges() -> None:
+    """From now on, PEFT refuses to merge into 4-bit experts before it has changed any other layer."""
+    register_module_module_registration_hook(_guard_merges)
+
+
+def _guard_merges(tuner: nn.Module, name: str, model: nn.Module | None) -> None:
+    if name != "model" or model is None or not hasattr(type(tuner), "_check_merge_allowed"):
+        return
+    if any(isinstance(x, QuantisedStack) for x in model.parameters()):
+        vars(tuner)["_check_merge_allowed"] = functools.partial(check_merge, tuner)
+
+
+def check_merge(tuner: Any) -> None:
+    """PEFT's own check, and that no adapter is on a 4-bit stack. A pickled model names this function."""
+    type(tuner)._check_merge_allowed(tuner)
+    for module in tuner.modules():
+        if "parameter_name" in vars(module) and isinstance(module.get_param(), QuantisedStack):
+            raise RuntimeError(_FROZEN)
 
 
 def is_of_experts(module: nn.Module) -> bool:

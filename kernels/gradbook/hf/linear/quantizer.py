@@ -17,7 +17,13 @@ from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gradbook.hf.linear.quantised_stack import QuantisedStack, is_of_experts, is_stack, quantised
+from gradbook.hf.linear.quantised_stack import (
+    QuantisedStack,
+    is_of_experts,
+    is_stack,
+    quantised,
+    watch_for_merges,
+)
 from gradbook_reference.four_bit import FourBitStack, mxfp4_stack, quantise_stack
 
 _METHOD = "gradbook_4bit"
@@ -82,6 +88,7 @@ class StacksQuantizer(Bnb4BitHfQuantizer):
             if not isinstance(weight, QuantisedStack) or weight.shape != shape:
                 raise ValueError(f"load_in_4bit: the checkpoint has no {path} of shape {tuple(shape)}")
             setattr(module, name, nn.Parameter(weight, requires_grad=False))
+        watch_for_merges()
         super()._process_model_after_weight_loading(model, **keywords)
         return model
 
