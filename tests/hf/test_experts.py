@@ -2,14 +2,18 @@
 
 import copy
 import io
+import re
 import types
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch.testing import assert_close
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
@@ -17,7 +21,7 @@ import gradbook as gb
 import gradbook.hf
 from gradbook.hf.core import probe
 from gradbook.hf.layers.experts import FusedExperts
-from model_table import NEEDS
+from model_table import MODEL_TYPES, NEEDS, TOLERANCE, build
 from tiny_adapters import adapt, config, shake
 from tiny_experts import STACKS, experts_of, with_expert_lora
 from tiny_models import assert_same, batch, error, step, tiny
@@ -45,6 +49,14 @@ FAMILIES = {
     ),
     "deepseek_v4": ({"swiglu_limit": 0.3}, "clamped_swiglu(limit=0.3"),
 }
+SETTINGS = NEEDS | {  # with which each has experts
+    "doge": {"is_moe": True, "num_experts": 16, "num_experts_per_tok": 2},
+    "gemma4": FAMILIES["gemma4_text"][0],
+    "gemma4_text": FAMILIES["gemma4_text"][0],
+    "dots3_note_text": {"num_key_value_heads": 2, "num_hidden_layers": 2},
+    "qwen4_exp": {"num_hidden_layers": 2},
+    "qwen4_exp_text": {"num_hidden_layers": 2},
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -70,11 +82,31 @@ def test_each_of_transformers_functions_is_served(name):
 
 @pytest.mark.parametrize(
     ("family", "reason"),
-    [("nemotron_h", "no gate"), ("llama4_text", "ExpertsInterface"), ("dbrx", "ExpertsInterface")],
+    [("nemotron_h", "no gate"), *((name, "ExpertsInterface") for name in ("llama4_text", "dbrx", "doge"))],
 )
 def test_other_experts_say_why_they_are_not_fused(family, reason):
-    (detail,) = details(gb.hf.patch(tiny(family, **NEEDS.get(family, {}))), "experts")
+    (detail,) = details(gb.hf.patch(tiny(family, **SETTINGS.get(family, {}))), "experts")
     assert reason in detail
+
+
+def defines_experts(family):
+    folder = Path(transformers.__file__).parent / "models" / model_type_to_module_name(family)
+    sources = (file.read_text(encoding="utf-8") for file in folder.glob("modeling_*.py"))
+    return any(re.search(r"^class \w+(Experts?|MoE|MoeBlock|Router)\(", x, re.MULTILINE) for x in sources)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*filter(defines_experts, MODEL_TYPES)])
+def test_every_family_with_experts_matches_stock_or_says_why_not(family):
+    """The families come from transformers' source, so one that the patch overlooks fails here."""
+    if family == "dots3_note":
+        pytest.skip("its audio tower cannot be built tiny; dots3_note_text is its decoder")
+    model, _, expected = build(family, SETTINGS.get(family, {}))
+    patch = gb.hf.patch(model)
+    assert error(step(model), expected) < TOLERANCE
+    findings = [finding for finding in patch.findings if finding.kind == "experts"]
+    assert findings and all(finding.detail for finding in findings)
+    assert patch.calls["experts"] == sum(finding.fused for finding in findings)
 
 
 def test_only_that_model_changes_and_undo_restores_it():

@@ -123,12 +123,12 @@ class Result(NamedTuple):
         return {f.kind for f in self.findings if f.fused} - ran
 
 
-def try_model(model_type):
-    """One float32 training step of the tiny model, unpatched and patched."""
+def build(model_type, settings):
+    """The first tiny model that trains, its state, and the results of a step from that state."""
     inputs = batch()
     for overrides in ATTEMPTS:
         try:
-            model = tiny(model_type, **{"use_cache": False} | overrides | NEEDS.get(model_type, {}))
+            model = tiny(model_type, **{"use_cache": False} | overrides | settings)
             if model_type == "big_bird":  # its first short input makes it rebuild its attention layers
                 step(model, inputs)
             state = {name: x.clone() for name, x in model.state_dict().items()}
@@ -141,9 +141,15 @@ def try_model(model_type):
     else:
         raise Unbuildable(reason)
     model.load_state_dict(state)  # some routers update a buffer as they train
+    return model, state, expected
+
+
+def try_model(model_type):
+    """One float32 training step of the tiny model, unpatched and patched."""
+    model, state, expected = build(model_type, NEEDS.get(model_type, {}))
     patch = gradbook.hf.patch(model)
     with counting() as calls:
-        got = step(model, inputs)
+        got = step(model, batch())
     calls.update({kind: patch.calls[kind] for kind in MIXERS if patch.calls[kind]})
     findings = patch.findings
     patch.undo()

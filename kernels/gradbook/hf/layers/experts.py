@@ -123,7 +123,10 @@ class FusedExperts(Override):
 
     @staticmethod
     def is_candidate(module: nn.Module) -> bool:
-        return holds_stacks(module) or type(module).__name__.endswith("Experts")
+        """The last two kinds are never fused, and are candidates so that the report says so."""
+        are_rows = "num_experts" in vars(module) and any(type(x) is nn.Embedding for x in module.children())
+        is_block = are_rows and not hasattr(module, "get_input_embeddings")  # as in Doge, and no whole model
+        return holds_stacks(module) or type(module).__name__.endswith("Experts") or is_block
 
     def install(self, module: Any, record: Record) -> None:
         self.interface[NAME] = _experts_forward
