@@ -356,6 +356,20 @@ def test_a_wrong_training_step_gets_no_time():
     assert train.checked([row("gradbook")])[0].failure.startswith("not checked")
 
 
+def test_a_row_that_is_only_a_timing_still_needs_the_stock_loss():
+    def row(candidate, loss, gradient, **more):
+        metrics = {"loss": loss} | dict.fromkeys(train._PROBES, gradient) | more
+        return Row("models", "m", "s", candidate, 1.0, metrics=metrics)
+
+    rows = [
+        row("eager", 10, 1),
+        row("a", 10, 2, timing_only=1),
+        row("b", 9, 2, timing_only=1),
+        row("c", 10, 2),
+    ]
+    assert [row.ms for row in train.checked(rows)] == [1, 1, None, None]
+
+
 def test_a_broken_context_is_told_apart_from_an_error(monkeypatch):
     def broken(device):
         raise RuntimeError("illegal memory access")

@@ -1,9 +1,7 @@
 """The suite `delta`: `gradbook.gated_delta_rule` beside transformers' own loop and fla's kernels."""
 
-import functools
 import inspect
 import itertools
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -89,22 +87,8 @@ def _transformers(shape: Shape, *tensors: Tensor) -> Tensor:
     return torch.cat([rule(*one, use_qk_l2norm_in_kernel=True)[0] for one in sequences], 1)
 
 
-@functools.cache
-def lift_fla_refusal() -> bool:
-    """Lets fla's backward run where it refuses to, so that it can be timed. Returns whether it refused."""
-    peers.load("fla.ops.gated_delta_rule")
-    module = sys.modules["fla.ops.common.chunk_o"]
-    flags = vars(module)
-    refuses = all(map(flags.get, ("IS_NVIDIA_HOPPER", "TRITON_ABOVE_3_4_0"))) and not flags.get(
-        "TRITON_ABOVE_3_7_1", True
-    )
-    if refuses:
-        flags["TRITON_ABOVE_3_7_1"] = True
-    return refuses
-
-
 def _fla(*tensors: Tensor) -> Tensor:
-    lift_fla_refusal()
+    peers.lift_fla_refusal()
     rule = peers.load("fla.ops.gated_delta_rule").chunk_gated_delta_rule
     return rule(*tensors[:5], cu_seqlens=tensors[5], use_qk_l2norm_in_kernel=True)[0]
 
@@ -113,7 +97,7 @@ class _Times(Comparison):
     def _check(self, inputs: Inputs, failures: Failures) -> dict[Name, dict[str, float]]:
         checks = super()._check(inputs, failures)
         name = ("rule", "fla")
-        if name in checks and lift_fla_refusal():
+        if name in checks and peers.lift_fla_refusal():
             failures.pop(name, None)
             checks[name] = {"timing_only": 1.0}
         return checks

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -108,12 +107,3 @@ def release_memory(device: str) -> None:
     if device == "cuda":
         gc.collect()
         torch.cuda.empty_cache()
-
-
-def forget_tuning() -> None:
-    """Clear the caches of Triton's autotuner: peers filled them while the GPU was busy."""
-    if autotuner := sys.modules.get("triton.runtime.autotuner"):
-        for thing in gc.get_objects():
-            if issubclass(type(thing), autotuner.Autotuner):
-                thing.cache.clear()
-                thing.cache_results = False

@@ -16,8 +16,10 @@ METHOD = (
     "checkpointing. moe-lora and moe-chat have 12 such layers, with adapters on attention and the experts; "
     "moe-lora-4bit has them as load_in_4bit leaves them. oss is 8 layers of gpt-oss-20b's widths, with the "
     "same adapters. gemma-chat is Gemma4TextConfig's defaults. hybrid is Qwen3.5-4B, and hybrid-moe-chat 8 "
-    "layers of Qwen3.5-35B-A3B's widths. Of the candidates, only fla and unsloth may use "
-    "flash-linear-attention. moe-fits is all 48 layers in 4 bits, with rank 4 on the experts and the "
+    "layers of Qwen3.5-35B-A3B's widths. fla is the stock model with flash-linear-attention, which "
+    "liger uses too; unsloth has its own copy. Where fla refuses this Triton, the refusal is lifted, the "
+    "gradient is not checked, and the row has timing_only = 1. "
+    "moe-fits is all 48 layers in 4 bits, with rank 4 on the experts and the "
     "allocator capped at 22 GiB. oss-fits is all 24 layers in MXFP4, with LoRA on attention, capped at 15 "
     "GiB. The first loss and gradient are checked against the stock model's, except in those two. "
     "torch.compile is left out where experts have adapters, since PEFT makes it compile at every call. "
@@ -86,10 +88,38 @@ _CHAT: dict[str, Any] = {"batch": 8, "lengths": "padded"}
 _MOE = Recipe(
     QWEN3_MOE, 2, checkpointing=True, targets=ATTENTION, expert_rank=16, published_as="Qwen3-30B-A3B"
 )
-_OSS = _MOE._replace(options=GPT_OSS, batch=1, length=4096, kinds=2, published_as="gpt-oss-20b-BF16")
-_GEMMA = Recipe(GEMMA4, checkpointing=True, kinds=2, published_as="gemma-4-E2B", **_CHAT)
+# With every weight at one scale, these three models amplify rounding until two correct bf16 gradients differ
+# by most of their norm, and no check can tell a wrong one. So their embeddings outweigh a layer's output,
+# their attention scores have a deviation near 1, and the delta rule's state lasts for many tokens.
+_OSS = _MOE._replace(
+    options=GPT_OSS,
+    batch=1,
+    length=4096,
+    kinds=2,
+    published_as="gpt-oss-20b-BF16",
+    scales=(("embed_tokens.weight", 200),),
+)
+_GEMMA = Recipe(
+    GEMMA4,
+    checkpointing=True,
+    kinds=2,
+    published_as="gemma-4-E2B",
+    scales=(("q_norm.weight", 1 / 16),),
+    **_CHAT,
+)
 _HYBRID = Recipe(
-    QWEN3_5, 2, checkpointing=True, targets=(*PROJECTIONS, *_MIXERS), kinds=4, published_as="Qwen3.5-4B"
+    QWEN3_5,
+    2,
+    checkpointing=True,
+    targets=(*PROJECTIONS, *_MIXERS),
+    kinds=4,
+    published_as="Qwen3.5-4B",
+    scales=(
+        ("embed_tokens.weight", 100),
+        ("model.norm.weight", 1 / 256 - 1),  # its norms multiply by 1 + weight, and its head is the embedding
+        *((f"{norm}.weight", 0) for norm in ("layernorm", "q_norm", "k_norm")),
+        ("A_log", -4),
+    ),
 )
 _HYBRID_MOE = _HYBRID._replace(
     options=QWEN3_5_MOE, targets=(*ATTENTION, *_MIXERS), expert_rank=16, published_as="Qwen3.5-35B-A3B"
@@ -127,6 +157,14 @@ class ModelStep(Tuning):
     """A `Tuning` of a model that may have layers which the patch leaves alone."""
 
     @property
+    def is_hybrid(self) -> bool:
+        return "linear_num_key_heads" in self.recipe.options
+
+    @property
+    def uses_fla(self) -> bool:
+        return self.is_hybrid and self.candidate in ("fla", "liger")
+
+    @property
     def needs_own_process(self) -> bool:
         return super().needs_own_process or (self.candidate == "fla" and peers.installed("fla"))
 
@@ -141,16 +179,26 @@ class ModelStep(Tuning):
         return figures | ({"packed": float(all(packed))} if packed else {})
 
     def build(self, recipe: Recipe) -> tuple[Any, Any]:
-        if self.candidate == "fla":
-            peers.load("fla")
-        elif self.candidate != "unsloth" and "linear_num_key_heads" in recipe.options:
+        if self.uses_fla:
+            peers.lift_fla_refusal()
+        elif self.is_hybrid and self.candidate != "unsloth":
             _import_without_fla(recipe.options["model_type"].removesuffix("_text"))
         return super().build(recipe)
 
+    def prepare(self) -> None:
+        """fla has the stock head, whose logits would fill the card that the other processes share."""
+        vocabulary = {"vocab_size": 256} if self.candidate == "fla" else {}
+        Tuning.prepare(replace(self, recipe=self.recipe._replace(options=self.recipe.options | vocabulary)))
+
     def run(self, row: Row) -> Row:
-        cap = CASES[self.name].cap
-        if cap is None:
-            return super().run(row)
+        if (cap := CASES[self.name].cap) is not None:
+            return self._run_under(cap, row)
+        row = super().run(row)
+        if self.uses_fla and peers.lift_fla_refusal():
+            return replace(row, metrics=row.metrics | {"timing_only": 1.0})
+        return row
+
+    def _run_under(self, cap: int, row: Row) -> Row:
         loop = Loop(self)
         (batch,) = self.batches(1)
         with capped(cap, self.settings.device):

@@ -101,6 +101,16 @@ def trl_divergence(
     return function.apply(hidden, weight, None, teacher_hidden, teacher_weight, None, beta)[0].mean()
 
 
+@functools.cache
+def lift_fla_refusal() -> bool:
+    """Lets fla's backward run where it refuses to, so that it can be timed. Returns whether it refused."""
+    module = load("fla.ops.common.chunk_o")
+    refuses = module.IS_NVIDIA_HOPPER and module.TRITON_ABOVE_3_4_0 and not module.TRITON_ABOVE_3_7_1
+    if refuses:
+        module.TRITON_ABOVE_3_7_1 = True
+    return refuses
+
+
 def fla_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return load("fla.modules").FusedCrossEntropyLoss()(logits, target)
 

@@ -52,6 +52,7 @@ class Recipe(NamedTuple):
         expert_rank: The rank of LoRA on stacked experts, or 0.
         kinds: The number of layers within which each kind of layer occurs.
         published_as: The real model's name. Unsloth chooses its patches by that.
+        scales: A factor for the first values of the weights whose names end so.
     """
 
     options: dict[str, Any]
@@ -69,6 +70,7 @@ class Recipe(NamedTuple):
     expert_rank: int = 0
     kinds: int = 1
     published_as: str = "model"
+    scales: tuple[tuple[str, float], ...] = ()
 
     def shrunk(self) -> "Recipe":
         extras = {name: size for name, size in _TINY_EXTRAS.items() if name in self.options}
@@ -92,7 +94,7 @@ class Recipe(NamedTuple):
 def build(recipe: Recipe, candidate: str, device: str) -> Any:
     """That candidate's model, in training mode. gradbook's patch and torch.compile are left to the caller."""
     if candidate == "unsloth":
-        return _initialise(_from_unsloth(recipe)).train()
+        return _initialise(_from_unsloth(recipe), recipe).train()
     transformers = peers.load("transformers")
     if recipe.flex and device == "cpu":
         raise peers.Unavailable("flex_attention has no backward on a CPU")
@@ -113,7 +115,7 @@ def build(recipe: Recipe, candidate: str, device: str) -> Any:
         if recipe.rank:
             peft = peers.load("peft")
             model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **recipe.lora()))
-    return _initialise(model).train()
+    return _initialise(model, recipe).train()
 
 
 def conversations(recipe: Recipe, count: int) -> list[tuple[Tensor, Tensor]]:
@@ -187,7 +189,7 @@ def _seed(name: str) -> None:
 
 
 @torch.no_grad()
-def _initialise(model: Any) -> Any:
+def _initialise(model: Any, recipe: Recipe) -> Any:
     """Each weight is seeded by its name. B is not 0, or A would have no gradient to check."""
     for name, parameter in model.named_parameters():
         if isinstance(parameter, QuantisedStack):
@@ -201,6 +203,9 @@ def _initialise(model: Any) -> Any:
             value.fill_(1)
         else:
             value.normal_(std=0.002 if "lora_B" in name else 0.02)
+        for ending, scale in recipe.scales:
+            if name.endswith(ending):
+                value.mul_(scale)
         if state is not None:
             quantise = peers.load("bitsandbytes.functional").quantize_4bit
             packed, new = quantise(value, blocksize=64, compress_statistics=True, quant_type="nf4")

@@ -26,6 +26,7 @@ def _column(title: str, name: str, form: str) -> Column:
 
 _TIME = [_column("ms", "ms", "#.4g"), _column("spread", "spread", ".1%")]
 _MEMORY, _ERROR = _column("MiB", "memory_mib", ",.0f"), _column("vs eager", "error", ".0e")
+_TIMING_ONLY = _column("timing only", "timing_only", ".0f")
 _MATMULS = [*_TIME, _column("× floor", "times_floor", ".3f"), _MEMORY, _ERROR]
 _COPIES = [*_TIME, _column("of copy", "share_of_floor", ".1%"), _MEMORY, _ERROR]
 _STEPS = [
@@ -41,16 +42,11 @@ _COLUMNS = {
     "awkward": _COPIES,
     "ladder": _COPIES,
     "attention": [*_TIME, _MEMORY, _column("error", "error", ".2e")],
-    "delta": [
-        *_TIME,
-        _MEMORY,
-        _column("error", "error", ".2e"),
-        _column("timing only", "timing_only", ".0f"),
-    ],
+    "delta": [*_TIME, _MEMORY, _column("error", "error", ".2e"), _TIMING_ONLY],
     "experts": [*_MATMULS, _column("kept", "kept_mib", ",.0f")],
     "adapters": _STEPS,
     "host": _STEPS,
-    "models": [*_STEPS, _column("reserved", "reserved_gib", ".1f")],
+    "models": [*_STEPS, _column("reserved", "reserved_gib", ".1f"), _TIMING_ONLY],
     "pretrain": [*_TIME, _STEPS[3], _column("reserved", "reserved_gib", ".2f"), _ERROR],
     "sft": [_column("ms", "ms", "#.4g"), _column("tokens/s", "tokens_per_s", ",.0f"), _ERROR],
     "memory": [

@@ -14,7 +14,7 @@ from contextlib import suppress
 import torch
 
 import gradbook
-from gradbook.bench import head, peers, suites
+from gradbook.bench import autotuning, head, peers, suites
 from gradbook.bench.job import Job, Settings
 from gradbook.bench.worker import RemoteWorker, Worker, failed_rows
 from gradbook.measure import real_rows
@@ -22,7 +22,7 @@ from gradbook.measure.results import CHECKOUT, Results, Row, Run
 from gradbook.terminal import Report
 
 AnyWorker = Worker | RemoteWorker
-_WHOLE_MODELS = ("train", "adapters", "memory", "host", "models", "sft", "optimizer")
+_WHOLE_MODELS = ("train", "adapters", "memory", "host", "models", "sft", "optimizer", "fp8", "pretrain")
 
 
 def run(settings: Settings, commit: str, progress: Report) -> Iterator[Results]:
@@ -107,6 +107,8 @@ def _describe_run(suite: str, settings: Settings, commit: str) -> Run:
     method = suites.BY_NAME[suite].method
     if suite in ("accuracy", "distil") and settings.rows is not None:
         method += f" The real rows are the head and hidden states of {real_rows.load(settings.rows).model}."
+    if suite in ("delta", "experts", "models"):
+        method += f" A peer's Triton autotuner times each setting for {autotuning.REPEAT} ms, on an idle GPU."
     if suite in _WHOLE_MODELS and hasattr(torch.cpu, "get_capabilities"):  # PyTorch 2.11 and later
         method += f" The host's CPU is {torch.cpu.get_capabilities()['cpu_name']}."
     if settings.tiny:

@@ -203,14 +203,20 @@ class Tuning:
             if self.recipe.flex and self.candidate == "eager":
                 return
             if not self.compiles:
-                few = {name: x[:1, :16] for name, x in batch.items()} if self.candidate == "eager" else batch
-                self.loss(model, few).backward()
+                for each in self._batches_to_compile():
+                    self.loss(model, each).backward()
                 return
             with self._autocast(), compiler.build_only():
                 _hidden(model, batch)
             with self._autocast(), compiler.build_only():
                 hidden = model.get_input_embeddings()(batch["input_ids"]).detach().requires_grad_()
                 self._compiled_loss(model.final_norm, hidden, model.lm_head.weight, batch["labels"])
+
+    def _batches_to_compile(self) -> list[Batch]:
+        """A new length can compile again. The stock model has only its libraries to load."""
+        if self.candidate == "eager":
+            return [{name: x[:1, :16] for name, x in self.batches(1)[0].items()}]
+        return self.batches(1 if self.recipe.lengths == "equal" else _STEPS)
 
     def measure(self, failures: Failures) -> list[Row]:
         name, row = self.names[0], Row(self.suite, self.name, self.shape, self.candidate)

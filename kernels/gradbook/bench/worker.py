@@ -4,11 +4,11 @@ import gc
 import logging
 import multiprocessing
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
-from gradbook.bench import suites
-from gradbook.bench.job import DeviceLost, Failures, Job, Settings, forget_tuning, guarded, release_memory
+from gradbook.bench import autotuning, suites
+from gradbook.bench.job import DeviceLost, Failures, Job, Settings, guarded, release_memory
 from gradbook.measure.results import Row
 from gradbook.terminal import describe
 
@@ -29,16 +29,17 @@ class Worker:
             log.addHandler(logging.StreamHandler())
 
     def prepare(self, indices: list[int]) -> None:
-        for index in indices:
-            with guarded(("preparing", self.jobs[index].shape), {}, self.device):
-                self.jobs[index].prepare()
-            release_memory(self.device)
-        forget_tuning()
+        with autotuning.only_compiling() if self.device == "cuda" else nullcontext():
+            for index in indices:
+                with guarded(("preparing", self.jobs[index].shape), {}, self.device):
+                    self.jobs[index].prepare()
+                release_memory(self.device)
         gc.freeze()  # the compiler leaves so many objects that a collection would show in the timings
 
     def measure(self, index: int, failures: Failures) -> list[Row]:
         try:
-            rows = self.jobs[index].measure(failures)
+            with autotuning.briefly() if self.device == "cuda" else nullcontext():
+                rows = self.jobs[index].measure(failures)
         except DeviceLost:
             raise
         except Exception as error:  # the whole job failed, for example because its inputs do not fit
@@ -97,7 +98,7 @@ class RemoteWorker:
 
 def _serve(pipe: Any, settings: Settings) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the processes already fill the cores
-    os.environ["FLA_CACHE_RESULTS"] = "0"  # or fla would keep on disk what it tuned on a busy GPU
+    os.environ["TRITON_CACHE_AUTOTUNING"] = "1"  # a peer that several processes run is tuned once
     worker = Worker(settings)
     with suppress(EOFError, KeyboardInterrupt):
         while True:
