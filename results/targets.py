@@ -106,6 +106,7 @@ def _head(judge: _Judge) -> Iterator[Verdict]:
     yield from judge("softcap: time / compile's", _MAIN, judge.over("softcap", "compile"), "≤ 1")
     yield from judge("odd vocabulary: time / compile's", [odd], time, "≤ 1")
     yield from judge("time for each token / that at 8,192", [longest], time_per_token, "≤ 1.10")
+    # A long call throttles the card, and its bare matmuls throttle alike.
     over_floor = partial(growth, "times_floor")
     yield from judge("time / three matmuls, over that at 8,192", [longest], over_floor, "≤ 1.10")
 
