@@ -8,6 +8,7 @@ extra:
 nav:
   - Home: index.md
   - Install and quick start: install.md
+  - What to set: settings.md
   - Lessons: [] # replaced by the parts of the course, from lessons/
   - Explore:
       - Memory calculator: explore/memory.md

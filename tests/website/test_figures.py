@@ -62,16 +62,61 @@ def test_a_difference_within_the_spread_is_a_tie_whoever_leads(ms, spread, score
     assert "fastest in {}, tie in {} and are slower in {}.".format(*score) in shortfalls.score(results)
 
 
-def test_the_headline_compares_like_with_like_and_names_what_did_not_run():
+def test_the_picture_compares_like_with_like_and_what_did_not_run_is_named():
     figures = {"gradbook": 35.7, "compile": 36.5, "liger": 66.1, "liger_tuned": 39.7, "fla": 202, "cce": 162}
     shape, old = "8192x4096x128256", recorded()
     rows = [Row("head", "default", shape, who, ms, 0.05, memory_mib=ms) for who, ms in figures.items()]
     rows.append(Row("head", "default", shape, "torch_chunked", failure="too old"))
-    results = Results(old.runs, (*rows, *(row for row in old if row.suite != "head")))
-    assert "| 35.7 ms | 36.5 ms (tie) | 66.1 ms, or 39.7 ms |" in front.headlines(results)
+    results = Results(old.runs, tuple(rows))
+    assert "Liger, tuned 39.7 ms" in front.description(results)
     assert "Cut" not in front.description(results) and "fla" not in front.description(results)
     absent = benchmarks.not_run(results, "head")
     assert absent["PyTorch, chunked"] == "too old" and "Liger, sm90" in absent and "Liger" not in absent
+    assert "<code>pretrain</code> | all | the suite is not recorded" in benchmarks.absent(results)
+
+
+def step(suite, case, who, speed, **metrics):
+    return Row(suite, case, "s", who, 1 / speed, metrics={"tokens_per_s": 1e3 * speed, **metrics})
+
+
+def of_steps(*rows):
+    suites = dict.fromkeys(row.suite for row in rows)
+    return Results(tuple(Run(suite, "card", {}, "commit", "date", "method") for suite in suites), rows)
+
+
+def test_the_headline_has_the_recorded_recipes_beside_their_fastest_peers_and_then_the_worst():
+    results = of_steps(
+        step("models", "hybrid", "gradbook_replay", 18, peak_gib=10),
+        step("models", "hybrid", "gradbook", 30, peak_gib=10),
+        step("models", "hybrid", "unsloth", 8, peak_gib=9),
+        step("models", "hybrid", "fla", 9, peak_gib=20, timing_only=1),
+        step("models", "oss", "gradbook_replay", 50),
+        Row("models", "oss", "s", "eager", failure="out of memory"),
+        step("models", "moe", "gradbook_replay", 40, peak_gib=30),
+        step("models", "moe", "compile", 50, peak_gib=31),
+    )
+    table, *notes = front.headlines(results).split("\n\n")
+    hybrid, moe = table.splitlines()[2:]
+    assert hybrid.endswith("LoRA on 2 × 2,048, checkpointed | 18.0 (10.0) | 9.0 (20.0) ² | fla | 2.00 × |")
+    assert moe.endswith("all weights on 4 × 2,048 ¹ | 40.0 (30.0) | 50.0 (31.0) | torch.compile | 0.80 × |")
+    assert notes[0].startswith("¹ Does not train as float32 does") and notes[1].startswith("² A timing only")
+
+
+def test_a_step_in_fp8_is_compared_with_those_in_fp8():
+    speeds = {"gradbook": 70, "compile": 69, "gradbook_fp8": 75, "torchao_fp8_rowwise": 79}
+    results = of_steps(*(step("fp8", "full", who, speed) for who, speed in speeds.items()))
+    (loss,) = shortfalls.slower(results)
+    assert [row.candidate for row in (loss.ours, *loss.ahead)] == ["gradbook_fp8", "torchao_fp8_rowwise"]
+
+
+def test_a_step_that_records_only_what_it_reserves_can_lose_on_that():
+    results = of_steps(
+        step("pretrain", "pretrain", "gradbook_replay", 9, reserved_gib=4),
+        step("pretrain", "pretrain", "eager", 3, reserved_gib=2),
+    )
+    assert len(shortfalls.larger(results)) == 1
+    assert "(reserved GiB)" in recipes.steps(results, "pretrain")
+    assert "| 9.0 (4.0) | 3.0 (2.0) |" in recipes.steps(results, "pretrain")
 
 
 def test_a_peer_gets_the_fastest_of_the_padded_and_the_flattened_batches():
@@ -84,28 +129,21 @@ def test_a_peer_gets_the_fastest_of_the_padded_and_the_flattened_batches():
         ("chat-flex", "liger"): 13,
         ("chat-flex", "eager"): 9,
     }
-    rows = [
-        Row("host", case, "8xany", who, 1 / x, metrics={"tokens_per_s": 1e3 * x})
-        for (case, who), x in speeds.items()
-    ]
-    results = Results((Run("host", "card", {}, "commit", "date", "method"),), tuple(rows))
-    assert "| 50.0 | 10.0 | 18.0 | not run | not run | 14.0 | 9.0 |" in recipes.steps(results, "chat")
+    results = of_steps(*(step("host", case, who, speed) for (case, who), speed in speeds.items()))
+    assert "| 50.0 | 10.0 | 18.0 | 14.0 | 9.0 |" in recipes.steps(results, "chat")
     assert shortfalls.slower(results) == []
-    assert "or `flex_attention`" in recipes.notes(results)
-    assert "was not run" in recipes.notes(results.select(case="chat"))
 
 
 def test_the_steps_say_which_checkpoint_and_tell_a_failure_from_an_absence():
-    def row(case, who, speed):
-        return Row("adapters", case, "s", who, 1 / speed, metrics={"tokens_per_s": 1e3 * speed})
-
-    rows = [row("lora", "gradbook_replay", 80), row("lora", "compile_graphs", 80.1)]
-    rows.append(Row("adapters", "lora-8b", "s", "compile_graphs", failure="Inductor skipped CUDA graphs"))
-    rows.append(Row("adapters", "lora-8b", "s", "unsloth", failure="unsloth is not installed"))
-    results = Results((Run("adapters", "card", {}, "commit", "date", "method"),), tuple(rows))
-    drawn = recipes.steps(results, "lora", "lora-8b", plain=False)
-    assert "Llama 3.2 1B | 80.0 | not run | 80.1, a tie |" in drawn
-    assert "Llama 3.1 8B, checkpointed | not run | not run | failed | not run |" in drawn
+    results = of_steps(
+        step("adapters", "lora", "gradbook_replay", 80),
+        step("adapters", "lora", "compile_graphs", 80.1),
+        Row("adapters", "lora-8b", "s", "compile_graphs", failure="Inductor skipped CUDA graphs"),
+        Row("adapters", "lora-8b", "s", "unsloth", failure="unsloth is not installed"),
+    )
+    drawn = recipes.steps(results, "lora", "lora-8b")
+    assert "LoRA on 4 × 2,048 | 80.0 | 80.1, a tie | not run |" in drawn
+    assert "LoRA on 2 × 2,048, checkpointed | not run | failed | not run |" in drawn
 
 
 def test_a_result_files_words_stay_text():

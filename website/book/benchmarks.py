@@ -4,7 +4,7 @@ import textwrap
 from collections import defaultdict
 
 from book import cells, held
-from book.wording import code, look, memory, name, shape, size, table, text, time
+from book.wording import code, is_timing_only, look, memory, name, shape, size, table, text, time
 from gradbook import lab
 from gradbook.bench import suites
 from gradbook.bench.job import Settings
@@ -42,6 +42,8 @@ def budget(results: Results) -> str:
 
 def comparison(results: Results, suite: str) -> str:
     """Every timed row of a suite, folded."""
+    if suite in suites.BY_NAME and not results.select(suite=suite):
+        return ""  # `absent` names it
     rows = [
         [code(row.case) * first, shape(row.shape) * first, *_figures(row)]
         for of_case in _suite(results, suite).by("case").values()
@@ -122,10 +124,12 @@ def not_run(results: Results, suite: str) -> dict[str, str]:
 
 
 def absent(results: Results) -> str:
-    """`not_run` for each suite, as a table."""
+    """`not_run` for each suite, as a table, and the suites that are not recorded at all."""
     rows = [
         [code(suite), *peer] for suite, _ in _in_order(results) for peer in not_run(results, suite).items()
     ]
+    missing = [suite for suite in suites.BY_NAME if not results.select(suite=suite)]
+    rows += [[code(suite), "all", "the suite is not recorded"] for suite in missing]
     return table(["suite", "peer", "why"], rows) if rows else "Every peer that the benchmark knows has run."
 
 
@@ -143,6 +147,8 @@ def _figures(row: Row) -> list[str]:
     who = f"**{name(row)}**" if row.candidate.startswith("gradbook") else name(row)
     if row.failure:
         return [who, "no result", "", "", ""]
+    if is_timing_only(row):
+        who += ", a timing only"
     spread, floor = (
         f"{row.spread:.1%}" if row.spread else "",
         f"{row.times_floor:.2f}" if row.floor_ms else "",

@@ -1,6 +1,6 @@
 """FP8's figures, for its page."""
 
-from book.wording import table, text
+from book.wording import NOT_RECORDED, table, text
 from gradbook.bench import fp8
 from gradbook.measure.results import Results, Row
 
@@ -22,7 +22,6 @@ _CASES = {
     "lora-8b": "LoRA on 2 × 2,048, Llama 3.1 8B",
     "qlora-8b": "QLoRA on 2 × 2,048, Llama 3.1 8B",
 }
-_NOT_RECORDED = "This release has no recorded figures for it."
 
 
 def quality(results: Results) -> str:
@@ -36,7 +35,7 @@ def quality(results: Results) -> str:
             name = f"{'LoRA' if kind == 'lora' else 'all weights'}, seed {text(seed)}"
             lines.append([name, f"{plain['gain']:.3f}", f"{ours['gain']:.3f}", f"{ours['share']:.3f}"])
     title = "SmolLM2-135M, 300 steps of real text, emulated on a CPU: the fall in held-out loss"
-    return table([title, ">in bf16", ">in FP8", ">FP8 / bf16"], lines) if lines else _NOT_RECORDED
+    return table([title, ">in bf16", ">in FP8", ">FP8 / bf16"], lines) if lines else NOT_RECORDED
 
 
 def speed(results: Results) -> str:
@@ -49,7 +48,7 @@ def speed(results: Results) -> str:
             columns = [f"{title}, on an {text(rows.run.card)}", "matmuls", ">tokens/s", ">peak GiB"]
             parts.append(table(columns, lines))
     parts.append(_sizes(rows.select(case=fp8.LAYER).measured()))
-    return "\n\n".join(filter(None, parts)) or _NOT_RECORDED
+    return "\n\n".join(filter(None, parts)) or NOT_RECORDED
 
 
 def _line(row: Row) -> list[str]:

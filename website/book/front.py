@@ -1,10 +1,9 @@
 """The picture and the headline figures of the home page and the README. `make readme` runs it."""
 
 import re
-from collections.abc import Callable
 
-from book import ROOT, benchmarks, optimizer, recipes, shortfalls
-from book.wording import look, memory, size, table, text, time
+from book import ROOT, recipes, shortfalls
+from book.wording import look, memory, size, time
 from gradbook import lab
 from gradbook.lab.figures import canvas
 from gradbook.lab.plots import label_rows
@@ -12,7 +11,18 @@ from gradbook.measure.results import Results, Row, recorded
 
 README, PICTURE = ROOT / "README.md", ROOT / "docs/assets/head.svg"
 _SHAPE = "8192x4096x128256"  # Llama 3 8B
-_COLUMNS = ("gradbook", "compile", "liger", "eager")
+# The table has those of these that are recorded.
+_RECIPES = (
+    "hybrid",
+    "hybrid-chat",
+    "hybrid-moe-chat",
+    "gemma-chat",
+    "oss",
+    "moe-chat",
+    "lora-8b",
+    "full-adamw",
+    "full-fp8",
+)
 # These do other work than ours, so they are on the benchmarks page alone: Cut Cross-Entropy skips tiles on a
 # trained model, but none on random data, and the other two sum dW in float32.
 _UNLIKE = ("cce", "fla", "gradbook_fp32")
@@ -47,39 +57,12 @@ def picture(results: Results) -> str:
 
 
 def headlines(results: Results) -> str:
-    """Two small tables and their notes, in Markdown."""
-    rows = results.measured()
-    head = rows.select(suite="head", case="default", shape=_SHAPE)
-    shares = [row.share_of_floor for row in rows.select(suite="layers", candidate="gradbook") if row.floor_ms]
-
-    def line(title: str, candidates: Results, figure: Callable[[Row], str], timed: bool = False) -> list[str]:
-        figures = {row.candidate: figure(row) for row in candidates}
-        for ours in candidates.select(candidate="gradbook") if timed else ():
-            for row in candidates:
-                figures[row.candidate] += " (tie)" * (row is not ours and shortfalls.is_tie(ours, row))
-        if "liger" in figures and "liger_tuned" in figures:
-            figures["liger"] += f", or {figures['liger_tuned']}"
-        return [title, *(figures.get(candidate, "no result") for candidate in _COLUMNS)]
-
-    lines = [
-        line("Llama 3 8B's head and loss: time", head, time, timed=True),
-        line("its extra memory", head, lambda row: size(memory(row))),
-    ]
-    cpu = results.select(suite="host").run.method.rpartition("CPU is ")[2]
-    absent = ", ".join(re.sub(", (.*)", r" (\1)", peer) for peer in benchmarks.not_run(results, "head"))
+    """One table and its notes, in Markdown."""
     return (
-        recipes.steps(results, *recipes.RECIPES, plain=False)
-        + "\n\nWhole AdamW steps, with `pack=True, replay=True` in all rows but the last. Padding is not "
-        f"counted. The lead on small steps depends on the host, whose CPU here is {text(cpu)}\n\n"
-        + f"{recipes.notes(results)}\n\n"
-        + _full_fine_tunes(results)
-        + table(
-            [f"bf16, on an {text(head.run.card)}", *(">" + look(column)[0] for column in _COLUMNS)], lines
-        )
-        + "\n\nA tie is within the spread of the timings. Liger's head is given at its default chunk size, "
-        "then at one that takes about our memory."
-        + f" Not run on this head: {absent}." * bool(absent)
-        + f"\n\nThe layers run at {min(shares):.0%} to {max(shares):.0%} of the card's copy rate. "
+        f"{recipes.against_the_best(results, _RECIPES)}\n\n"
+        "Whole steps on random weights. Padding and compiling are not counted. Our LoRA and small steps have "
+        "`pack=True, replay=True`, and the last row is our worst recipe. Unsloth lacked its packed path, "
+        "which needs FlashAttention or xformers.\n\nThe benchmark also times single ops. "
         + shortfalls.score(results)
     )
 
@@ -90,15 +73,6 @@ def readme(results: Results) -> str:
     if count != 1:
         raise LookupError(f"README.md has {count} blocks of headlines, but must have one")
     return page
-
-
-def _full_fine_tunes(results: Results) -> str:
-    words = (
-        '**The rows "all weights" do not train as float32 does.** Every column runs PyTorch\'s AdamW on bf16 '
-        "weights, which rounds small updates away. `gb.optim.AdamW` keeps them, as float32 weights do."
-    )
-    parts = [words, optimizer.whole_steps(results), optimizer.quality(results)]
-    return "".join(f"{part}\n\n" for part in parts if part)
 
 
 def _head(results: Results) -> list[Row]:

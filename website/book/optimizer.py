@@ -1,4 +1,4 @@
-"""The optimizer's figures, for its page and the README."""
+"""The optimizer's figures, for its page."""
 
 from book.wording import look, table, text, time
 from gradbook.measure.results import Results, Row
@@ -28,19 +28,14 @@ def page(results: Results) -> str:
     parts = [
         _alone(results, "step", "one step on Llama 3.2 1B's bf16 weights"),
         _alone(results, "step-lora", "one step on LoRA's 448 float32 tensors"),
-        whole_steps(results),
+        _whole(results, _STEPS, "all weights on 8 × 2,048, Llama 3.2 1B"),
         _whole(results, _FITS, "all weights on 1 × 4,096, Llama 3.1 8B"),
-        quality(results),
+        _quality(results),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def whole_steps(results: Results) -> str:
-    """The full fine-tunes that keep small updates."""
-    return _whole(results, _STEPS, "all weights on 8 × 2,048, Llama 3.2 1B")
-
-
-def quality(results: Results) -> str:
+def _quality(results: Results) -> str:
     """What each optimizer gains on held-out text, as a share of float32's gain."""
     if not (rows := results.select(suite="quality")):
         return ""

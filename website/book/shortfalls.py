@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from book.benchmarks import target_table
-from book.wording import code, memory, name, shape, size, table, text, time
+from book.wording import code, is_timing_only, memory, name, shape, size, table, text, time
+from gradbook.bench.fp8 import IN_FP8
 from gradbook.bench.targets import verdicts
 from gradbook.measure.results import Results, Row
 
@@ -17,15 +18,22 @@ class Loss(NamedTuple):
 
 
 def comparisons(results: Results) -> Iterator[tuple[Row, list[Row]]]:
-    """Each timed case and shape that has a peer: our row, replayed if that was run, and theirs."""
+    """Each timed case and shape that has a peer: our row, replayed if that was run, and theirs.
+
+    Steps in FP8 are compared among themselves.
+    """
     rows = results.measured()
+
+    def key(row: Row) -> tuple[str, str, str, bool]:
+        return row.suite, row.case, row.shape, row.candidate in IN_FP8
+
     ours_by_case = {
-        (row.suite, row.case, row.shape): row
-        for candidate in ("gradbook", "gradbook_replay")
+        key(row): row
+        for candidate in ("gradbook", "gradbook_replay", "gradbook_fp8", "gradbook_fp8_replay")
         for row in rows.select(candidate=candidate)
     }
     for ours in ours_by_case.values():
-        candidates = rows.select(suite=ours.suite, case=ours.case, shape=ours.shape)
+        candidates = [row for row in rows if key(row) == key(ours)]
         if ours.ms and (peers := [row for row in candidates if not row.candidate.startswith("gradbook")]):
             yield ours, peers
 
@@ -66,7 +74,8 @@ def listed(results: Results) -> str:
     total = len(list(comparisons(results)))
 
     def in_time(ours: Row, peer: Row) -> str:
-        return f"{name(peer)}, {time(peer)} (we take {ours['ms'] / peer['ms']:.2f}×)"
+        mark = ", a timing only" if is_timing_only(peer) else ""
+        return f"{name(peer)}{mark}, {time(peer)} (we take {ours['ms'] / peer['ms']:.2f}×)"
 
     def in_memory(ours: Row, peer: Row) -> str:
         mark = " †" * ("overwrites_inputs" in peer.metrics)

@@ -6,12 +6,28 @@ from collections.abc import Iterable, Sequence
 from gradbook.lab.benchmarks import look, spaced
 from gradbook.measure.results import Row
 
-__all__ = ["code", "look", "memory", "name", "shape", "size", "spaced", "table", "text", "time"]
+__all__ = [
+    "NOT_RECORDED",
+    "code",
+    "is_timing_only",
+    "look",
+    "memory",
+    "name",
+    "shape",
+    "size",
+    "spaced",
+    "table",
+    "text",
+    "time",
+]
+
+NOT_RECORDED = "This release has no recorded figures for it."
+_MARKUP = re.compile(r"[^\w ,.×-]|_|(?<!\w)-")
 
 
 def text(words: str) -> str:
     """Words from a result file, on one line, in which neither Markdown nor HTML finds any markup."""
-    return re.sub(r"[^\w ,.×]|_", lambda match: f"&#{ord(match[0])};", " ".join(words.split()))
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", " ".join(words.split()))
 
 
 def code(words: str) -> str:
@@ -22,6 +38,11 @@ def code(words: str) -> str:
 def name(row: Row) -> str:
     """The candidate, as the lab's pictures label it."""
     return text(look(row.candidate)[0])
+
+
+def is_timing_only(row: Row) -> bool:
+    """Whether the candidate was timed without a check of its result."""
+    return bool(row.metrics.get("timing_only"))
 
 
 def shape(sizes: str) -> str:
@@ -37,7 +58,8 @@ def time(row: Row) -> str:
 
 def memory(row: Row) -> float | None:
     """In MiB: a training step's whole peak, or an op's peak above its inputs and gradients."""
-    return row["peak_gib"] * 1024 if "peak_gib" in row.metrics else row.memory_mib
+    gib = row.metrics.get("peak_gib", row.metrics.get("reserved_gib"))
+    return row.memory_mib if gib is None else gib * 1024
 
 
 def size(mib: float | None) -> str:
