@@ -76,7 +76,7 @@ RECIPES = {
         peers_have="float32 weights, checkpointed",
     ),
     "full-fp8": _recipe(
-        f"FP8: {_8B} (8 layers)", fp8.CASES["full-8b"][0], "fp8", "full-8b", ours="gradbook_fp8"
+        f"{_8B} (8 layers) with `fp8=True`", fp8.CASES["full-8b"][0], "fp8", "full-8b", ours="gradbook_fp8"
     ),
     "pretrain": Recipe("`examples/pretrain.py`, `small`, on 16 × 1,024", "pretrain", ("pretrain",)),
 }
