@@ -18,8 +18,8 @@ def test_every_public_op_has_an_entry():
 def test_one_entry_brings_contract_tests_a_verify_row_and_bench_rows(monkeypatch, tmp_path, capsys):
     bench = Benchmark(None, ("logits",), [(64, 32, 128)])
     new = Op("new_op", ("x", "weight"), F.linear, F.linear, F.linear, bench, has_matmuls=True)
-    others = catalogue._layers()
-    monkeypatch.setattr(catalogue, "_layers", lambda: [new, *others])
+    others = catalogue.layer_ops()
+    monkeypatch.setattr(catalogue, "layer_ops", lambda: [new, *others])
 
     op = contract_ops(catalogue.ops())[0]
     assert [tuple(x.shape) for x in run(op, op.make("cpu"))] == [(2, 5, 40), (2, 5, 16), (40, 16)]
