@@ -7,7 +7,7 @@ from functools import partial
 
 import gradbook as gb
 from gradbook.bench import head
-from gradbook.bench.job import Failures, Name, Settings, guarded
+from gradbook.bench.job import Failures, Name, Settings, untimed_rows
 from gradbook.measure import eager, real_rows
 from gradbook.measure.accuracy import PATHS, Errors, Rows, Truth, confident, gaussian, share_of_limit
 from gradbook.measure.results import Row
@@ -46,16 +46,11 @@ class Accuracy:
     def measure(self, failures: Failures) -> list[Row]:
         truth = self.make_truth()
         baseline = truth.errors(eager.linear_cross_entropy)
-        rows = []
-        for name in self.names:
-            metrics = {}
-            if name not in failures:
-                with guarded(name, failures, self.settings.device):
-                    metrics = _metrics(truth, baseline, PATHS.get(name[1]))
-            rows.append(
-                Row(self.suite, self.case, self.shape, name[1], metrics=metrics, failure=failures.get(name))
-            )
-        return rows
+
+        def figures(case: str, path: str) -> dict[str, float]:
+            return _metrics(truth, baseline, PATHS.get(path))
+
+        return untimed_rows(self, failures, self.settings.device, figures)
 
 
 def _metrics(truth: Truth, baseline: dict[str, Errors], keywords: dict[str, str] | None) -> dict[str, float]:

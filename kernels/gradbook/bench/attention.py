@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import gradbook as gb
 from gradbook.bench.comparison import SELDOM, Candidate, Case, Comparison, Inputs
 from gradbook.bench.compiler import Compiled
-from gradbook.bench.job import Failures, Job, Name, Settings, guarded
+from gradbook.bench.job import Failures, Job, Name, Settings, untimed_rows
 from gradbook.measure.accuracy import relative_error
 from gradbook.measure.catalogue import Function
 from gradbook.measure.results import Row
@@ -222,19 +222,12 @@ class Errors:
         tensors = case.tensors(_inputs(self.size, self.settings.device))
         truth = case.run(definition, [x.detach().double().requires_grad_() for x in tensors])
         functions = {candidate.name: candidate.function for candidate in case.candidates}
-        rows = []
-        for name in self.names:
-            metrics = {}
-            if name not in failures:
-                with guarded(name, failures, self.settings.device):
-                    index = RESULTS.index(name[0].removeprefix("error_"))
-                    metrics["error"] = relative_error(
-                        case.run(functions[name[1]], tensors)[index], truth[index]
-                    )
-            rows.append(
-                Row(self.suite, name[0], self.shape, name[1], metrics=metrics, failure=failures.get(name))
-            )
-        return rows
+
+        def figures(result: str, candidate: str) -> dict[str, float]:
+            index = RESULTS.index(result.removeprefix("error_"))
+            return {"error": relative_error(case.run(functions[candidate], tensors)[index], truth[index])}
+
+        return untimed_rows(self, failures, self.settings.device, figures)
 
 
 def attention(settings: Settings) -> Iterator[Job]:

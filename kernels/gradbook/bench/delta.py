@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor
 import gradbook as gb
 from gradbook.bench import peers
 from gradbook.bench.comparison import SELDOM, Candidate, Case, Comparison, Inputs
-from gradbook.bench.job import Failures, Job, Name, Settings, guarded
+from gradbook.bench.job import Failures, Job, Name, Settings, untimed_rows
 from gradbook.measure import delta_rule
 from gradbook.measure.results import Row
 from gradbook_reference.delta_rule import Inputs as RuleInputs
@@ -150,18 +150,15 @@ class Errors:
         drawn = [self.size.draw(regime, self.settings.device) for regime in delta_rule.REGIMES]
         batch = [torch.cat(tensors).detach().requires_grad_() for tensors in zip(*drawn, strict=True)]
         truth = delta_rule.exact(batch, normalize_qk=True)  # one walk along the tokens serves every regime
-        rows = []
-        for name in self.names:
-            row = Row(self.suite, name[0], self.shape, name[1])
-            if name not in failures:
-                with guarded(name, failures, self.settings.device):
-                    i = list(delta_rule.REGIMES).index(name[0].removeprefix("error_"))
-                    errors = delta_rule.errors(self._results(drawn[i]), [x[i, None] for x in truth])
-                    if not all(error < 1 for error in errors.values()):
-                        raise FloatingPointError(f"wrong result: the errors are {errors}")
-                    row = replace(row, metrics=errors | {"error": max(errors.values())})
-            rows.append(replace(row, failure=failures.get(name)))
-        return rows
+
+        def figures(case: str, candidate: str) -> dict[str, float]:
+            i = list(delta_rule.REGIMES).index(case.removeprefix("error_"))
+            errors = delta_rule.errors(self._results(drawn[i]), [x[i, None] for x in truth])
+            if not all(error < 1 for error in errors.values()):
+                raise FloatingPointError(f"wrong result: the errors are {errors}")
+            return errors | {"error": max(errors.values())}
+
+        return untimed_rows(self, failures, self.settings.device, figures)
 
 
 def delta(settings: Settings) -> Iterator[Job]:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import gradbook as gb
 from gradbook.bench import head, peers
 from gradbook.bench.comparison import SELDOM, Candidate, Case, Comparison, Floor, Inputs
-from gradbook.bench.job import Failures, Job, Name, Settings, guarded
+from gradbook.bench.job import Failures, Job, Name, Settings, untimed_rows
 from gradbook.measure import eager, real_rows
 from gradbook.measure.accuracy import relative_error
 from gradbook.measure.catalogue import Function
@@ -150,21 +150,19 @@ class Accuracy:
         noise = torch.randn(teacher[0].shape, generator=torch.Generator().manual_seed(0)).to(
             teacher[0].device
         )
-        rows, truths = [], {}
-        for case, who in self.names:
+        truths = {}
+
+        def figures(case: str, candidate: str) -> dict[str, float]:
             loss, _, distance = case.rpartition("_")
             student = (teacher[0] * (1 + DISTANCES[distance] * noise)).bfloat16()
-            tensors, metrics = [student, teacher[1], *teacher], {}
-            with guarded((case, who), failures, self.settings.device):
-                if case not in truths:
-                    truths[case] = _results(divergence.definition, [x.double() for x in tensors], BETAS[loss])
-                errors = map(relative_error, _results(_CHECKED[who], tensors, BETAS[loss]), truths[case])
-                metrics = dict(zip(("loss.error", "dX.norm", "dW.norm"), errors, strict=True))
-                metrics["loss"] = truths[case][0].item()
-            rows.append(
-                Row(self.suite, case, self.shape, who, metrics=metrics, failure=failures.get((case, who)))
-            )
-        return rows
+            tensors = [student, teacher[1], *teacher]
+            if case not in truths:
+                truths[case] = _results(divergence.definition, [x.double() for x in tensors], BETAS[loss])
+            errors = map(relative_error, _results(_CHECKED[candidate], tensors, BETAS[loss]), truths[case])
+            metrics = dict(zip(("loss.error", "dX.norm", "dW.norm"), errors, strict=True))
+            return metrics | {"loss": truths[case][0].item()}
+
+        return untimed_rows(self, failures, self.settings.device, figures)
 
 
 def _results(function: Callable[..., Tensor], tensors: list[Tensor], beta: float) -> list[Tensor]:

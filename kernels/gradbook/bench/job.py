@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,6 +100,20 @@ def guarded(name: Name, failures: Failures, device: str) -> Iterator[None]:
             synchronize(device)
         except RuntimeError:
             raise DeviceLost(failures) from None
+
+
+def untimed_rows(
+    job: Job, failures: Failures, device: str, figures: Callable[[str, str], dict[str, float]]
+) -> list[Row]:
+    """The job's rows, each with the `figures` of its case and candidate, or with its failure."""
+    rows = []
+    for name in job.names:
+        metrics = {}
+        if name not in failures:
+            with guarded(name, failures, device):
+                metrics = figures(*name)
+        rows.append(Row(job.suite, name[0], job.shape, name[1], metrics=metrics, failure=failures.get(name)))
+    return rows
 
 
 def release_memory(device: str) -> None:
