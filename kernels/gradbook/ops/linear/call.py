@@ -5,54 +5,22 @@ them all, and a gated unit's kernels compute the thin products that need its out
 """
 
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradbook.backends import implementation
-from gradbook.ops.core.autocast import autocast_dtype
 from gradbook.ops.core.binding import Tensors
-from gradbook.ops.linear.description import Projection, joined
 from gradbook.ops.linear.encoding import Record
 from gradbook.ops.linear.format import AnyFormat
+from gradbook.ops.linear.operands import Gradients, Inputs, Operands, T, ThroughWeights, splitter
 from gradbook.ops.linear.work import Begun
-from gradbook_reference.dropout import draw_seeds
 from gradbook_reference.glu import Unit
 from gradbook_reference.lora import Masks, operand_dtype
 from gradbook_reference.pieces import as_rows
-
-T = TypeVar("T")
-
-
-class Inputs(NamedTuple, Generic[T]):
-    """A call's tensors. The same record holds their gradients, and whether each needs one."""
-
-    x: T  # [..., in]; with a unit, its gate
-    up: T | None  # None without a unit, or if x is packed as [..., gate | up]
-    a: T  # [the sum of the ranks, in]; None without adapters
-    weights: Sequence[T]  # one for each layer
-    biases: Sequence[T]  # one for each layer
-    bs: Sequence[T]  # [out, rank], for each layer that has adapters
-
-    def flat(self) -> tuple[T | None, ...]:
-        """As autograd takes them."""
-        return self.x, self.up, self.a, *self.weights, *self.biases, *self.bs
-
-
-Operands = Inputs[Tensor]  # a tensor that the call lacks is None
-Gradients = list[Tensor | None]
-# From the operands and the dys, dh = Σ dy · W. It is written to the third argument, or if the fourth, added.
-ThroughWeights = Callable[[Operands, Sequence[Tensor | None], Tensor | None, bool], Tensor]
-
-
-@functools.cache
-def _split(n: int) -> Callable[[Sequence[T]], tuple]:
-    """Cuts autograd's sequence for n layers into the fields of `Inputs`, which it lists in their order."""
-    return operator.itemgetter(0, 1, 2, slice(3, 3 + n), slice(3 + n, 3 + 2 * n), slice(3 + 2 * n, None))
 
 
 @dataclass
@@ -86,11 +54,11 @@ class Call(Record):
 
     def named(self, flat: Sequence[T]) -> Inputs[T]:
         """Autograd's sequence as a record."""
-        return Inputs(*_split(len(self.formats))(flat))
+        return Inputs(*splitter(len(self.formats))(flat))
 
     def operands(self, tensors: Tensors) -> Operands:
         """The tensors by name, with `a` and the weights in the dtypes of their matmuls."""
-        x, up, a, weights, biases, bs = _split(len(self.formats))(tensors)
+        x, up, a, weights, biases, bs = splitter(len(self.formats))(tensors)
         if a is not None and a.dtype != self.dtype:
             a = a.to(operand_dtype(self.dtype, a.dtype))
         weights = list(weights)
@@ -181,7 +149,7 @@ class Call(Record):
     # Backward
 
     def backward(self, needs: Sequence[bool], kept: Tensors, s: Tensor | None, dys: Tensors) -> Tensors:
-        split = _split(len(self.formats))
+        split = splitter(len(self.formats))
         wanted = Inputs(*split(needs))
         operands = Inputs(*split(kept))
         rows: list[Tensor | None] = []
@@ -296,63 +264,3 @@ class Call(Record):
                 total = None if totals is None else totals.biases[i]
                 dbiases[i] = dy.sum(0) if total is None else total.add_(dy.sum(0, dtype=total.dtype))
         return dws, dbiases
-
-
-def gather(
-    layers: Sequence[Projection], dtype: torch.dtype, fused: bool, unit: Unit | None, like: Tensor,
-    casts_weights: bool,
-) -> tuple[Call, Tensors]:  # fmt: skip
-    """The call of those layers, and its tensors after x and up. Autograd sees what is stacked or cast here.
-
-    Args:
-        like: A tensor on the call's device.
-        casts_weights: Cast the weights here and not in the node, so that the compiler sees the casts.
-    """
-    # For each layer
-    formats = []
-    widths = []
-    weights = []
-    weight_dtypes = []
-    biases = []
-    # For each layer that has adapters
-    adapted = []
-    scales = []
-    bs = []
-    # For each adapter
-    stack = []
-    ranks = []
-    dropouts = []
-
-    keeps_x = unit is not None
-    for i, layer in enumerate(layers):
-        format, weight, bias, adapters = layer
-        for adapter in adapters:
-            stack.append(adapter.a)
-            ranks.append(adapter.a.shape[0])
-            dropouts.append(adapter.dropout)
-            keeps_x = keeps_x or adapter.a.requires_grad
-            if adapter.bias is not None:
-                bias = layer.total_bias()
-        if adapters:
-            b, scale = (adapters[0].b, adapters[0].scale) if len(adapters) == 1 else joined(adapters)
-            adapted.append(i)
-            scales.append(scale)
-            bs.append(b)
-        if weight is not None:
-            keeps_x = keeps_x or weight.requires_grad
-            weight = weight.to(dtype) if casts_weights and format.casts_weight else weight
-        formats.append(format)
-        widths.append(format.shape(weight)[0])
-        weights.append(weight)
-        weight_dtypes.append(dtype if weight is None else weight.dtype)
-        biases.append(bias if bias is None or bias.dtype == dtype else bias.to(dtype))
-    a = masks = None
-    if stack:
-        a = stack[0] if len(stack) == 1 else torch.cat(stack)
-    if a is not None and dtype == torch.float16 and autocast_dtype(a) is not None:
-        a = a.half()  # bfloat16 needs no such cast: the kernels round to it as they load
-        bs = [b.half() for b in bs]
-    if any(dropouts):
-        masks = Masks(tuple(ranks), tuple(dropouts), draw_seeds(len(stack), like))
-    call = Call(fused, dtype, unit, formats, widths, weight_dtypes, adapted, scales, masks, keeps_x)
-    return call, (a, *weights, *biases, *bs)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from gradbook.backends import implementation
 from gradbook.ops.core.binding import Tensors
-from gradbook.ops.linear.call import Call, Gradients, Inputs, Operands, ThroughWeights
+from gradbook.ops.linear.call import Call
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.fp8 import Wanted, Weights, cast, casts, weight_gradients
 from gradbook.ops.linear.fp8_norm import cast_of
+from gradbook.ops.linear.operands import Gradients, Inputs, Operands, ThroughWeights
 from gradbook.ops.linear.work import Begun
 from gradbook_reference.fp8 import Scaled, Thin
 from gradbook_reference.lora import runs

@@ -12,11 +12,11 @@ from gradbook.ops.core.binding import is_recorded, is_tracing, top_hooks
 from gradbook.ops.core.checks import check_features
 from gradbook.ops.core.rebuilt import has_source
 from gradbook.ops.layers.glu import check_halves, check_unit
-from gradbook.ops.linear.call import gather
 from gradbook.ops.linear.checks import check_layer
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.fp8_call import joined_in_fp8
 from gradbook.ops.linear.fp8_mlp import Fp8Mlp
+from gradbook.ops.linear.gather import gather
 from gradbook.ops.linear.node import run_eagerly
 from gradbook.ops.linear.tiles import Tiles
 from gradbook.ops.linear.traced import run_traced

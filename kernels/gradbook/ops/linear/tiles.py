@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from gradbook.ops.core.binding import Tensors
-from gradbook.ops.linear.call import Call, Inputs, Operands
+from gradbook.ops.linear.call import Call
 from gradbook.ops.linear.encoding import Record
+from gradbook.ops.linear.operands import Inputs, Operands
 from gradbook.ops.linear.work import Begun
 from gradbook_reference.pieces import as_rows, spans
 from gradbook_reference.precision import compute_dtype
