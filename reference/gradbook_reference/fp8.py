@@ -22,10 +22,15 @@ from gradbook_reference.pieces import ceil_div
 from gradbook_reference.precision import compute_dtype, upcast
 
 E4M3 = torch.float8_e4m3fn
+E5M2 = torch.float8_e5m2  # only for the gradient of the head's logits
 LARGEST = 448.0
 TINY = 2.0**-100  # stands in for the largest magnitude of a row of zeros
 LEAST = 2.0**-126  # float32's smallest normal number
 ALIGNMENT = 16
+# The tensor cores keep about 14 bits of a running sum, and drop the rest of each term. Moving the sum to
+# float32 now and then is up to a fifth slower. Without that, this many terms of either sign lose 0.2%, and
+# this many of one sign about as much as one rounding to E4M3 can. Longer sums would lose far more.
+FAST_DEPTH = 4096
 
 
 class Scaled(NamedTuple):
@@ -116,6 +121,12 @@ def share(scales: Tensor, others: Tensor) -> tuple[Shared, Shared]:
 def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
     """Fill the E4M3 matrix `out` with (x · factors[:, None])ᵀ, padded. `x` may be in E4M3 itself."""
     out.copy_(_pad((x.float() * factors[:, None]).T))  # (eq: transpose)
+
+
+def cast_both_ways(x: Tensor, factors: Tensor, out: Tensor, transposed: Tensor) -> None:
+    """Fill `out` with x · factors[:, None], and `transposed` with its transpose. Both are padded."""
+    transpose(x, factors, transposed)
+    out.copy_(_pad(x.float() * factors[:, None]))
 
 
 def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:

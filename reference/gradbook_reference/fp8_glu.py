@@ -31,9 +31,18 @@ def forward(packed: Tensor, unit: Unit, h: Scaled, kept: Halves | None) -> None:
         fp8.cast([up], kept.up)
 
 
+def _packed(kept: Halves) -> Tensor:
+    return torch.cat([half.values.float() * half.scales[:, None] for half in kept], 1)
+
+
+def transpose(kept: Halves, unit: Unit, scales: Tensor, factors: Tensor, out: Tensor) -> None:
+    """`fp8.transpose` of h / scales, for an h that is made again. A value beyond the range stops at 448."""
+    h = glu.forward(_packed(kept), None, unit) * (factors / scales)[:, None]
+    fp8.transpose(h.clamp(-fp8.LARGEST, fp8.LARGEST), factors.new_ones(1), out)
+
+
 def backward(dh: Tensor, kept: Halves, unit: Unit, dpacked: Scaled) -> None:
     """Fill `dpacked` with [dgate | dup]."""
-    packed = torch.cat([half.values.float() * half.scales[:, None] for half in kept], 1)
-    gradient, _ = glu.backward(dh.float(), packed, None, unit)
+    gradient, _ = glu.backward(dh.float(), _packed(kept), None, unit)
     assert gradient is not None
     fp8.cast([gradient], dpacked)

@@ -185,7 +185,10 @@ def test_the_casts_have_the_references_bits(kernel_device, widths):
         shared = code.share(out.scales, out.scales.flip(0) ** 3)
         transposed = out.values.new_empty(40, 16)
         code.transpose(out.values[:, :40], shared[1].factors, transposed)
-        found.append((bits(out), shared, transposed.view(torch.uint8)))
+        both = [out.values.new_empty(shape, dtype=fp8.E5M2) for shape in (out.values.shape, (widths[0], 16))]
+        both[0] = both[0][:, : fp8.padded(widths[0])]
+        code.cast_both_ways(parts[0], shared[1].factors, *both)
+        found.append((bits(out), shared, [x.view(torch.uint8) for x in (transposed, *both)]))
     same_bits(*found)
 
 
@@ -205,7 +208,16 @@ def test_the_units_kernels(kernel_device, unit):
         h, gate, up, dpacked = (fp8.empty(dh, 7, width) for width in (48, 48, 48, 96))
         implementation(fused).fp8_glu.forward(packed, unit, h, Halves(gate, up))
         implementation(fused).fp8_glu.backward(dh, Halves(gate, up), unit, dpacked)
-        found.append([each.values.float() * each.scales[:, None] for each in (h, gate, up, dpacked)])
+        again = h.values.new_empty(48, 16)
+        implementation(fused).fp8_glu.transpose(
+            Halves(gate, up), unit, h.scales, torch.ones_like(h.scales), again
+        )
+        assert (
+            relative_error(again.float()[:, :7].T, h.values.float()) < 0.08 and not again.float()[:, 7:].any()
+        )
+        found.append(
+            [again.float(), *(each.values.float() * each.scales[:, None] for each in (h, gate, up, dpacked))]
+        )
     assert max(map(relative_error, *found)) < 5e-3  # an ulp may tip a rare rounding
 
 
@@ -281,7 +293,7 @@ def test_a_whole_mlp_keeps_only_fp8():
     x, *weights = draw("cpu", (20, 32), (48, 32), (48, 32), (32, 48))
     layers = [Projection(FP8, weight) for weight in weights]
     saved = saved_by(lambda: project_mlp(layers, BF16, x, SWIGLU))
-    assert sum(t.nbytes for t in saved if len(t) == 20) == 20 * (32 + 3 * 48 + 4 * 4)
+    assert sum(t.nbytes for t in saved if len(t) == 20) == 20 * (32 + 2 * 48 + 4 * 4)
 
 
 def test_a_whole_mlp_refuses_a_second_derivative():

@@ -12,15 +12,12 @@ from gradbook.fused.matrix import Matrix
 from gradbook.runtime.launch import INTERPRETER, Tile, card, launch, next_power_of_2
 from gradbook_reference import fp8 as reference
 from gradbook_reference.four_bit import FourBit
-from gradbook_reference.fp8 import ALIGNMENT, Scaled, Shared, Thin
+from gradbook_reference.fp8 import ALIGNMENT, E4M3, FAST_DEPTH, Scaled, Shared, Thin
 from gradbook_reference.pieces import ceil_div
 
 HELD = 16384  # the widest row that a program holds
-# The tensor cores keep about 14 bits of a running sum, and drop the rest of each term. Moving the sum to
-# float32 now and then is up to a fifth slower. Without that, this many terms of either sign lose 0.2%, and
-# this many of one sign about as much as one rounding to E4M3 can. Longer sums would lose far more.
-FAST_DEPTH = 4096
 TRANSPOSED = Tile(128, 64, 4)
+BOTH_WAYS = Tile(128, 128, 8)
 
 
 def serves(x: Tensor) -> bool:
@@ -77,6 +74,15 @@ def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
     )  # fmt: skip
 
 
+def cast_both_ways(x: Tensor, factors: Tensor, out: Tensor, transposed: Tensor) -> None:
+    n_rows, n_cols = x.shape
+    rows, cols, warps = BOTH_WAYS
+    launch(kernels.both_ways_kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), factors)(
+        matrix(x), factors, matrix(out), matrix(transposed), n_rows, n_cols, transposed.shape[1],
+        out.shape[1], rows, cols, num_warps=warps,
+    )  # fmt: skip
+
+
 def _unpacked(w: FourBit) -> tuple[tuple[Tensor | None, ...], int]:
     """The tensors that `four_bit_tile` reads, and the blocks in a group: 0 if there are no groups."""
     *nested, group = w.nested or (None, None, None, 0)
@@ -120,7 +126,8 @@ def product(
     is_fast = may_be_fast and a.values.shape[1] <= FAST_DEPTH
     is_gradient = len(a.scales) == len(b.scales) == 1
     is_aligned = out.shape[1] % ALIGNMENT == 0 and out.is_contiguous()
-    has_dtype = out.dtype == torch.bfloat16 or (is_gradient and bias is None)
+    is_e4m3 = a.values.dtype == E4M3
+    has_dtype = (is_e4m3 and out.dtype == torch.bfloat16) or (is_gradient and bias is None)
     cublas_serves = out.is_cuda and is_aligned and has_dtype
     kernel_serves = is_possible and is_fast and fp8_product.fits(out, thin)
     if kernel_serves and (thin is not None or add or not cublas_serves):

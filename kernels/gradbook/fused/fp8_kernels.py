@@ -38,7 +38,7 @@ def store_scales(SCALES, rows, n_rows, largest):
 
 @triton.jit
 def store_values(VALUES, rows, cols, x, mask):
-    store(VALUES, rows, cols, x.to(tl.float8e4nv), mask)  # (eq: cast)
+    store(VALUES, rows, cols, x.to(VALUES[0].dtype.element_ty), mask)  # (eq: cast)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -117,6 +117,19 @@ def transpose_kernel(
     cols = block(across, COLS)[None, :]
     x = read(X, rows, cols, (rows < n_rows) & (cols < n_cols))
     store_transposed(OUT, x, FACTORS, factor_stride, rows, cols, n_rows, n_cols, room)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def both_ways_kernel(
+    X, FACTORS, OUT, TRANSPOSED, n_rows, n_cols, row_room, col_room, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    down, across = my_corner(n_cols, COLS)
+    rows = block(down, ROWS)[:, None]
+    cols = block(across, COLS)[None, :]
+    x = read(X, rows, cols, (rows < n_rows) & (cols < n_cols))
+    x *= tl.load(FACTORS + rows, rows < n_rows, other=0.0)
+    store_values(OUT, rows, cols, x, (rows < n_rows) & (cols < col_room))
+    store_values(TRANSPOSED, cols, rows, x, (rows < row_room) & (cols < n_cols))
 
 
 @triton.jit

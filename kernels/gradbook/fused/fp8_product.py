@@ -46,10 +46,10 @@ def product_kernel(
             y = tl.dot((thin_scale * left).to(OUT.dtype), right.to(OUT.dtype), y)
         tiles = tl.split(tl.permute(tl.reshape(y, (ROWS, 2, TILE)), (0, 2, 1)))
         for i in tl.static_range(2):
-            tile = tiles[i]
-            if ADD:
-                tile += OUT.load([m, n + i * TILE]).to(tl.float32)
-            OUT.store([m, n + i * TILE], tile.to(OUT.dtype))
+            if ADD:  # the cache adds it, so nothing waits for a load. No other program has this tile.
+                OUT.atomic_add([m, n + i * TILE], tiles[i].to(OUT.dtype))
+            else:
+                OUT.store([m, n + i * TILE], tiles[i].to(OUT.dtype))
 
 
 def fits(out: Tensor, thin: Thin | None) -> bool:

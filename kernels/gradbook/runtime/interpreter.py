@@ -79,6 +79,7 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: 
             _mend_comparisons(patches)
             _mend_bfloat16(patches)
             _mend_fp8(patches)
+            _allow_adding_tiles(patches)
             if _poisons:
                 _poison_masked_lanes(patches, _poisons[-1])
             if _watchers:
@@ -183,21 +184,24 @@ def _mend_bfloat16(patches: Any) -> None:
 
 
 def _mend_fp8(patches: Any) -> None:
-    """Convert to and from E4M3 as a GPU does: to the nearest even, saturating, and keeping NaN."""
+    """Convert to and from FP8 as a GPU does: to the nearest even, saturating, and keeping NaN."""
+    formats = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
     Builder = private.InterpreterBuilder
     convert, cast, dot = Builder.create_fp_to_fp, Builder.cast_impl, Builder.create_dot
 
     def widen(value: Any) -> Any:
-        if value.dtype.scalar != tl.float8e4nv:
+        if value.dtype.scalar.name not in formats:
             return value
-        wide = torch.tensor(value.data).view(torch.float8_e4m3fn).float()
+        wide = torch.tensor(value.data).view(formats[value.dtype.scalar.name]).float()
         return private.TensorHandle(wide.numpy(), tl.float32)
 
     def rounding_convert(builder: Any, value: Any, dtype: Any, *rest: Any) -> Any:
-        if dtype.scalar == tl.float8e4nv:
-            wide = torch.tensor(cast(builder, value, tl.float32).data).clamp(-448, 448)
-            return private.TensorHandle(wide.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), dtype.scalar)
-        if value.dtype.scalar == tl.float8e4nv:
+        if dtype.scalar.name in formats:
+            narrow = formats[dtype.scalar.name]
+            largest = torch.finfo(narrow).max
+            wide = torch.tensor(cast(builder, value, tl.float32).data).clamp(-largest, largest)
+            return private.TensorHandle(wide.to(narrow).view(torch.uint8).numpy(), dtype.scalar)
+        if value.dtype.scalar.name in formats:
             return cast(builder, widen(value), dtype)
         return convert(builder, value, dtype, *rest)
 
@@ -205,6 +209,16 @@ def _mend_fp8(patches: Any) -> None:
     patches.set_attr(
         Builder, "create_dot", lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
     )
+
+
+def _allow_adding_tiles(patches: Any) -> None:
+    """A descriptor's `atomic_add`, which the interpreter lacks."""
+
+    def add(descriptor: Any, offsets: Any, value: Any) -> None:
+        total = descriptor.load(offsets).to(tl.float32) + value.to(tl.float32)
+        descriptor.store(offsets, total.to(value.dtype))
+
+    patches.set_attr(tl.core.tensor_descriptor_base, "atomic_add", add)
 
 
 def _poison_masked_lanes(patches: Any, value: float) -> None:

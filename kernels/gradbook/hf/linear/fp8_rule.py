@@ -65,6 +65,12 @@ def is_likely(module: nn.Module, x: Tensor) -> bool:
     return is_learning(module) and obstacle(x.device, x.shape[-1], x.shape[:-1].numel()) is None
 
 
+def head_gains(head: Any, labels: object) -> bool:
+    """Whether a head's two gradients gain from FP8, for a batch with those labels."""
+    weight = head.weight
+    return isinstance(labels, Tensor) and obstacle(weight.device, min(weight.shape), labels.numel()) is None
+
+
 def chosen(
     modules: Sequence[nn.Module], layers: Sequence[Projection], x: Tensor, width: int
 ) -> Sequence[Projection]:

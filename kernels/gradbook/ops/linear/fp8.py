@@ -4,7 +4,8 @@
 once: a cast is a copy anyway, so it joins their weights, or their gradients, for nothing.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -85,7 +86,9 @@ class Fp8(Format[Any, Tensor]):
         self, dy: Tensor, x: Tensor, total: Tensor | None, dtype: torch.dtype, fused: bool
     ) -> Tensor:
         wanted = Wanted(dy.shape[1], dtype, total)
-        (dw,) = weight_gradients(cast([dy], fused), cast([x], fused), x.shape[1], [wanted], fused)
+        (dw,) = weight_gradients(
+            cast([dy], fused), Input.of(cast([x], fused), x.shape[1], fused), [wanted], fused
+        )
         assert dw is not None
         return dw
 
@@ -170,16 +173,28 @@ class Wanted(NamedTuple):
     total: Tensor | None = None
 
 
-def weight_gradients(
-    dy: Scaled, x: Scaled, features: int, layers: Sequence[Wanted], fused: bool
-) -> list[Tensor | None]:
+class Input(NamedTuple):
+    """x as dW reads it: its rows' scales, and what writes its values' transpose, given the rows' factors."""
+
+    features: int
+    scales: Tensor
+    transpose: Callable[[Tensor, Tensor], None]
+
+    @staticmethod
+    def of(x: Scaled, features: int, fused: bool) -> "Input":
+        transpose = functools.partial(casts(fused, x.scales).transpose, x.values[:, :features])
+        return Input(features, x.scales, transpose)
+
+
+def weight_gradients(dy: Scaled, x: Input, layers: Sequence[Wanted], fused: bool) -> list[Tensor | None]:
     """dW = dyᵀ · x, for each of the layers whose gradients lie side by side in `dy`."""
     code = casts(fused, x.scales)
+    features = x.features
     x_shared, dy_shared = code.share(x.scales, dy.scales)
     room = padded(len(x.scales))
-    x_t = Scaled(x.values.new_empty((features, room)), x_shared.scale)
+    x_t = Scaled(dy.values.new_empty((features, room)), x_shared.scale)
     dy_t = Scaled(dy.values.new_empty((dy.values.shape[1], room)), dy_shared.scale)
-    code.transpose(x.values[:, :features], x_shared.factors, x_t.values)
+    x.transpose(x_shared.factors, x_t.values)
     code.transpose(dy.values, dy_shared.factors, dy_t.values)
     rooms = [padded(layer.width) for layer in layers]
     dtype = layers[0].dtype

@@ -11,7 +11,7 @@ from gradbook.backends import implementation
 from gradbook.ops.core.binding import Tensors
 from gradbook.ops.linear.call import Call
 from gradbook.ops.linear.description import Projection
-from gradbook.ops.linear.fp8 import Wanted, Weights, cast, casts, weight_gradients
+from gradbook.ops.linear.fp8 import Input, Wanted, Weights, cast, casts, weight_gradients
 from gradbook.ops.linear.fp8_norm import cast_of
 from gradbook.ops.linear.operands import Gradients, Inputs, Operands, ThroughWeights
 from gradbook.ops.linear.work import Begun
@@ -112,10 +112,8 @@ class Fp8Call(Call):
             for i in used:
                 dtype: torch.dtype | None = self.weight_dtypes[i] if needs.weights[i] else None
                 wanted.append(Wanted(self.widths[i], dtype, None if totals is None else totals.weights[i]))
-            h = self.x_cast or cast([self._h(kept)], self.fused)
-            for i, dw in zip(
-                used, weight_gradients(dy_cast, h, weights.features, wanted, self.fused), strict=True
-            ):
+            h = Input.of(self.x_cast or cast([self._h(kept)], self.fused), weights.features, self.fused)
+            for i, dw in zip(used, weight_gradients(dy_cast, h, wanted, self.fused), strict=True):
                 dws[i] = dw
             del h
         others = needs._replace(weights=[False] * len(dys))

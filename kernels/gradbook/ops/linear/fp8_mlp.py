@@ -1,7 +1,7 @@
 """A whole gated MLP in FP8, as one autograd node.
 
 Between two nodes a gradient must have 16 bits. Within one, the unit's kernels hand FP8 straight to the next
-matmul, each way. Backward keeps x, gate, up and h, all in FP8.
+matmul, each way. Backward keeps x, gate and up, all in FP8, and makes h again as it transposes it.
 """
 
 import functools
@@ -16,7 +16,7 @@ from gradbook.backends import implementation
 from gradbook.ops.core.binding import Tensors
 from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.format import AnyFormat
-from gradbook.ops.linear.fp8 import Wanted, Weights, cast, casts, weight_gradients
+from gradbook.ops.linear.fp8 import Input, Wanted, Weights, cast, casts, weight_gradients
 from gradbook.ops.linear.fp8_norm import cast_of
 from gradbook.ops.linear.work import Begun
 from gradbook_reference.fp8 import ALIGNMENT, Scaled, empty
@@ -75,7 +75,7 @@ class Fp8Mlp:
 
     def begin(self, tensors: Tensors) -> Begun:
         x, *weights = tensors
-        need_dx, *first_needs, down_needs = self.needs
+        _, *first_needs, down_needs = self.needs
         first, down = self._weights(weights)
         x_cast = cast_of(x, self.fused)
         tokens = len(x_cast.scales)
@@ -83,17 +83,13 @@ class Fp8Mlp:
         self._output(x_cast, first, 0, packed)
         h = empty(x, tokens, down.features)
         halves = None
-        if need_dx or any(first_needs):
+        if any(self.needs):
             halves = Halves(empty(x, tokens, down.features), empty(x, tokens, down.features))
         implementation(self.fused).fp8_glu.forward(packed, self.unit, h, halves)
         del packed
         y = x.new_empty((*x.shape[:-1], *down.widths))
-        kept = [None, *weights]
-        for each in (
-            x_cast if any(first_needs) else None,
-            h if down_needs else None,
-            *(halves or (None, None)),
-        ):
+        kept = [None, *weights, h.scales if down_needs else None]
+        for each in x_cast if any(first_needs) else None, *(halves or (None, None)):
             kept += each or (None, None)
         finish = functools.partial(self._output, h, down, 1, as_rows(y))
         return Begun((y, h.scales if halves is None else halves.gate.scales), kept, None, finish)
@@ -102,7 +98,10 @@ class Fp8Mlp:
         need_dx, *first_needs, down_needs = needs
         weights = kept[1 : len(needs)]
         first, down = self._weights(weights)
-        x, h, gate, up = _casts(kept[len(needs) :])
+        h_scales = kept[len(needs)]
+        x, *kept_halves = _casts(kept[len(needs) + 1 :])
+        halves = Halves(*kept_halves)
+        glu = implementation(self.fused).fp8_glu
         dy, _ = dys
         dy_cast = cast([as_rows(dy)], self.fused)
         tokens = len(dy_cast.scales)
@@ -110,25 +109,29 @@ class Fp8Mlp:
         first_dws: Tensors = [None] * len(first_needs)
         down_dws: Tensors = [None]
         if down_needs:
+            scales = 2 * h_scales  # room for an h that comes out larger than forward's
+            h = Input(down.features, scales, functools.partial(glu.transpose, halves, self.unit, scales))
             down_dws = self._gradients(dy_cast, h, down, [True])
         if need_dx or any(first_needs):
             dh = dy.new_empty((tokens, down.features), dtype=self.dtype)
             down.input_gradient(dy_cast, self.weight_scales[1], dh)
             dpacked = empty(dy, tokens, 2 * down.features)
-            implementation(self.fused).fp8_glu.backward(dh, Halves(gate, up), self.unit, dpacked)
+            glu.backward(dh, halves, self.unit, dpacked)
             del dh, dy_cast
             if need_dx:
                 dx = dy.new_empty((*dy.shape[:-1], first.features), dtype=self.dtype)
                 first.input_gradient(dpacked, self.weight_scales[0], as_rows(dx))
             if any(first_needs):
-                first_dws = self._gradients(dpacked, x, first, first_needs)
+                first_dws = self._gradients(
+                    dpacked, Input.of(x, first.features, self.fused), first, first_needs
+                )
         return dx, *first_dws, *down_dws
 
-    def _gradients(self, dy: Scaled, x: Scaled, weights: Weights, needs: Sequence[bool]) -> Tensors:
+    def _gradients(self, dy: Scaled, x: Input, weights: Weights, needs: Sequence[bool]) -> Tensors:
         wanted = []
         for (_, weight), width, need in zip(weights.layers, weights.widths, needs, strict=True):
             wanted.append(Wanted(width, weight.dtype if need and weight is not None else None))
-        return weight_gradients(dy, x, weights.features, wanted, self.fused)
+        return weight_gradients(dy, x, wanted, self.fused)
 
 
 def _casts(kept: Tensors) -> list[Scaled]:
