@@ -125,8 +125,9 @@ def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
 
 def cast_both_ways(x: Tensor, factors: Tensor, out: Tensor, transposed: Tensor) -> None:
     """Fill `out` with x · factors[:, None], and `transposed` with its transpose. Both are padded."""
-    transpose(x, factors, transposed)
-    out.copy_(_pad(x.float() * factors[:, None]))
+    values = x.float() * factors[:, None]
+    out.copy_(_pad(values))
+    transposed.copy_(_pad(values.T))
 
 
 def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:

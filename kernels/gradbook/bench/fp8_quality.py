@@ -27,7 +27,8 @@ METHOD = (
     f"rank 16 on all seven projections with torch's at {RATES['lora']:g}. The seed sets the order of the "
     "rows, and the adapters' first values. `gain` is the fall in the held-out loss, which is always scored "
     "in bf16, and `share` is gradbook_fp8's gain over gradbook's. On a CPU, FP8 is emulated in all seven "
-    "projections: the casts have the kernels' bits, and each sum is rounded to bf16 before it is scaled."
+    "projections, and for full in the head's gradients too: the casts have the kernels' bits, and each sum "
+    "is rounded to bf16 before it is scaled."
 )
 
 
@@ -50,7 +51,8 @@ def _quick_reference(settings: Settings) -> ExitStack:
     if settings.device != "cpu" or settings.tiny:
         return stack
     compiled = partial(torch.compile, fullgraph=True, dynamic=False)
-    widen = compiled(lambda values: values.bfloat16())  # which rounds nothing
+    # bfloat16 rounds the factor away again. Without it, Inductor converts one value at a time.
+    widen = compiled(lambda values: (values.float() * (1 + 2**-23)).bfloat16())
     finish = compiled(fp8.finish)
 
     def product(
@@ -61,9 +63,8 @@ def _quick_reference(settings: Settings) -> ExitStack:
 
     stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
     cast = compiled(fp8.cast)
-    stack.enter_context(
-        mock.patch.multiple(fp8, cast=cast, transpose=compiled(fp8.transpose), product=product)
-    )
+    transposes = {name: compiled(getattr(fp8, name)) for name in ("transpose", "cast_both_ways")}
+    stack.enter_context(mock.patch.multiple(fp8, cast=cast, product=product, **transposes))
     return stack
 
 
@@ -88,7 +89,8 @@ class Fp8Quality(quality.Quality):
         weights = [weight for weight in model.train().parameters() if weight.requires_grad]
         optimizer = (torch.optim.AdamW if kind == "lora" else gb.optim.AdamW)(weights, RATES[kind])
         in_fp8 = self.candidate == "gradbook_fp8"
-        patch = peers.load("gradbook.hf").patch(model, head=False, fp8=in_fp8, strict=True)
+        has_fp8_head = in_fp8 and kind == "full"  # on a CPU, the fused head is the slower
+        patch = peers.load("gradbook.hf").patch(model, head=has_fp8_head, fp8=in_fp8, strict=True)
         rows = quality._rows(self.settings)[0]
         for ids in rows[torch.randperm(len(rows))].split(1):
             model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
