@@ -86,8 +86,8 @@ _ROUNDED = (
     "small updates away."
 )
 _TIMING_ONLY = (
-    "² A timing only: fla says that its backward is wrong on this card with this Triton, so its result is "
-    "not checked."
+    "² A timing only. It runs fla's kernels, whose backward fla says is wrong on this card with this Triton, "
+    "so its gradient is not checked."
 )
 
 
