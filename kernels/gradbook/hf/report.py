@@ -24,8 +24,8 @@ class Finding(NamedTuple):
     """The state of one layer.
 
     Attributes:
-        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"adapter"` or `"head"`; or `"memory"`, under a
-            budget; or `"attention"`, once a call has needed that op. In
+        kind: `"norm"`, `"rope"`, `"mlp"`, `"experts"`, `"delta_rule"`, `"conv"`, `"adapter"` or `"head"`;
+            `"fp8"` or `"memory"`, under those options; or `"attention"`, once a call has needed that op. In
             `Patch.step_findings` it is `"pack"` or `"replay"`.
         name: The layer's name in the model when it was patched.
         fused: Whether it runs a gradbook op. Once the model has run, that is what its latest call did.
