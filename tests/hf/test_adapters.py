@@ -19,8 +19,9 @@ from gradbook.hf import FusionLostError, FusionLostWarning
 from gradbook.hf.linear import describe
 from gradbook.hf.linear.four_bit import describe_four_bit
 from gradbook.ops.linear.projection import project
-from tiny_adapters import SEVEN, Watch, adapt, config, quantise, shake
+from tiny_adapters import SEVEN, adapt, config, quantise, shake
 from tiny_models import VOCAB, assert_same, batch, error, step, tiny
+from watch import Watch
 
 pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
 
@@ -179,7 +180,7 @@ def test_the_head_makes_no_logits(settings):
         got = step(model, inputs)
     assert_same(got, step(stock, inputs))
     assert patch.calls["head"] == 1 and any("lm_head" in name for name in got)
-    assert not {(300, VOCAB), (6, 50, VOCAB)} & set(watch.results)
+    assert not {(300, VOCAB), (6, 50, VOCAB), (VOCAB, 32 + 8)} & set(watch.results)
     hidden, ids = model.get_decoder()(inputs["input_ids"]).last_hidden_state, inputs["input_ids"]
     expected = stock(ids).logits.log_softmax(-1).gather(-1, ids[..., None])[..., 0]
     torch.testing.assert_close(gb.hf.model_head(model).logprobs(hidden, ids), expected, atol=1e-4, rtol=1e-4)

@@ -18,8 +18,8 @@ import gradbook.hf
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.layers.norm import FusedNorm
 from gradbook.ops.core.rebuilt import Source, remember
-from tiny_adapters import Watch
 from tiny_models import assert_same, batch, step, tiny
+from watch import Watch
 
 
 def nodes(y):

@@ -22,8 +22,9 @@ from gradbook.hf.memory.budget import Budget
 from gradbook.hf.memory.forward_pass import ForwardPass
 from gradbook.measure.memory import MemoryMeter, measure
 from gradbook_reference import budget, tiled_mlp
-from tiny_adapters import Watch, adapt, quantise
+from tiny_adapters import adapt, quantise
 from tiny_models import assert_same, batch, error, step, tiny
+from watch import Watch
 
 pytestmark = pytest.mark.filterwarnings("error::gradbook.hf.FusionLostWarning")
 

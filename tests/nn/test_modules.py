@@ -135,7 +135,8 @@ def test_a_loss_module_has_every_keyword_of_its_op(module, op):
     keywords = {
         p.name: p.default for p in inspect.signature(op).parameters.values() if p.kind is p.KEYWORD_ONLY
     }
-    keywords.pop("bias", None)
+    for operand in ("bias", "low_rank"):  # arguments of `forward`
+        keywords.pop(operand, None)
     assert type(module().options) is dict
     assert module().options == keywords
 

@@ -1,9 +1,8 @@
-"""Adapters and 4-bit weights for the tiny models, and a watch on their matmuls."""
+"""Adapters and 4-bit weights for the tiny models."""
 
 import bitsandbytes as bnb
 import peft
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -36,18 +35,3 @@ def quantise(model, device="cpu", dtype=torch.float32, **settings):
             model.set_submodule(name, new)
     model.is_loaded_in_4bit = True
     return model.to(device)
-
-
-class Watch(TorchDispatchMode):
-    """The shapes of every result, and of each matmul's second operand."""
-
-    def __init__(self):
-        super().__init__()
-        self.results, self.matmuls = [], []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        self.results.append(tuple(getattr(result, "shape", ())))
-        if op.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
-            self.matmuls.append(args[-1].data_ptr())
-        return result

@@ -13,9 +13,11 @@ from gradbook.measure import eager
 _LOGGED = ("log_probs", "entropy", "is_top1")
 
 
-def _ours(hidden: Tensor, weight: Tensor, target: Tensor, summed: bool) -> Tensor:
-    token_values = peers.load("gradbook.hf.trainers.token_values").token_values
-    return token_values(hidden, weight, None, target, {}, {}, summed).logprob
+def _ours(hidden: Tensor, weight: Tensor, target: Tensor, summed: bool, outputs: tuple[str, ...]) -> Tensor:
+    values = peers.load("gradbook.hf.trainers.token_values")
+    if outputs == ("log_probs",):
+        return values.token_logprobs(hidden, weight, None, target, {}, {})
+    return values.token_values(hidden, weight, None, target, {}, {}, summed).logprob
 
 
 def _case(name: str, weight: str, upstream: tuple[str, ...], outputs: tuple[str, ...]) -> Case:
@@ -25,7 +27,7 @@ def _case(name: str, weight: str, upstream: tuple[str, ...], outputs: tuple[str,
         return (lambda *inputs: -logprobs(*inputs).mean()) if summed else logprobs
 
     candidates = (
-        Candidate("gradbook", reduced(partial(_ours, summed=summed))),
+        Candidate("gradbook", reduced(partial(_ours, summed=summed, outputs=outputs))),
         Candidate("trl", reduced(partial(peers.trl_logprobs, outputs=outputs))),
     )
     floor = Floor(head.three_matmuls if upstream else head.one_matmul)

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from gradbook.backends import Implementation
 from gradbook.head.loops import Head, Piece
+from gradbook.head.second import SecondHead
 from gradbook.head.selection import Selection
-from gradbook.runtime.matmul import wide_product
+from gradbook.runtime.matmul import product
 from gradbook_reference.divergence import Logits, Statistics
 from gradbook_reference.pieces import ceil_div, join, take
 from gradbook_reference.precision import compute_dtype
@@ -54,8 +55,7 @@ class Divergence:
         room: int, upstream: Tensor | None = None,
     ) -> None:  # fmt: skip
         self.kernels, self.dtype, self.options = code.divergence, dtype, options
-        self.teacher, self.tokens, self.room, self.upstream = teacher, tokens, room, upstream
-        self._every_token: Tensor | None = None  # the teacher's selected rows, which each block needs
+        self.teacher, self.room, self.upstream = SecondHead(teacher, tokens), room, upstream
 
     def start(self, piece: Piece, z: Tensor | None, live: Tensor | None) -> Statistics:
         parts = []
@@ -86,7 +86,7 @@ class Divergence:
         Each run reads both weights, so few are best. While the end of `g` is still unwritten, it holds the
         teacher's logits, and a run is twice as long.
         """
-        student, teacher, o = piece.head, self._teacher(piece), self.options
+        student, teacher, o = piece.head, self.teacher.of(piece), self.options
         (n, _), width, wide = student.hidden.shape, len(student.weight), compute_dtype(self.dtype)
         most = max(self.room // token_bytes(width, wide), 1)
         most -= most % TILE if most > TILE else 0
@@ -97,8 +97,8 @@ class Divergence:
             rows = slice(start, min(start + (most if borrowed is None else 2 * most), n))
             z = space[: rows.stop - start, :width]
             teacher_z = space[most : most + len(z), :width] if borrowed is None else borrowed
-            wide_product(student.hidden[rows], student.weight, z)  # (eq: logits)
-            wide_product(teacher.hidden[rows], teacher.weight, teacher_z)  # (eq: logits)
+            product(student.hidden[rows], student.weight, z)  # (eq: logits)
+            product(teacher.hidden[rows], teacher.weight, teacher_z)  # (eq: logits)
             yield (
                 rows,
                 Logits(z, _contiguous(student.bias), o.scale, o.cap),
@@ -106,16 +106,6 @@ class Divergence:
             )
             if (start := rows.stop) >= n:
                 return
-
-    def _teacher(self, piece: Piece) -> Head:
-        """The teacher's operands for the piece's tokens and classes."""
-        hidden, weight, bias = self.teacher
-        if piece.rows is not None:
-            return Head(self.tokens.take(hidden, piece.rows)[0], weight, bias)
-        if self._every_token is None:
-            self._every_token = self.tokens.take(hidden)[0]
-        cols = piece.cols or slice(None)
-        return Head(self._every_token, weight[cols], None if bias is None else bias[cols])
 
 
 def _last_rows(g: Tensor, rows: int, dtype: torch.dtype, after: int) -> Tensor | None:

@@ -135,10 +135,12 @@ class LinearCrossEntropyLoss(_Loss):
         target: Tensor,
         bias: Tensor | None = None,
         *,
+        low_rank: tuple[Tensor, Tensor] | None = None,
         token_weights: Tensor | None = None,
     ) -> Any:
         """The loss of `hidden @ weight.T + bias` against `target`, with this batch's token weights."""
-        return gb.linear_cross_entropy(hidden, weight, target, bias=bias, **self._keywords(token_weights))
+        keywords = self._keywords(token_weights)
+        return gb.linear_cross_entropy(hidden, weight, target, bias=bias, low_rank=low_rank, **keywords)
 
 
 class LinearDivergenceLoss(_Loss):

@@ -43,11 +43,11 @@ def logits(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> Tenso
     return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
 
 
-def wide_product(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-    """out = x @ weightᵀ, for an `out` in the compute dtype: nothing is rounded to 16 bits. Returns `out`."""
+def product(x: Tensor, weight: Tensor, out: Tensor, *, add: bool = False) -> Tensor:
+    """out = x @ weightᵀ, or += with `add`. An `out` in the compute dtype has no rounding. Returns `out`."""
     even = _even_part(out)
     for cols in (slice(even), slice(even, None)) if even else (slice(None),):
-        matmul(x, weight[cols].T, out[:, cols])
+        matmul(x, weight[cols].T, out[:, cols], add=add)
     return out
 
 

@@ -180,7 +180,7 @@ def test_masked_tokens_and_a_frozen_head_cost_no_products(monkeypatch, reduction
         monkeypatch.setattr(module, name, counting)
 
     spy(loops, "matmul")
-    spy(objective, "wide_product")
+    spy(objective, "product")
     x, w = torch.randn(10, 8, requires_grad=True), torch.randn(37, 8, requires_grad=not frozen)
     gb.linear_divergence(x, w, x, w, mask=torch.arange(10) < 3, reduction=reduction).sum().backward()
     assert sum(work) == products * 3 * 8 * 37
@@ -249,10 +249,8 @@ def test_accumulate_fp32_rounds_dw_once():
 def test_runs_that_borrow_the_end_of_the_gradient(device, dtype, monkeypatch):
     tensors, lengths = make(device, tokens=41, dtype=dtype), []
     whole = results(gb.linear_divergence, tensors, beta=0.3)
-    product = objective.wide_product
-    monkeypatch.setattr(
-        objective, "wide_product", lambda x, *rest: lengths.append(len(x)) or product(x, *rest)
-    )
+    product = objective.product
+    monkeypatch.setattr(objective, "product", lambda x, *rest: lengths.append(len(x)) or product(x, *rest))
     monkeypatch.setattr(objective, "TOKENS", 4)
     got = results(gb.linear_divergence, tensors, beta=0.3)
     assert lengths[0] == 2 * lengths[-4] and sum(lengths) == 2 * 41

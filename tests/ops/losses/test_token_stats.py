@@ -137,3 +137,15 @@ def test_two_blocks_merge_into_the_statistics_of_the_whole(device):
         for cols in (slice(0, 20), slice(20, 40))
     ]
     torch.testing.assert_close(code.merge(*blocks), code.forward(z, target, classes, wanted))
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7}, {"softcap": 30.0, "temperature": 1.3}])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_logprobs_on_the_general_path_have_the_bits_of_token_stats(device, dtype, options):
+    """A reference model gets the first and its policy the second."""
+    for tokens, vocab in [(9, 300)] if device.type == "cpu" else [(4096, 50257), (100, 151936)]:
+        x, weight = (torch.randn(n, 16, device=device, dtype=dtype) for n in (tokens, vocab))
+        target = torch.randint(vocab, (tokens,), device=device)
+        target[::4] = -100
+        alone = gb.linear_logprobs(x, weight, target, path="general", **options)
+        assert torch.equal(alone, gb.linear_token_stats(x, weight, target, **options).logprob)

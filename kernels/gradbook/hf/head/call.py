@@ -91,16 +91,18 @@ class HeadCall:
             found = operands(head, hidden)
             if found is None:
                 return type(head).forward(head, hidden)
-            hidden, weight, bias = found
-            rows = hidden.reshape(-1, hidden.shape[-1])
-            y = target
+            weight, bias, term = found
             settings = options | self.options
+            kept = None
             if self.most_counted is not None and options["reduction"] != "none":
-                rows, y = counted_first(rows, y, options["ignore_index"], self.most_counted())
+                kept = counted_first(target, options["ignore_index"], self.most_counted())
                 settings["skip_ignored"] = False
-                if len(y) < len(target) and y.is_cuda and settings.get("workspace_bytes") is None:
-                    reserve_workspace(len(y), len(target), weight)
-            self.fused = gb.linear_cross_entropy(rows, weight, y, bias=bias, **settings)
+            if kept is not None and kept.is_cuda and settings.get("workspace_bytes") is None:
+                reserve_workspace(len(kept), len(target), weight)
+            if term is not None:
+                settings["low_rank"] = _rows(term[0], kept), term[1]
+            y = target if kept is None else target[kept]
+            self.fused = gb.linear_cross_entropy(_rows(hidden, kept), weight, y, bias=bias, **settings)
             if torch.compiler.is_compiling():
                 self.fused = count_head(self.fused, self.record_key)
             return self.fused
@@ -127,3 +129,8 @@ class HeadCall:
             output = settled(output)
         self.finished = True
         return output
+
+
+def _rows(x: Tensor, kept: Tensor | None) -> Tensor:
+    x = x.reshape(-1, x.shape[-1])
+    return x if kept is None else x.index_select(0, kept)

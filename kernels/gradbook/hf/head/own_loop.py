@@ -12,6 +12,7 @@ from gradbook.hf.core.facts import Path, follow
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.head.probe import find_head, path_of, probe_head
 from gradbook.hf.head.weight import call_with_forward, head_obstacle, operands
+from gradbook.ops.head.low_rank import joined
 
 
 class ModelHead:
@@ -61,8 +62,12 @@ class ModelHead:
                 raise TypeError(
                     f"model_head: {self._path[-1]} is sharded, or its adapters are merged and disabled"
                 )
-            rows, weight, bias = found
-            return op(rows, weight, target, bias=bias, **logits, **keywords)
+            weight, bias, term = found
+            if op is gb.linear_cross_entropy:
+                return op(x, weight, target, bias=bias, low_rank=term, **logits, **keywords)
+            if term is not None:
+                x, weight = joined(x, weight, term)
+            return op(x, weight, target, bias=bias, **logits, **keywords)
 
         return call_with_forward(head, forward, hidden)
 

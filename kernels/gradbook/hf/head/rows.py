@@ -6,11 +6,10 @@ from torch import Tensor
 _FEW_IGNORED = 0.02  # of the tokens: leaving out fewer would cost more than it saves
 
 
-def counted_first(rows: Tensor, target: Tensor, ignore_index: int, most: int) -> tuple[Tensor, Tensor]:
-    """Selects `most` rows and their targets, including all that count. It does not wait for the GPU."""
+def counted_first(target: Tensor, ignore_index: int, most: int) -> Tensor | None:
+    """The positions of `most` tokens, with all that count; None for all. It does not wait for the GPU."""
     if most >= (1 - _FEW_IGNORED) * len(target):
-        return rows, target
+        return None
     ignored, order = (target == ignore_index).byte().sort(stable=True)
     torch._assert_async(ignored[most], "gradbook.hf.patch: a label is negative, and is not the ignore_index")
-    kept = order[:most]
-    return rows.index_select(0, kept), target[kept]
+    return order[:most]

@@ -1,7 +1,7 @@
 """Whether a model's head may be read as a matmul, and how to reach its weight."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,8 @@ from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.hooks import is_fsdp
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.linear.describe import describe_forward
-from gradbook.hf.linear.run import head_operands
+from gradbook.hf.linear.run import low_rank_term
+from gradbook.ops.core.autocast import product_dtype
 from gradbook.plain import has_global_hooks, has_linear_forward, is_plain
 
 
@@ -41,18 +42,25 @@ def head_obstacle(head: object, name: str) -> Decline | None:
     return None
 
 
-def operands(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None] | None:
-    """The input, weight and bias of a matmul that gives `head(hidden)`; None if the weight is not whole."""
+class Operands(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    low_rank: tuple[Tensor, Tensor] | None = None
+
+
+def operands(head: Any, hidden: Tensor) -> Operands | None:
+    """What `linear_cross_entropy` needs to stand for `head(hidden)`; None if the weight is not whole."""
     if type(head).forward is nn.Linear.forward:
-        return (hidden, head.weight, head.bias) if is_plain(head.weight) else None
+        return Operands(head.weight, head.bias) if is_plain(head.weight) else None
     override = None if torch.compiler.is_compiling() else override_of(head)
     if override is not None:
         override.visits += 1  # under FSDP the head is being called, and its adapter is not bypassed
     layer = describe_forward(head, of_class=True)
     if isinstance(layer, Decline) or not layer.format.is_dense:
         return None
-    rows, weight = head_operands(head, layer, hidden)
-    return rows, weight, layer.total_bias()
+    assert layer.weight is not None
+    weight = layer.weight.to(product_dtype(hidden)) if layer.adapters else layer.weight
+    return Operands(weight, layer.total_bias(), low_rank_term(head, layer, hidden))
 
 
 def call_with_forward(head: nn.Module, forward: Callable[[Tensor], Any], hidden: Tensor) -> Any:

@@ -101,12 +101,10 @@ def gated_mlp(
     return y
 
 
-def head_operands(head: nn.Module, layer: Projection, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """Hidden states and a weight whose product is a dense head's: x·Wᵀ + s·Bᵀ is [x | s] · [W | B]ᵀ."""
-    weight = layer.weight
-    assert weight is not None
+def low_rank_term(head: nn.Module, layer: Projection, hidden: Tensor) -> tuple[Tensor, Tensor] | None:
+    """s and B, for which the adapters of a head add s·Bᵀ to its logits. None if it has none."""
     if not layer.adapters:
-        return hidden, weight
+        return None
     _count([head], [layer])
     dtype = product_dtype(hidden)
     b, scale = joined(layer.adapters)
@@ -114,7 +112,4 @@ def head_operands(head: nn.Module, layer: Projection, hidden: Tensor) -> tuple[T
         F.linear(F.dropout(hidden.to(adapter.a.dtype), adapter.dropout), adapter.a)
         for adapter in layer.adapters
     ]
-    spare = (0, -b.shape[1] % 8)  # the head's matmuls need rows that start every 16 bytes
-    s = F.pad((scale * torch.cat(shrunk, -1)).to(dtype), spare)
-    b = F.pad(b.to(dtype), spare)
-    return torch.cat([hidden.to(dtype), s], -1), torch.cat([weight.to(dtype), b], 1)
+    return (scale * torch.cat(shrunk, -1)).to(dtype), b.to(dtype)

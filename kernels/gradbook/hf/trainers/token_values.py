@@ -23,9 +23,6 @@ def token_values(
 ) -> gb.TokenStats:
     """The statistics of each token's logits.
 
-    A reference model needs log-probabilities alone, but gets the same op as its policy. The two then round
-    alike, so their difference is exactly 0 while their weights are equal.
-
     Args:
         logit_options: `logit_scale` and `softcap`.
         head_options: The patch's `head_options`.
@@ -43,6 +40,22 @@ def token_values(
     return stats._replace(logprob=logprob, entropy=entropy)
 
 
+def token_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    logit_options: dict[str, Any],
+    head_options: dict[str, Any],
+) -> Tensor:
+    """The log-probabilities alone, as a reference model needs them.
+
+    They have the bits of `token_values`, on its path, so a policy with equal weights differs by exactly 0.
+    """
+    options = _for_recomputing(head_options)
+    return gb.linear_logprobs(hidden, weight, target, bias=bias, path="general", **logit_options, **options)
+
+
 def scored_logprobs(
     hidden: Tensor,
     weight: Tensor,
@@ -55,8 +68,7 @@ def scored_logprobs(
     """Each token's log-probabilities: of its target in column 0, then of its `ids`, where -1 is padding."""
     ignored = (ids < 0) | (target[:, None] == -100)
     ids = torch.cat([target[:, None], ids.masked_fill(ignored, -100)], 1)
-    options = _for_recomputing(head_options)
-    return gb.linear_logprobs(hidden, weight, ids, bias=bias, path="general", **logit_options, **options)
+    return token_logprobs(hidden, weight, bias, ids, logit_options, head_options)
 
 
 def _for_recomputing(head_options: dict[str, Any]) -> dict[str, Any]:

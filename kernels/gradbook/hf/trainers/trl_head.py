@@ -14,7 +14,7 @@ from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Arguments, Keywords, Stock
 from gradbook.hf.head import smoothing
 from gradbook.hf.head.wrappers import TRL_MODULE
-from gradbook.hf.trainers.token_values import scored_logprobs, token_values
+from gradbook.hf.trainers.token_values import scored_logprobs, token_logprobs, token_values
 from gradbook.hf.trainers.trl_arguments import Parameters, by_name, unpadded_head
 from gradbook.hf.trainers.trl_switch import served_by, trl_function
 from gradbook.ops.core.autocast import is_autocasting
@@ -109,13 +109,15 @@ class Seam:
 
         results: dict[str, Tensor] = {}
         score_ids = given.get("score_ids")
-        if score_ids is None or set(given["outputs"]) - {"log_probs"}:
-            summed = self.summed and score_ids is None
+        summed = self.summed and score_ids is None
+        if summed or set(given["outputs"]) - {"log_probs"}:
             stats = token_values(hidden, weight, bias, target, logit_options, options, summed)
             results["log_probs"] = stats.logprob
             results["entropy"] = stats.entropy
             results["is_top1"] = stats.argmax == target
             results["mean_logits"] = stats.mean_logit.detach()
+        elif score_ids is None:
+            results["log_probs"] = token_logprobs(hidden, weight, bias, target, logit_options, options)
         if score_ids is not None:  # one op for both, so that one backward pass serves both
             scores = scored_logprobs(hidden, weight, bias, target, score_ids, logit_options, options)
             results["log_probs"] = scores[:, 0]

@@ -8,6 +8,7 @@ from torch import Tensor
 from gradbook.head.loops import Head, Needs
 from gradbook.ops.core.checks import check_choice
 from gradbook.ops.head.loss import PRECOMPUTED_LOSS, RECOMPUTED_LOSS, Inputs, LossSettings
+from gradbook.ops.head.low_rank import check_term, joined, widened
 from gradbook.ops.head.run import HeadSettings, check_head, check_settings, problem
 from gradbook.ops.losses.checks import check_options, check_target, check_weights
 from gradbook.ops.losses.outputs import result
@@ -21,6 +22,7 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     bias: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
     workspace_bytes: int | None = None,
     accumulate_fp32: bool = False,
     skip_ignored: bool = True,
@@ -52,6 +54,9 @@ def linear_cross_entropy(
         weight: $W$, `[vocab, hidden]`, of the same dtype.
         target: $y$, `[...]`, integer classes.
         bias: $b$, `[vocab]`, of the same dtype.
+        low_rank: $(S, B)$, `[..., rank]` and `[vocab, rank]`, of the same dtype. It adds $S B^\top$ to the
+            logits, as LoRA on the head does. A frozen $W$ is then read in place, on the general path. If it
+            is trained, or `path` is `"fast"`, it is copied beside $B$.
         workspace_bytes: A bound on the scratch memory that grows with the vocabulary: the logits, and any
             float32 copy of dW. None chooses it from the shape.
         accumulate_fp32: Round a 16-bit dW in one sum. By default it is rounded in at most 8 partial sums,
@@ -94,12 +99,23 @@ def linear_cross_entropy(
     )  # fmt: skip
     options = check_options(op, given, vocab)
     s = check_settings(op, head, options, workspace_bytes, skip_ignored, path, accumulate_fp32)
-    inputs = Inputs(head, flat_target, weights)
+    frozen = None
+    frozen_hidden = False
+    if low_rank is not None:
+        term = check_term(op, low_rank, hidden, head)
+        if needs_of(head).dw or s.path == "fast":
+            head = Head(*joined(head.hidden, head.weight, term), head.bias)
+        else:
+            frozen = head.weight
+            frozen_hidden = not hidden.requires_grad
+            head = Head(*widened(head.hidden, term), head.bias)
+            s = s._replace(path="general")
+    inputs = Inputs(head, flat_target, weights, frozen)
     needs = needs_of(head)
     if precomputes(op, s, head, options, needs, schedule):
-        outputs: Any = PRECOMPUTED_LOSS(LossSettings(s, options, needs), inputs)
+        outputs: Any = PRECOMPUTED_LOSS(LossSettings(s, options, needs, frozen_hidden), inputs)
     else:
-        outputs = RECOMPUTED_LOSS(LossSettings(s, options, Needs()), inputs)
+        outputs = RECOMPUTED_LOSS(LossSettings(s, options, Needs(), frozen_hidden), inputs)
     return result(outputs.loss, outputs.report, options, target.shape)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from gradbook.backends import implementation
 from gradbook.head.loops import Head, Needs
 from gradbook.ops.core.binding import Flags, Op, Outputs, Tensors, graph_is_retained
+from gradbook.ops.head.low_rank import LowRankRun
 from gradbook.ops.head.run import HeadSettings, Run, fake_gradients
 from gradbook.ops.losses.checks import Weights, checked_labels, saved_labels
 from gradbook.ops.losses.outputs import NO_REPORT, LossOutputs, fake_outputs, loss_outputs
@@ -26,12 +27,14 @@ class LossSettings(NamedTuple):
     head: HeadSettings
     options: Options
     early: Needs  # the gradients that forward is to make
+    frozen_hidden: bool = False  # beside a low-rank term, only that term's input needs a gradient
 
 
 class Inputs(NamedTuple):
     head: Head
     target: Tensor
     weights: Weights
+    frozen: Tensor | None = None  # W, if the head is that of a low-rank term beside it
 
 
 class Saved(NamedTuple):
@@ -42,6 +45,7 @@ class Saved(NamedTuple):
     weights: Weights
     n_counted: Tensor | None
     stats: Statistics
+    frozen: Tensor | None
 
 
 class Precomputed(NamedTuple):
@@ -62,12 +66,20 @@ def _loss(s: LossSettings, head: Head, labels: Labels, weights: Weights) -> Loss
     return implementation(s.head.fused).Loss(s.options, labels, vocab, dtype, *weights)
 
 
+def _run(
+    s: LossSettings, head: Head, frozen: Tensor | None, labels: Labels, count: Tensor | None = None
+) -> Run:
+    if frozen is None:
+        return Run(s.head, head, labels, count)
+    return LowRankRun(s.head, head, frozen, labels, count, s.frozen_hidden)
+
+
 def _start(s: LossSettings, inputs: Inputs) -> tuple[Loss, Run]:
-    head, target, weights = inputs
+    head, target, weights, frozen = inputs
     o = s.options
     vocab = head.weight.shape[0]
     labels = checked_labels(s.head.fused, target, vocab, o.ignore_index, o.excluded_class, s.head.sorts)
-    return _loss(s, head, labels, weights), Run(s.head, head, labels)
+    return _loss(s, head, labels, weights), _run(s, head, frozen, labels)
 
 
 def _precompute(s: LossSettings, inputs: Inputs, wanted: Wanted) -> tuple[Loss, Run, Statistics, Gradients]:
@@ -83,7 +95,9 @@ class Recomputing(Op[Any, Inputs, Outputs, Saved]):
     reuses_buffers = True
 
     def save(self, inputs: Inputs, outputs: Any) -> Saved:
-        return Saved(inputs.head, outputs.target, inputs.weights, outputs.n_counted, outputs.stats)
+        return Saved(
+            inputs.head, outputs.target, inputs.weights, outputs.n_counted, outputs.stats, inputs.frozen
+        )
 
     def fake_backward(self, s: Any, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
         return fake_gradients(saved.head, needs.head)
@@ -98,7 +112,7 @@ class RecomputedLoss(Recomputing[LossOutputs]):
     def backward(self, s: LossSettings, needs: Flags, saved: Saved, grad: LossOutputs) -> Tensors:
         labels = saved_labels(s.head.fused, saved.target, s.head.sorts)
         loss = _loss(s, saved.head, labels, saved.weights)
-        run = Run(s.head, saved.head, labels, saved.n_counted)
+        run = _run(s, saved.head, saved.frozen, labels, saved.n_counted)
         terms = loss.terms(saved.stats, grad.loss)
         return run.gradients(run.objective(loss.classes), terms, Needs(*needs.head))
 

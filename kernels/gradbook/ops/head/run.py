@@ -26,7 +26,7 @@ from gradbook_reference.statistics import Classes, Statistics, Wanted
 # The options that need no more of a row than its sum of exponentials and its target's logit.
 FAST_PATH_OPTIONS = ("ignore_index", "reduction", "logit_scale", "softcap", "z_loss")
 _plan = functools.lru_cache(planner.plan)
-_PLAIN = Wanted()
+PLAIN = Wanted()
 _NOT_SKIPPED = -1  # in place of the count of tokens
 
 
@@ -133,7 +133,7 @@ class Run:
         count = self.tokens.settle() if self.tokens.ignored == "skip" else _NOT_SKIPPED
         return torch.tensor(count, device="cpu")
 
-    def objective(self, classes: Classes, wanted: Wanted = _PLAIN) -> Objective[Statistics, Any]:
+    def objective(self, classes: Classes, wanted: Wanted = PLAIN) -> Objective[Statistics, Any]:
         """This pass's objective for a loss with one target class a token."""
         code = implementation(self.s.fused)
         dtype = logits_dtype(self.s, self.head)
