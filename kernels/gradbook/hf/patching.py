@@ -218,6 +218,7 @@ def _probed(
             return table.probed(kind, module, record)
         with probe.declining():
             options = dict(settings.head_options or {})
-            return FusedHead(module, bool(settings.step_options), seam, options, settings.fuse_evaluation)
+            announces = bool(settings.step_options)
+            return FusedHead(module, announces, seam, options, settings.fuse_evaluation, settings.fp8)
     except Decline as reason:
         return reason.copy()

@@ -111,6 +111,7 @@ class LinearCrossEntropyLoss(_Loss):
         skip_ignored: bool = True,
         schedule: str = "auto",
         path: str = "auto",
+        fp8_gradients: bool = False,
         ignore_index: int = -100,
         reduction: Reduction = "mean",
         label_smoothing: float = 0.0,

@@ -24,7 +24,7 @@ from gradbook.hf.head.model import ModelOverride, Seam
 from gradbook.hf.head.probe import find_head, path_of, probe_head
 from gradbook.hf.head.weight import head_obstacle
 from gradbook.hf.head.wrappers import has_trl_forward
-from gradbook.hf.linear import adapter
+from gradbook.hf.linear import adapter, fp8_rule
 from gradbook.plain import has_hooks
 from gradbook.runtime.reading import later
 from gradbook_reference.pieces import has_values
@@ -38,7 +38,7 @@ _NEEDED_LOGITS = Decline("the last step with labels needed its logits")
 
 
 class FusedHead(ModelOverride):
-    """Runs `linear_cross_entropy`. `head_options` and `fuse_evaluation` are those of `patch`."""
+    """Runs `linear_cross_entropy`. `head_options`, `fuse_evaluation` and `fp8` are those of `patch`."""
 
     kind = switch = "head"
 
@@ -49,10 +49,12 @@ class FusedHead(ModelOverride):
         seam: Seam | None,
         head_options: Keywords,
         fuse_evaluation: bool,
+        fp8: bool = False,
     ) -> None:
         super().__init__(module, announces, seam)
         self.head_options = head_options
         self.fuse_evaluation = fuse_evaluation
+        self.fp8 = fp8
         self.path = path_of(find_head(module), module)
         self._loss_function = module.__dict__.get("_loss_function")
         self._adapters: tuple[str, ...] = ()  # the names of the model's adapters at its latest call
@@ -64,6 +66,7 @@ class FusedHead(ModelOverride):
         return super().options() | {
             "head_options": self.head_options,
             "fuse_evaluation": self.fuse_evaluation,
+            "fp8": self.fp8,
         }
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -88,7 +91,10 @@ class FusedHead(ModelOverride):
         reader = None if torch.compiler.is_compiling() else context.reader
         if reader is not None:
             reader.returns_logits = False
-        call = HeadCall(head, self.head_options, self.record.key, self._most_counted(reader, labels, kwargs))
+        options = self.head_options
+        if self.fp8 and fp8_rule.head_gains(head, labels):
+            options = options | {"fp8_gradients": True}
+        call = HeadCall(head, options, self.record.key, self._most_counted(reader, labels, kwargs))
         if opaque or torch.compiler.is_compiling():  # the compiler can trace a swap, but not a view
             output = _with_swap(module, self.path, call, stock, args, kwargs)
         else:
@@ -161,6 +167,8 @@ class FusedHead(ModelOverride):
         if self.seam is not None:
             return self.seam.describe()
         options = [f"{name}={value:g}" for name, value in self.transform.options().items() if value != 1]
+        if self.fp8:
+            options.append("fp8_gradients where they gain")
         name = f"linear_cross_entropy({', '.join(options)})" if options else "linear_cross_entropy"
         return f"{name}, given labels" if self.fuse_evaluation else f"{name}, given labels in training mode"
 

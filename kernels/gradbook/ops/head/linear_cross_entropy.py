@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradbook.head.loops import Head, Needs
-from gradbook.ops.core.checks import check_choice
+from gradbook.ops.core.checks import check_choice, check_flag
 from gradbook.ops.head.loss import PRECOMPUTED_LOSS, RECOMPUTED_LOSS, Inputs, LossSettings
 from gradbook.ops.head.low_rank import check_term, joined, widened
 from gradbook.ops.head.run import HeadSettings, check_head, check_settings, problem
@@ -39,6 +39,7 @@ def linear_cross_entropy(
     return_stats: bool = False,
     schedule: str = "auto",
     path: str = "auto",
+    fp8_gradients: bool = False,
 ) -> Any:
     r"""The cross-entropy of a linear head, without ever holding all its logits.
 
@@ -70,6 +71,9 @@ def linear_cross_entropy(
         path: `"fast"` takes exp inside the first product. `"general"` is a library product, then a pass over
             the logits. `"auto"` is fast for bfloat16 on an H100 or H200, unless the call has label
             smoothing, an excluded class, L2Warp or `return_stats`.
+        fp8_gradients: Let dX and dW be multiplied in FP8, which leaves an error of about 5% in each. The loss
+            is unchanged. It acts on a precomputed call that needs both, without `workspace_bytes` or a
+            float32 sum of dW, on the fast path of an H100 or H200. A CPU rounds in the same way.
 
     Returns:
         The loss in float32 (float64 for float64): a scalar, or `[...]` with 0 where ignored. With
@@ -110,6 +114,9 @@ def linear_cross_entropy(
             frozen_hidden = not hidden.requires_grad
             head = Head(*widened(head.hidden, term), head.bias)
             s = s._replace(path="general")
+    check_flag(op, "fp8_gradients", fp8_gradients)
+    if fp8_gradients and frozen is None:
+        s = s._replace(fp8_gradients=True)
     inputs = Inputs(head, flat_target, weights, frozen)
     needs = needs_of(head)
     if precomputes(op, s, head, options, needs, schedule):

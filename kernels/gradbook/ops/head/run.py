@@ -15,6 +15,7 @@ from gradbook.head.objectives import FastPath, GeneralPath
 from gradbook.head.selection import Selection
 from gradbook.ops.core.autocast import is_autocasting, no_autocast, product_dtype, product_operands
 from gradbook.ops.core.checks import check_choice, check_flag, check_float, check_integer
+from gradbook.ops.head import fp8
 from gradbook_reference import planner
 from gradbook_reference.labels import Labels
 from gradbook_reference.linear_cross_entropy import Gradients
@@ -37,6 +38,7 @@ class HeadSettings(NamedTuple):
     path: str  # "fast" or "general"; "auto" if the card and the operands' layout are left to decide
     keep_ignored: bool  # L2Warp reads the logits of ignored tokens too
     accumulate_fp32: bool
+    fp8_gradients: bool = False
 
     @property
     def sorts(self) -> bool:
@@ -149,6 +151,11 @@ class Run:
         sizes = problem(self.s, self.head, len(self.head.hidden), needs.dw)
         plan = _plan(sizes, self.s.workspace_bytes, "precompute")  # before the count is known
         with no_autocast(self.head.hidden):
+            if self.s.fp8_gradients and fp8.serves(self.head, needs, self.fast, self.s.workspace_bytes, plan):
+                return fp8.precompute(
+                    objective, self.head, self.tokens, terms_of, needs,
+                    chunk=min(plan.step, self.tokens.count), row_stride=sizes.row_stride, fused=self.s.fused,
+                )  # fmt: skip
             return loops.precompute(
                 objective, self.head, self.tokens, terms_of, needs,
                 chunk=min(plan.step, self.tokens.count), row_stride=sizes.row_stride, fp32_dw=plan.fp32_dw,
