@@ -195,7 +195,8 @@ def test_checkpointing_repeats_dropouts_masks(reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     model.enable_input_require_grads()
     assert_same(step(model), expected)
-    assert_same(step(model.eval()), without)
+    with pytest.warns(FusionLostWarning, match="evaluation mode"):
+        assert_same(step(model.eval()), without)
 
 
 @pytest.mark.parametrize("lora", [False, True])

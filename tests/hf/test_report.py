@@ -92,6 +92,15 @@ def test_only_training_through_the_logits_loses_the_head():
     assert fused(patch, "head") == [True]
 
 
+def test_training_in_evaluation_mode_is_reported():
+    patch = gb.hf.patch(tiny("llama").eval())
+    loss = patch.model(**batch()).loss
+    with pytest.warns(gb.hf.FusionLostWarning, match=r"call model\.train\(\)"):
+        loss.backward()
+    step(patch.model.train())
+    assert fused(patch, "head") == [True]
+
+
 def test_experts_that_run_another_function():
     from transformers.integrations import moe
 

@@ -33,6 +33,10 @@ _NO_LABELS = Decline(
     "training calls the model without labels, and takes a loss from its logits; see "
     "gradbook.hf.patch_trainer and gradbook.hf.model_head, or patch with head=False"
 )
+_EVALUATING = Decline(
+    "the model is trained in evaluation mode, as from_pretrained leaves it; call model.train(), or patch "
+    "with fuse_evaluation=True"
+)
 _UNDER_TRL = Decline("TRL brings a head of its own; use gradbook.hf.patch_trainer")
 _NEEDED_LOGITS = Decline("the last step with labels needed its logits")
 
@@ -81,10 +85,12 @@ class FusedHead(ModelOverride):
         request = kwargs.pop(smoothing.KEYWORD, None)
         labels = self.labels(args, kwargs)
         head = follow(module, self.path)
-        if not (is_training(module) or self.fuse_evaluation) or isinstance(head, HeadCall):
+        if isinstance(head, HeadCall):
             return stock(module, *args, **kwargs)
+        if not (is_training(module) or self.fuse_evaluation):
+            return self._watch(stock(module, *args, **kwargs), "loss", _EVALUATING)
         if labels is None and request is None:
-            return self._watch(stock(module, *args, **kwargs))
+            return self._watch(stock(module, *args, **kwargs), "logits", _NO_LABELS)
         reason = self._obstacle_to_the_op(module)
         if reason is not None:
             return self.decline(reason, module, stock, args, kwargs)
@@ -130,11 +136,11 @@ class FusedHead(ModelOverride):
             self._adapters = names
         adapter.adopt([follow(module, self.path)], self.record)
 
-    def _watch(self, output: Any) -> Any:
-        """A look at the logits loses nothing, but training through them does."""
-        logits = output.get("logits") if isinstance(output, dict) else None
-        if not torch.compiler.is_compiling() and isinstance(logits, Tensor) and logits.requires_grad:
-            logits.register_hook(lambda _: self.lose(_NO_LABELS))
+    def _watch(self, output: Any, name: str, reason: Decline) -> Any:
+        """A look at that field of an unfused output loses nothing, but training through it does."""
+        x = output.get(name) if isinstance(output, dict) else None
+        if not torch.compiler.is_compiling() and isinstance(x, Tensor) and x.requires_grad:
+            x.register_hook(lambda _: self.lose(reason))
         return output
 
     def obstacle(self, module: nn.Module) -> Decline | None:
