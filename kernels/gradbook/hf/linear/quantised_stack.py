@@ -20,8 +20,8 @@ from gradbook_reference.pieces import spans
 aten = torch.ops.aten
 _PIECE = 2**24  # weights that are dequantised at once
 _FROZEN = (
-    "4-bit experts cannot be written to. To merge an adapter, load the base model in 16 bits, and merge it "
-    "there."
+    "4-bit experts cannot be written to. To train them, use LoRA's target_parameters, not modules_to_save. "
+    "To merge an adapter, load the base model in 16 bits, and merge it there."
 )
 _WHOLE = "4-bit experts cannot be sharded. Give them to fully_shard as ignored_params, or use DDP."
 
