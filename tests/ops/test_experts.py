@@ -1,5 +1,7 @@
 """`gb.experts` against autograd on its definition, in float64."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -61,13 +63,19 @@ def results(function, ids, t, *options, dtype=None):
     return dict(zip(["y", *floats], [y, *torch.autograd.grad(y, list(floats.values()), dy)], strict=True))
 
 
-def check(ids, t, *options):
-    """Within three roundings of the largest value: gate and up, the unit's output, and the result."""
-    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills each new tensor with NaN
+@contextmanager
+def nan_in_new_tensors():
+    torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        got = results(ours, ids, t, *options)
+        yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def check(ids, t, *options):
+    """Within three roundings of the largest value: gate and up, the unit's output, and the result."""
+    with nan_in_new_tensors():
+        got = results(ours, ids, t, *options)
     dtype = t["x"].dtype
     rounding = max(torch.finfo(dtype).eps, 1e-6 if dtype == torch.float32 else 1e-13)
     for name, want in results(theirs, ids, t, *options, dtype=F64).items():
@@ -96,6 +104,30 @@ def test_runs_longer_than_a_tile_with_adapters(device, dtype, transposed):
 def test_a_run_of_more_tiles_than_a_group(kernel_device):
     ids, t = draw(kernel_device, BF16, tokens=700, hidden=136, width=8, experts=2)
     check(torch.zeros_like(ids), t)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("far", ["weights", "gradient"])
+def test_offsets_past_32_bits(far):
+    """The last of 1,025 experts gets every token. Its matrix starts at element 2³¹."""
+    ids, t = draw("cuda", BF16, tokens=300, hidden=2048, width=512, experts=1)
+    if far == "weights":
+        gate_up = t["gate_up"].new_empty(1025, 1024, 2048)
+        gate_up[-1] = t["gate_up"][0]
+    else:
+        gate_up = t["gate_up"].expand(1025, -1, -1).requires_grad_()
+
+    def run(gate_up):
+        x, last = t["x"].requires_grad_(), torch.full_like(ids, len(gate_up) - 1)
+        y = gb.experts(x, last, t["scores"], gate_up, gate_up.detach()[:, :512].mT)
+        return y, *torch.autograd.grad(y, [x] if far == "weights" else [gate_up], x)
+
+    (y, gradient), want = run(gate_up), run(gate_up[-1:])
+    if far == "gradient":
+        assert gradient[:-1].amin() == gradient[:-1].amax() == 0
+        gradient = gradient[-1:]
+    for got, alone in zip((y, gradient), want, strict=True):  # a lone expert may take another kernel
+        assert (got - alone).abs().max() <= torch.finfo(BF16).eps * alone.abs().max()
 
 
 @pytest.mark.parametrize("rank", [1, 70])
@@ -145,8 +177,9 @@ def test_the_public_arguments_reach_the_op():
     torch.testing.assert_close(y, want)
 
 
-def test_nan_stays_with_its_token_and_its_experts(device):
-    ids, t = draw(device, bias=True, rank=2)
+@pytest.mark.parametrize("sizes", [{}, {"dtype": BF16, "hidden": 80, "width": 80}], ids=["narrow", "wide"])
+def test_nan_stays_with_its_token_and_its_experts(device, sizes):
+    ids, t = draw(device, bias=True, rank=2, **sizes)
     want = results(ours, ids, t)
     t["x"][:2] = t["scores"][ids == 3] = t["gate_up"][1] = t["down"][1] = torch.nan
     got = results(ours, ids, t)  # token 0 goes to expert 2 alone, and token 1 to none
@@ -185,6 +218,27 @@ def test_four_bit_stacks_give_the_bits_of_their_dequantised_weights(device, kind
     got = results(ours, ids, t | small)
     want = results(ours, ids, t | {name: dequantise_stack(stack, BF16) for name, stack in small.items()})
     torch.testing.assert_close(got, {name: want[name] for name in got}, rtol=0, atol=0)
+
+
+def test_an_expert_with_no_rows_is_not_dequantised(kernel_device):
+    from gradbook.fused.four_bit import dequantise_stack as kernel
+
+    stack = quantise_stack(torch.randn(3, 5, 64, device=kernel_device))
+    starts = torch.tensor([0, 0, 4, 4, 9], dtype=torch.int32, device=kernel_device)
+    want = dequantise_stack(stack, BF16)
+    want[1] = torch.nan
+    with nan_in_new_tensors():
+        got = kernel(stack, BF16, starts, first_expert=1)
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_spreading_gives_each_row_its_token(kernel_device):
+    from gradbook.fused import routing
+
+    ids, t = draw(kernel_device, BF16, hidden=1100)
+    routes, _ = routing.route(ids, t["scores"], 3)
+    used = int(routes.starts[-1])
+    assert torch.equal(routing.spread(t["x"], routes)[:used], t["x"][routes.tokens[:used]])
 
 
 def test_mxfp4_as_published(device):

@@ -55,12 +55,20 @@ def dequantise(w: FourBit, dtype: torch.dtype) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize=["n_blocks"])
+@triton.jit(do_not_specialize=["n_blocks", "first_expert"])
 def dequantise_stack_kernel(
-    PACKED, LEVELS, SCALES, OUT, n_blocks, MXFP4: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr
-):
-    blocks = block(tl.program_id(0), BLOCKS)[:, None]
+    PACKED, LEVELS, SCALES, OUT, STARTS, first_expert, n_blocks,
+    MXFP4: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    """Each expert has `n_blocks`. It goes from the end, so that the start is in the cache for the matmul."""
+    program, programs = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(n_blocks, BLOCKS)
+    expert, blocks = program // programs, block(program % programs, BLOCKS)[:, None]
+    if STARTS is not None:
+        run = STARTS + first_expert + expert
+        if tl.load(run) == tl.load(run + 1):
+            return
     exists = blocks < n_blocks
+    blocks += expert.to(tl.int64) * n_blocks
     scale = tl.load(SCALES + blocks, exists, 0)
     byte = tl.load(PACKED + blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :], exists, 0).to(tl.int32)
     high, low = tl.load(LEVELS + (byte >> 4)), tl.load(LEVELS + (byte & 15))
@@ -77,14 +85,17 @@ def _levels(kind: str, device: torch.device) -> Tensor:
     return torch.tensor(LEVELS[kind], dtype=torch.float32, device=device)
 
 
-def dequantise_stack(w: FourBitStack, dtype: torch.dtype) -> Tensor:
+def dequantise_stack(
+    w: FourBitStack, dtype: torch.dtype, starts: Tensor | None = None, first_expert: int = 0
+) -> Tensor:
+    """Given the routes' `starts`, it leaves out each expert with no rows. `w` begins at `first_expert`."""
     out = w.packed.new_empty(w.shape, dtype=dtype)
     levels = _levels(w.kind, out.device) if has_values(out) else out.new_empty(16, dtype=torch.float32)
-    n_blocks = w.scales.numel()
-    size = max(out.numel() // max(n_blocks, 1), 2)
+    experts, height, across = w.scales.shape
+    size = max(out.shape[2] // max(across, 1), 2)
     blocks = (2**16 if card(out) is INTERPRETER else WEIGHTS) // size
-    launch(dequantise_stack_kernel, (ceil_div(n_blocks, blocks),), out)(
-        w.packed.contiguous(), levels, w.scales.contiguous(), out, n_blocks, w.kind == "mxfp4", size, blocks,
-        num_warps=4,
+    launch(dequantise_stack_kernel, (experts * ceil_div(height * across, blocks),), out)(
+        w.packed.contiguous(), levels, w.scales.contiguous(), out, starts, first_expert, height * across,
+        w.kind == "mxfp4", size, blocks, num_warps=4,
     )  # fmt: skip
     return out

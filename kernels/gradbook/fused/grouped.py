@@ -3,6 +3,8 @@
 Rows are gathered as they are loaded. A 4-bit stack is dequantised a few experts at a time.
 """
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +19,7 @@ from gradbook.fused.grouped_kernels import (
     transpose_kernel,
     weight_gradient_kernel,
 )
-from gradbook.fused.routing import sum_rows
+from gradbook.fused.routing import spread
 from gradbook.fused.tiled_product import _NoMemory
 from gradbook.runtime.launch import INTERPRETER, Card, card, launch, next_power_of_2
 from gradbook_reference.four_bit import FourBitStack
@@ -34,6 +36,7 @@ _DTYPES = {
     torch.float32: tl.float32,
     torch.float64: tl.float64,
 }
+Sizes = tuple[int, ...]
 
 
 class Tiling(NamedTuple):
@@ -47,6 +50,7 @@ class Tiling(NamedTuple):
     persistent: bool = False  # one program for each SM, which loads for its next job while it ends this one
 
 
+@functools.cache
 def product_tiling(gpu: Card, itemsize: int, width: int, rank: int) -> Tiling:
     narrow = max(next_power_of_2(width), 16)
     if gpu is INTERPRETER:
@@ -60,6 +64,7 @@ def product_tiling(gpu: Card, itemsize: int, width: int, rank: int) -> Tiling:
     return Tiling(128, 128, 32, 256, 3 if gpu.arch.startswith("sm") else 2)
 
 
+@functools.cache
 def gradient_tiling(gpu: Card, itemsize: int, width: int) -> Tiling:
     narrow = max(next_power_of_2(width), 16)
     if gpu is INTERPRETER:
@@ -78,20 +83,19 @@ def product(
     transposed: bool = False, scale: float | None = None, dtype: torch.dtype | None = None,
 ) -> Tensor:  # fmt: skip
     operands, (experts, height, width) = x.values.dtype, weight.shape
-    out = x.values.new_empty(len(routes.slots), width if transposed else height, dtype=dtype)
-    if out.numel() == 0:
+    n_rows, n_cols = routes.slots.numel(), width if transposed else height
+    out = x.values.new_empty(n_rows, n_cols, dtype=dtype)
+    if n_rows * n_cols == 0:
         return out
-    if extras.thin_weight is not None:
-        extras = extras._replace(
-            thin_weight=_readable(extras.thin_weight, operands, extras.thin_weight.shape[2])
-        )
+    thin, b, bias, bias_scale = extras
+    if b is not None:
+        extras = Extras(thin, _readable(b, operands, b.shape[2]), bias, bias_scale)
     if isinstance(weight, Tensor):
-        _multiply(x, _readable(weight, operands, out.shape[1]), 0, routes, extras, transposed, scale, out)
+        _multiply(x, _readable(weight, operands, n_cols), 0, routes, extras, transposed, scale, out)
         return out
-    pieces = ceil_div(experts * height * width * operands.itemsize, DEQUANTISED_BYTES)
     most = max(DEQUANTISED_BYTES // max(height * width * operands.itemsize, 1), 1)
-    for some in spans(experts, min(ceil_div(experts, max(pieces, 1)), most)):
-        dense = dequantise_stack(weight.select(some), operands)
+    for some in spans(experts, ceil_div(experts, ceil_div(experts, most))):
+        dense = dequantise_stack(weight.select(some), operands, routes.starts, some.start)
         _multiply(x, dense, some.start, routes, extras, transposed, scale, out)
         del dense  # so that the next experts reuse its memory
     return out
@@ -103,18 +107,21 @@ def _readable(stack: Tensor, dtype: torch.dtype, rank: int) -> Tensor:
     PEFT's B is scattered, since the expert is its fastest index. And tiles of a float32 adapter fit in shared
     memory only at a low rank.
     """
-    fits = stack.dtype == dtype or (rank <= LOW_RANK and stack.element_size() <= 4)
-    if stack.stride(1) == 1 or stack.stride(2) == 1:
+    if 1 in stack.stride()[1:]:
+        fits = stack.dtype is dtype or (rank <= LOW_RANK and stack.element_size() <= 4)
         return stack if fits else stack.to(dtype)
-    copy = stack.new_empty(stack.shape, dtype=dtype)
+    experts, height, width = stack.shape
+    copy = stack.new_empty(experts, height, width, dtype=dtype)
     if not _has_experts_last(stack):
         return copy.copy_(stack)
-    _transpose(stack, copy, stack.numel() // len(stack), len(stack))
+    _transpose(stack, copy, height * width, experts)
     return copy
 
 
 def _has_experts_last(stack: Tensor) -> bool:
-    return not stack.is_contiguous() and stack.permute(1, 2, 0).is_contiguous()
+    """Whether its memory is a contiguous [out, in, experts]."""
+    (experts, _, width), (across, down, along) = stack.shape, stack.stride()
+    return experts > 1 and across == 1 and down == width * experts and (along == experts or width == 1)
 
 
 def _transpose(x: Tensor, out: Tensor, height: int, width: int) -> None:
@@ -127,25 +134,28 @@ def _multiply(
     scale: float | None, out: Tensor,
 ) -> None:  # fmt: skip
     """Write the rows of the experts that `weight` holds."""
-    values, gpu = x.values, card(out)
-    weight = weight.mT if transposed else weight
-    experts, width, depth = weight.shape
-    rank = 0 if extras.thin is None else extras.thin.shape[1]
+    (values, tokens), (thin, b, bias, bias_scale), gpu = x, extras, card(out)
+    (experts, width, depth), (between, across, along) = weight.shape, weight.stride()
+    if transposed:
+        width, depth, across, along = depth, width, along, across
+    rank = 0 if thin is None else thin.shape[1]
     t = product_tiling(gpu, values.element_size(), width, rank)
     x_tiles = w_tiles = dense = None
-    if gpu.arch in ("sm90", INTERPRETER.arch) and weight.dtype == values.dtype and width > THIN:
-        x_tiles = None if x.tokens is not None else _described(values, t.rows, t.depth)
-        if weight.stride(2) == 1:
-            dense, w_tiles = "in", _described(weight, 1, t.cols, t.depth)
+    if width > THIN and gpu.arch in ("sm90", INTERPRETER.arch) and weight.dtype is values.dtype:
+        if tokens is None:
+            x_tiles = _described(values, values.shape, values.stride(), t.rows, t.depth)
+        if along == 1:
+            dense = "in"
+            w_tiles = _described(weight, (experts, width, depth), (between, across, 1), 1, t.cols, t.depth)
         else:
-            dense, w_tiles = "out", _described(weight.mT, 1, t.depth, t.cols)
+            dense, strides = "out", (between, along, across)
+            w_tiles = _described(weight, (experts, depth, width), strides, 1, t.depth, t.cols)
     persistent = t.persistent and w_tiles is not None  # flattened, plain loads of weights are not vectorised
-    jobs = len(routes.tiles) * (TILE // t.rows) * ceil_div(width, t.cols)
-    bias_scale = None if extras.bias is None else extras.bias_scale
-    rank_step = min(max(next_power_of_2(rank), 16), t.depth, 32)
+    jobs = routes.tiles.shape[0] * (TILE // t.rows) * ceil_div(width, t.cols)
+    rank_step = 16 if rank <= LOW_RANK else min(t.depth, 32)
     launch(product_kernel, (min(jobs, gpu.processors) if persistent else jobs,), values)(
-        x_tiles or _strided(values), x.tokens, w_tiles or _strided(weight), _strided(extras.thin),
-        _strided(extras.thin_weight), _strided(extras.bias), bias_scale, out, routes.tiles,
+        x_tiles or (values, *values.stride()), tokens, w_tiles or (weight, between, across, along),
+        _strided(thin), _strided(b), _strided(bias), None if bias is None else bias_scale, out, routes.tiles,
         routes.first_tiles, first_expert, first_expert + experts, scale, width, depth, rank,
         x_tiles is not None, dense if w_tiles else None, depth % t.depth == 0, _DTYPES[values.dtype],
         TILE, t.rows, t.cols, t.depth, rank_step, ceil_div(rank, rank_step), persistent,
@@ -154,15 +164,16 @@ def _multiply(
 
 
 def weight_gradient(dy: Rows, x: Rows, routes: Routes, like: Tensor) -> Tensor:
-    if len(routes.slots) > 0 and _library_serves(x.values, like):
+    experts, height, width = like.shape
+    if min(height, width) > THIN and routes.slots.numel() > 0 and _library_serves(x.values, like):
         if like.is_contiguous():
             return _library_gradient(dy, x, routes)
         return _library_gradient(x, dy, routes).mT
     out = torch.empty_like(like)
     if _has_experts_last(out):  # a tile's stores would each fill a few bytes of a line
-        dense = like.new_empty(like.shape)
+        dense = like.new_empty(experts, height, width)
         _launch_gradient(dy, x, routes, dense)
-        _transpose(dense, out, len(out), out.numel() // len(out))
+        _transpose(dense, out, experts, height * width)
     else:
         _launch_gradient(dy, x, routes, out)
     return out
@@ -174,23 +185,15 @@ def _library_serves(x: Tensor, like: Tensor) -> bool:
     return (
         card(like).arch == "sm90"
         and x.dtype == like.dtype == torch.bfloat16 and (like.is_contiguous() or like.mT.is_contiguous())
-        and experts < 1024 and min(height, width) > THIN and height % 8 == width % 8 == 0
+        and experts < 1024 and height % 8 == width % 8 == 0
     )  # fmt: skip
 
 
 def _library_gradient(dy: Rows, x: Rows, routes: Routes) -> Tensor:
-    out = torch._grouped_mm(_gathered(dy).T, _gathered(x), routes.starts[1:])
+    left, right = (r.values.contiguous() if r.tokens is None else spread(r.values, routes) for r in (dy, x))
+    out = torch._grouped_mm(left.T, right, routes.starts[1:])
     # It may leave an empty run's result unwritten.
     launch(clear_unused_kernel, (len(out) * 8,), out)(out, routes.starts, out[0].numel(), 2048, 8)
-    return out
-
-
-def _gathered(x: Rows) -> Tensor:
-    values = x.values.contiguous()
-    if x.tokens is None:
-        return values
-    out = values.new_empty(len(x.tokens), values.shape[1])
-    sum_rows(values, x.tokens[:, None], out)
     return out
 
 
@@ -209,12 +212,12 @@ def _strided(x: Tensor | None) -> tuple[Any, ...] | None:
     return None if x is None else (x, *x.stride())
 
 
-def _described(x: Tensor, *tile: int) -> TensorDescriptor | None:
-    """A descriptor of x, for Hopper's copy engine. None unless its rows are dense and on 16-byte bounds."""
-    *outer, inner = x.stride()
-    if x.element_size() != 2 or inner != 1 or x.numel() == 0 or any(s % 8 or s == 0 for s in outer):
+def _described(x: Tensor, shape: Sizes, strides: Sizes, *tile: int) -> TensorDescriptor | None:
+    """x's memory, for Hopper's copy engine. None unless its rows are dense and on 16-byte bounds."""
+    *outer, inner = strides
+    if x.element_size() != 2 or inner != 1 or 0 in shape or 0 in outer or math.gcd(*outer) % 8 != 0:
         return None
     base = x if has_values(x) else _NoMemory(x)
     if base.data_ptr() % 16 != 0:
         return None
-    return TensorDescriptor(base, list(x.shape), list(x.stride()), list(tile))
+    return TensorDescriptor(base, list(shape), list(strides), list(tile))

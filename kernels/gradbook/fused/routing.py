@@ -93,6 +93,16 @@ def combine_kernel(VALUES, ROWS, OUT, width, TOP: tl.constexpr, COLS: tl.constex
     tl.store(OUT + token * width + cols, total, cols < width)
 
 
+@triton.jit
+def spread_kernel(VALUES, ROWS, OUT, width, TOP: tl.constexpr, COLS: tl.constexpr):
+    across = tl.cdiv(width, COLS)
+    token, cols = (tl.program_id(0) // across).to(tl.int64), block(tl.program_id(0) % across, COLS)
+    x = tl.load(VALUES + token * width + cols, cols < width)
+    for k in tl.static_range(TOP):
+        row = tl.load(ROWS + token * TOP + k).to(tl.int64)
+        tl.store(OUT + row * width + cols, x, (cols < width) & (row >= 0))
+
+
 def route(ids: Tensor, scores: Tensor, experts: int) -> tuple[Routes, Tensor]:
     routes, valid = empty_routes(scores, experts), ids.new_empty((), dtype=torch.bool)
     ids, scores, n = ids.contiguous(), scores.contiguous(), ids.numel()
@@ -102,18 +112,24 @@ def route(ids: Tensor, scores: Tensor, experts: int) -> tuple[Routes, Tensor]:
     launch(count_kernel, (below.numel(),), ids)(ids, below, n, part, parts, size)
     launch(place_kernel, ((experts + 1) * parts,), ids)(ids, below, routes.slots, n, part, parts, size)
     launch(tile_kernel, (experts + 1,), ids)(
-        scores, below, *routes, valid, n, len(routes.tiles), experts, ids.shape[1], parts, TILE,
+        scores, below, *routes, valid, n, routes.tiles.shape[0], experts, ids.shape[1], parts, TILE,
         next_power_of_2(experts), size,
     )  # fmt: skip
     return routes, valid
 
 
 def combine(values: Tensor, routes: Routes, out: Tensor) -> None:
-    sum_rows(values, routes.rows, out)
+    _for_each_token(combine_kernel, values, routes, out)
 
 
-def sum_rows(values: Tensor, rows: Tensor, out: Tensor) -> None:
-    """out[n] = Σₖ values[rows[n, k]], for contiguous tensors. A negative row adds nothing."""
-    (count, top), width = rows.shape, values.shape[1]
-    cols = min(next_power_of_2(width), 2048 if top == 1 else 1024)
-    launch(combine_kernel, (count * ceil_div(width, cols),), out)(values, rows, out, width, top, cols)
+def spread(values: Tensor, routes: Routes) -> Tensor:
+    """`values[routes.tokens]`, reading each token once. Rows that have no expert hold anything."""
+    out = values.new_empty(routes.slots.numel(), values.shape[1])
+    _for_each_token(spread_kernel, values.contiguous(), routes, out)
+    return out
+
+
+def _for_each_token(kernel: triton.JITFunction, values: Tensor, routes: Routes, out: Tensor) -> None:
+    (count, top), width = routes.rows.shape, values.shape[1]
+    cols = min(next_power_of_2(width), 1024)
+    launch(kernel, (count * ceil_div(width, cols),), out)(values, routes.rows, out, width, top, cols)

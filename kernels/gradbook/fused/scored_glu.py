@@ -48,7 +48,8 @@ def scored_kernel(
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """Writes those of DZ, DSCORES and M that are not None."""
-    rows = block(tl.program_id(0), ROWS)[:, None]
+    # From the last row back, so that the first rows are in the cache when the next matmul starts.
+    rows = block(tl.num_programs(0) - 1 - tl.program_id(0), ROWS)[:, None]
     live = rows < tl.load(STARTS + experts)  # the rows that have an expert
     s = tl.load(SCORES + rows, live, 0)
     dots = upcast(tl.zeros((ROWS, COLS), Z.dtype.element_ty))
@@ -78,15 +79,15 @@ def choose_tile(z: Tensor) -> Tile:
 
 
 def _run(z: Tensor, routes: Routes, unit: Unit, interleaved: bool, *tensors: Tensor | None) -> None:
-    rows, cols, warps = choose_tile(z)
-    launch(scored_kernel, (ceil_div(len(z), rows),), z)(
-        z, routes.scores, routes.slots, routes.starts, *tensors, len(z), len(routes.starts) - 1,
-        z.shape[1] // 2, *unit[1:], unit.activation, interleaved, rows, cols, num_warps=warps,
+    (rows, cols, warps), (n_rows, both) = choose_tile(z), z.shape
+    launch(scored_kernel, (ceil_div(n_rows, rows),), z)(
+        z, routes.scores, routes.slots, routes.starts, *tensors, n_rows, routes.starts.numel() - 1,
+        both // 2, *unit[1:], unit.activation, interleaved, rows, cols, num_warps=warps,
     )  # fmt: skip
 
 
 def forward(z: Tensor, routes: Routes, unit: Unit, interleaved: bool) -> Tensor:
-    m = z.new_empty(len(z), z.shape[1] // 2)
+    m = z.new_empty(z.shape[0], z.shape[1] // 2)
     _run(z, routes, unit, interleaved, None, None, None, None, m)
     return m
 

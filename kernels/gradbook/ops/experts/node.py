@@ -123,7 +123,7 @@ def _check_ids(ids: Tensor, valid: Tensor, count: int) -> None:
 class _Experts(Op[Settings, Inputs, Outputs, Saved]):
     def forward(self, s: Settings, inputs: Inputs) -> Outputs:
         assert inputs.ids is not None
-        steps, count = _steps(s.fused), len(inputs.down)
+        steps, count = _steps(s.fused), inputs.down.shape[0]
         routes, valid = steps.routing.route(as_rows(inputs.ids), as_rows(inputs.scores), count)
         _check_ids(inputs.ids, valid, count)
         arguments = inputs.x, routes, *_layers(s, inputs), s.unit, s.interleaved, steps
