@@ -43,7 +43,7 @@ QLORA_MLP = Op("qlora_mlp", _qlora_mlp, ("x", "lora_a", "lora_b"))
 
 
 def _fp8_mlps(x, square):
-    """The FP8 kernels that only the patch reaches: for a norm, an MLP, joined gradients and 4 bits."""
+    """The FP8 kernels that only the patch reaches: for a norm, an MLP, joined gradients, 4 bits and the head."""
     n = x.shape[-1]
     packed = torch.empty(n * n // 2, dtype=torch.uint8)
     four_bit = FourBitFormat(packed, torch.empty(16), torch.empty(n * n // 64), 64, (n, n))
@@ -51,7 +51,9 @@ def _fp8_mlps(x, square):
     if implementation(True).fp8.serves(x):
         x = RMS_NORM_AND_CAST(Settings(True, 1e-6, 0.0, True), Inputs(x, None, square[0])).y
     y = project_mlp([Projection(FP8, square)] * 3, x.dtype, x, SWIGLU)
-    return project_mlp([adapted] * 3, x.dtype, y, SWIGLU)
+    y = project_mlp([adapted] * 3, x.dtype, y, SWIGLU)
+    target = y.new_zeros(y.shape[:-1], dtype=torch.long)
+    return gb.linear_cross_entropy(y, square, target, fp8_gradients=True)
 
 
 FP8_MLPS = Op("fp8_mlps", _fp8_mlps, ("x", "square"))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gradbook.fused import four_bit, fp8_product
+from gradbook.fused import four_bit, fp8_four_bit, fp8_product
 from gradbook.fused import fp8_kernels as kernels
 from gradbook.fused.matrix import Matrix
 from gradbook.runtime.launch import INTERPRETER, Tile, card, launch, next_power_of_2
@@ -17,6 +17,8 @@ from gradbook_reference.pieces import ceil_div
 
 HELD = 16384  # the widest row that a program holds
 TRANSPOSED = Tile(128, 64, 4)
+FOUR_BIT_TRANSPOSED = Tile(128, 128, 4)
+FOUR_BIT_PER_THREAD = 64
 BOTH_WAYS = Tile(128, 128, 8)
 
 
@@ -36,6 +38,11 @@ def whole_rows(x: Tensor, n_cols: int, per_thread: int = 32) -> Tile:
     cols = max(next_power_of_2(n_cols), 16)
     rows = min(max((2**16 if gpu is INTERPRETER else 128 * per_thread) // cols, 1), 64)
     return Tile(rows, cols, min(max(rows * cols // per_thread, 128), 1024) // gpu.warp)
+
+
+def _tiles(shape: Sequence[int], rows: int, cols: int) -> tuple[int]:
+    """A grid with a program for each tile of that matrix."""
+    return (ceil_div(shape[0], rows) * ceil_div(shape[1], cols),)
 
 
 def cast(parts: Sequence[Tensor], out: Scaled) -> None:
@@ -68,7 +75,7 @@ def share(scales: Tensor, others: Tensor) -> tuple[Shared, Shared]:
 def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
     n_rows, n_cols = x.shape
     rows, cols, warps = TRANSPOSED
-    launch(kernels.transpose_kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), factors)(
+    launch(kernels.transpose_kernel, _tiles(x.shape, rows, cols), factors)(
         matrix(x), factors, int(len(factors) > 1), matrix(out), n_rows, n_cols, out.shape[1], rows, cols,
         num_warps=warps,
     )  # fmt: skip
@@ -77,20 +84,20 @@ def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
 def cast_both_ways(x: Tensor, factors: Tensor, out: Tensor, transposed: Tensor) -> None:
     n_rows, n_cols = x.shape
     rows, cols, warps = BOTH_WAYS
-    launch(kernels.both_ways_kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), factors)(
+    launch(kernels.both_ways_kernel, _tiles(x.shape, rows, cols), factors)(
         matrix(x), factors, matrix(out), matrix(transposed), n_rows, n_cols, transposed.shape[1],
         out.shape[1], rows, cols, num_warps=warps,
     )  # fmt: skip
 
 
 def _unpacked(w: FourBit) -> tuple[tuple[Tensor | None, ...], int]:
-    """The tensors that `four_bit_tile` reads, and the blocks in a group: 0 if there are no groups."""
+    """The tensors that the kernels read, and the blocks in a group: 0 if there are no groups."""
     *nested, group = w.nested or (None, None, None, 0)
     return (w.packed, w.levels, w.scales, *nested), group
 
 
 def _has_whole_blocks(w: FourBit) -> bool:
-    return 16 <= w.block <= 128 and w.shape[1] % w.block == 0
+    return 16 <= w.block <= 128 and w.shape[1] % w.block == 0 and w.packed.storage_offset() % 4 == 0
 
 
 def cast_four_bit(w: FourBit, out: Scaled) -> None:
@@ -98,8 +105,8 @@ def cast_four_bit(w: FourBit, out: Scaled) -> None:
     if not _has_whole_blocks(w) or n_cols > HELD:
         return cast([four_bit.dequantise(w, torch.float32)], out)
     tensors, group = _unpacked(w)
-    rows, cols, warps = whole_rows(out.scales, n_cols)
-    launch(kernels.cast_four_bit_kernel, (ceil_div(n_rows, rows),), out.scales)(
+    rows, cols, warps = whole_rows(out.scales, n_cols, FOUR_BIT_PER_THREAD)
+    launch(fp8_four_bit.cast_four_bit_kernel, (ceil_div(n_rows, rows),), out.scales)(
         tensors, matrix(out.values), out.scales, n_rows, n_cols, group, w.block, rows, cols,
         num_warps=warps, enable_fp_fusion=False,
     )  # fmt: skip
@@ -110,9 +117,9 @@ def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:
     if not _has_whole_blocks(w):
         return transpose(four_bit.dequantise(w, torch.float32), factors, out)
     tensors, group = _unpacked(w)
-    rows, cols, warps = TRANSPOSED
+    rows, cols, warps = FOUR_BIT_TRANSPOSED
     cols = max(cols, w.block)
-    launch(kernels.transpose_four_bit_kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), factors)(
+    launch(fp8_four_bit.transpose_four_bit_kernel, _tiles(w.shape, rows, cols), factors)(
         tensors, factors, int(len(factors) > 1), matrix(out), n_rows, n_cols, out.shape[1], group, w.block,
         rows, cols, num_warps=warps, enable_fp_fusion=False,
     )  # fmt: skip

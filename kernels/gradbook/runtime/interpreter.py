@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton import JITFunction
+from triton.language.extra.cuda import libdevice
 from triton.runtime import interpreter as private
 
 from gradbook.runtime.compatibility import check_interpreter
@@ -80,6 +81,7 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: 
             _mend_bfloat16(patches)
             _mend_fp8(patches)
             _allow_adding_tiles(patches)
+            _allow_picking_bytes(patches)
             if _poisons:
                 _poison_masked_lanes(patches, _poisons[-1])
             if _watchers:
@@ -219,6 +221,18 @@ def _allow_adding_tiles(patches: Any) -> None:
         descriptor.store(offsets, total.to(value.dtype))
 
     patches.set_attr(tl.core.tensor_descriptor_base, "atomic_add", add)
+
+
+def _allow_picking_bytes(patches: Any) -> None:
+    """CUDA's `byte_perm`: four of the eight bytes of two words, by the lowest nibbles of a third."""
+
+    def byte_perm(low: Any, high: Any, codes: Any) -> Any:
+        choices = np.stack([low.handle.data, high.handle.data], -1).view(np.uint8)
+        places = codes.handle.data[..., None] >> np.arange(0, 16, 4) & 7
+        picked = np.ascontiguousarray(np.take_along_axis(choices, places, -1)).view(np.int32)[..., 0]
+        return tl.tensor(private.TensorHandle(picked, tl.int32), codes.type)
+
+    patches.set_attr(libdevice, "byte_perm", byte_perm)
 
 
 def _poison_masked_lanes(patches: Any, value: float) -> None:
