@@ -111,6 +111,7 @@ class LinearCrossEntropyLoss(_Loss):
         skip_ignored: bool = True,
         schedule: str = "auto",
         path: str = "auto",
+        fp8_gradients: bool = False,
         ignore_index: int = -100,
         reduction: Reduction = "mean",
         label_smoothing: float = 0.0,
@@ -135,10 +136,12 @@ class LinearCrossEntropyLoss(_Loss):
         target: Tensor,
         bias: Tensor | None = None,
         *,
+        low_rank: tuple[Tensor, Tensor] | None = None,
         token_weights: Tensor | None = None,
     ) -> Any:
         """The loss of `hidden @ weight.T + bias` against `target`, with this batch's token weights."""
-        return gb.linear_cross_entropy(hidden, weight, target, bias=bias, **self._keywords(token_weights))
+        keywords = self._keywords(token_weights)
+        return gb.linear_cross_entropy(hidden, weight, target, bias=bias, low_rank=low_rank, **keywords)
 
 
 class LinearDivergenceLoss(_Loss):

@@ -15,6 +15,7 @@ from gradbook.head.objectives import FastPath, GeneralPath
 from gradbook.head.selection import Selection
 from gradbook.ops.core.autocast import is_autocasting, no_autocast, product_dtype, product_operands
 from gradbook.ops.core.checks import check_choice, check_flag, check_float, check_integer
+from gradbook.ops.head import fp8
 from gradbook_reference import planner
 from gradbook_reference.labels import Labels
 from gradbook_reference.linear_cross_entropy import Gradients
@@ -26,7 +27,7 @@ from gradbook_reference.statistics import Classes, Statistics, Wanted
 # The options that need no more of a row than its sum of exponentials and its target's logit.
 FAST_PATH_OPTIONS = ("ignore_index", "reduction", "logit_scale", "softcap", "z_loss")
 _plan = functools.lru_cache(planner.plan)
-_PLAIN = Wanted()
+PLAIN = Wanted()
 _NOT_SKIPPED = -1  # in place of the count of tokens
 
 
@@ -37,6 +38,7 @@ class HeadSettings(NamedTuple):
     path: str  # "fast" or "general"; "auto" if the card and the operands' layout are left to decide
     keep_ignored: bool  # L2Warp reads the logits of ignored tokens too
     accumulate_fp32: bool
+    fp8_gradients: bool = False
 
     @property
     def sorts(self) -> bool:
@@ -133,7 +135,7 @@ class Run:
         count = self.tokens.settle() if self.tokens.ignored == "skip" else _NOT_SKIPPED
         return torch.tensor(count, device="cpu")
 
-    def objective(self, classes: Classes, wanted: Wanted = _PLAIN) -> Objective[Statistics, Any]:
+    def objective(self, classes: Classes, wanted: Wanted = PLAIN) -> Objective[Statistics, Any]:
         """This pass's objective for a loss with one target class a token."""
         code = implementation(self.s.fused)
         dtype = logits_dtype(self.s, self.head)
@@ -149,6 +151,11 @@ class Run:
         sizes = problem(self.s, self.head, len(self.head.hidden), needs.dw)
         plan = _plan(sizes, self.s.workspace_bytes, "precompute")  # before the count is known
         with no_autocast(self.head.hidden):
+            if self.s.fp8_gradients and fp8.serves(self.head, needs, self.fast, self.s.workspace_bytes, plan):
+                return fp8.precompute(
+                    objective, self.head, self.tokens, terms_of, needs,
+                    chunk=min(plan.step, self.tokens.count), row_stride=sizes.row_stride, fused=self.s.fused,
+                )  # fmt: skip
             return loops.precompute(
                 objective, self.head, self.tokens, terms_of, needs,
                 chunk=min(plan.step, self.tokens.count), row_stride=sizes.row_stride, fp32_dw=plan.fp32_dw,
