@@ -43,7 +43,7 @@ QLORA_MLP = Op("qlora_mlp", _qlora_mlp, ("x", "lora_a", "lora_b"))
 
 
 def _fp8_mlps(x, square):
-    """The FP8 kernels that only the patch reaches: for a norm, an MLP, joined gradients, 4 bits and the head."""
+    """The FP8 kernels beyond `fp8_linear`: for a norm, an MLP, joined gradients, 4 bits and the head."""
     n = x.shape[-1]
     packed = torch.empty(n * n // 2, dtype=torch.uint8)
     four_bit = FourBitFormat(packed, torch.empty(16), torch.empty(n * n // 64), 64, (n, n))

@@ -48,7 +48,7 @@ def test_ignored_tokens_a_bias_and_ragged_sizes(device, tokens, skip):
 )
 def test_a_row_whose_largest_entry_may_not_be_its_targets(device, options):
     operands, target = problem(device)
-    loss, *got = results(operands, target, fp8_gradients=True, path="fast", **options)
+    _, *got = results(operands, target, fp8_gradients=True, path="fast", **options)
     _, *wanted = results(operands, target, path="fast", **options)
     assert all(0.01 < error < 0.06 for error in map(relative_error, got, wanted))  # both roundings in full
 
