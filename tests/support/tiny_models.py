@@ -13,7 +13,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import gradbook as gb
 from gradbook.ops.experts import node
 from gradbook.ops.layers import glu
-from gradbook.ops.linear import call, projection
+from gradbook.ops.linear import projection
+from gradbook.ops.linear.gather import gather
 
 VOCAB = 96
 MAX_PARAMETERS = 30_000_000
@@ -139,14 +140,14 @@ def counting():
 
         return wrapper
 
-    def gather(layers, dtype, fused, unit, *args):
+    def counted_gather(layers, dtype, fused, unit, *args):
         counts.update(["mlp"] if unit else [])
-        return call.gather(layers, dtype, fused, unit, *args)
+        return gather(layers, dtype, fused, unit, *args)
 
     with (
         mock.patch.multiple(gb, **{name: counted(getattr(gb, name), kind) for name, kind in OPS.items()}),
         mock.patch.object(glu, "GLU", counted(glu.GLU, "glu")),
         mock.patch.object(node, "EXPERTS", counted(node.EXPERTS, "experts")),
-        mock.patch.object(projection, "gather", gather),
+        mock.patch.object(projection, "gather", counted_gather),
     ):
         yield counts
