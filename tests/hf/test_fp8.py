@@ -15,6 +15,7 @@ from gradbook.hf.linear import fp8_rule
 from gradbook.lab.tape import tapes_for_graphs
 from gradbook.measure.accuracy import relative_error
 from gradbook.ops.linear import fp8_norm, projection
+from gradbook_reference import fp8
 from padded import hybrid, padded
 from tiny_adapters import adapt, quantise
 from tiny_models import batch, step, tiny
@@ -90,6 +91,14 @@ def test_the_norms_cast_their_outputs(kind):
     with mock.patch.object(fp8_norm, "cast", wraps=fp8_norm.cast) as cast:
         step(patched(kind)[0], batch())
     assert cast.call_count == 2  # each layer's o_proj
+
+
+@pytest.mark.parametrize(("kind", "tokens", "chunks"), [("full", 8, 1), ("full", 7, 0), ("lora", 8, 0)])
+def test_a_trained_heads_gradients_use_it_on_enough_tokens(as_a_gpu, kind, tokens, chunks):
+    model, patch = patched(kind)
+    with mock.patch.object(fp8, "cast_both_ways", wraps=fp8.cast_both_ways) as cast, gb.backend("reference"):
+        step(model.cpu(), {name: x.cpu() for name, x in batch(length=tokens).items()})
+    assert cast.call_count == chunks and patch.calls["head"] == 1
 
 
 def test_a_hybrids_mixer_uses_it_too():

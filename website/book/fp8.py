@@ -8,7 +8,6 @@ _NAMES = {
     "eager": "stock",
     "compile": "`torch.compile`",
     "compile_graphs": "`torch.compile`, with CUDA graphs",
-    "unsloth": "Unsloth",
     "gradbook": "gradbook",
     "gradbook_replay": "gradbook, replayed",
     "gradbook_fp8": "gradbook",

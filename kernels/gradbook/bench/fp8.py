@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from gradbook.bench import peers, recipes, train
-from gradbook.bench.job import Failures, Job, Name, Settings, guarded
+from gradbook.bench.job import Failures, Job, Name, Settings, guarded, release_memory
 from gradbook.bench.recipes import LARGE, SMALL, Recipe
-from gradbook.bench.tuning import GRAPHS, Tuning
+from gradbook.bench.tuning import GRAPHS, Loop, Tuning
 from gradbook.measure import timing
 from gradbook.measure.accuracy import relative_error
 from gradbook.measure.results import Row
@@ -25,8 +25,10 @@ from gradbook_reference.glu import SWIGLU
 METHOD = (
     "Forward, backward and fused AdamW on a randomly initialised bf16 model, as in the suites `memory` and "
     "`adapters`. full trains all of Llama 3.2 1B, and full-8b all of 8 layers of Llama 3.1 8B. lora-8b and "
-    "qlora-8b have rank 16 and checkpointing. Only the candidates with fp8 in their names multiply in FP8, "
-    "and each keeps the head in bf16. torchao's recipes run under torch.compile, as `compile` does. A bf16 "
+    "qlora-8b have rank 16 and checkpointing. Only the candidates with fp8 in their names multiply in FP8. "
+    "All make the logits in bf16; gradbook has a trained head's two gradients in FP8, and torchao has not. "
+    "The peer for LoRA is the fastest in `adapters`. "
+    "torchao's recipes run under torch.compile, as `compile` does. A bf16 "
     "candidate's first loss and gradient are checked against the stock model's. FP8's rounding grows with "
     "each random layer, so an FP8 candidate has its loss checked, and the gradient of a model of one layer: "
     "that is `one_layer_error`. The case `layer` is the GPU's time for a decoder layer's projections and "
@@ -48,7 +50,7 @@ _FOR_ALL_WEIGHTS = (
     "torchao_fp8_rowwise",
     "gradbook_fp8",
 )
-_FOR_ADAPTERS = ("eager", GRAPHS, "unsloth", "gradbook_replay", "gradbook_fp8_replay")
+_FOR_ADAPTERS = ("eager", GRAPHS, "gradbook_replay", "gradbook_fp8_replay")
 CASES = {
     "full": (Recipe(SMALL, 8, rank=0, full=True), _FOR_ALL_WEIGHTS),
     "full-8b": (Recipe(LARGE, 4, rank=0, full=True).with_layers(8), _FOR_ALL_WEIGHTS),
@@ -59,11 +61,26 @@ LAYER = "layer"
 WIDTHS = (512, 1024, 2048, 4096)
 TOKENS = (512, 1024, 2048, 4096, 16384)
 _ONE_LAYER_TOLERANCE = 0.3
+_TIMED_STEPS = 5
+
+
+class Step(Tuning):
+    """A `Tuning` whose steps are long and all alike, so a few are enough, and none is profiled."""
+
+    def run(self, row: Row) -> Row:
+        loop = Loop(self)
+        (batch,) = self.batches(1)
+        for _ in range(self.steps_to_check):
+            metrics = loop.probed_step(batch)
+        loop.update()
+        release_memory(self.settings.device)
+        loop.step(batch)  # the allocator grows
+        return self.timed(row, loop, [batch] * _TIMED_STEPS, metrics)
 
 
 @dataclass
-class Fp8Step(Tuning):
-    """A `Tuning` of `candidate`, with its projections in FP8, under the name `label`."""
+class Fp8Step(Step):
+    """A `Step` of `candidate`, with its projections in FP8, under the name `label`."""
 
     label: str = ""
 
@@ -191,7 +208,7 @@ def fp8(settings: Settings) -> Iterator[Job]:
         jobs = [
             Fp8Step("fp8", name, recipe, IN_FP8[each], settings, each)
             if each in IN_FP8
-            else Tuning("fp8", name, recipe, each, settings)
+            else Step("fp8", name, recipe, each, settings)
             for each in candidates
         ]
         wanted = [job for job in jobs if settings.wants(name, job.shape, job.names[0][1])]
