@@ -46,7 +46,7 @@ def test_a_whole_step_runs_our_optimizer_and_is_checked_against_mixed_precision(
 
 def test_each_gain_is_a_share_of_float32s():
     pytest.importorskip("transformers")
-    rows = measured(quality.quality, cases=("1e-5",), candidates=("gradbook", "torch_bf16"))
+    rows = measured(quality.quality, cases=("1e-5-seed0",), candidates=("gradbook", "torch_bf16"))
     full, ours, plain = quality.with_shares(rows)
     assert (full["share"], ours["share"]) == (1, ours["gain"] / full["gain"])
     assert plain["moved"] < 0.8 * ours["moved"] and ours["moved"] == pytest.approx(full["moved"], rel=0.02)

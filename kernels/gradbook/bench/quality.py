@@ -18,16 +18,20 @@ from gradbook.measure.results import Row
 from gradbook_reference import adamw
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RATES = {"1e-5": 1e-5, "1e-6": 1e-6}
+# Scoring in bf16 shifts a loss by a few 1e-4 at random. At the lower rate, that is over 1% of the gain.
+SEEDS = {"1e-5": (0,), "1e-6": (0, 1, 2)}
+CASES = {f"{rate}-seed{seed}": (float(rate), seed) for rate, seeds in SEEDS.items() for seed in seeds}
 STEPS, LENGTH, HELD_OUT = 300, 128, 96
 METHOD = (
     f"All the weights of {MODEL} in bf16, for {STEPS} steps of one row of {LENGTH} tokens, at a constant "
     "rate and AdamW's defaults. The text is Python's language reference (pydoc_data), without repeated "
-    "paragraphs, cut into rows and shuffled. Every run sees the same rows, each once. `gain` is the fall in "
-    f"the loss on {HELD_OUT} other rows, with bf16 weights, and `share` is that over torch_float32's. "
+    "paragraphs, cut into rows and shuffled. Every run sees the same rows, each once, in an order that the "
+    f"seed sets. `gain` is the fall in the loss on {HELD_OUT} other rows, with bf16 weights, and `share` is "
+    "that over torch_float32's with the same seed. The figure for a rate is the mean of its seeds' shares. "
     "`moved` is the share of bf16 weights that changed. torch_float32 is torch.optim.AdamW on float32 master "
     "weights, which are rounded to bf16 for each forward; torch_bf16 is the same optimizer on the bf16 "
-    "weights. One run of each. On a CPU, gradbook's reference runs, with its arithmetic under torch.compile."
+    "weights, and takes only seed 0. On a CPU, gradbook's reference runs, with its arithmetic under "
+    "torch.compile."
 )
 
 Weights = list[torch.nn.Parameter]
@@ -136,8 +140,11 @@ class Quality:
         before, model = _first_score(self.settings), _model(self.settings).train()
         weights = list(model.parameters())
         first = [weight.detach().clone() for weight in weights]
-        optimizer = OPTIMIZERS[self.candidate](weights, RATES[self.case])
-        for ids in _rows(self.settings)[0].split(1):
+        (rate, seed), rows = CASES[self.case], _rows(self.settings)[0]
+        if seed:  # they come shuffled by seed 0
+            rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))]
+        optimizer = OPTIMIZERS[self.candidate](weights, rate)
+        for ids in rows.split(1):
             model(ids, labels=ids, use_cache=False).loss.backward()
             optimizer.step()
             model.zero_grad()
@@ -148,8 +155,9 @@ class Quality:
 
 def quality(settings: Settings) -> Iterator[Quality]:
     """Float32 runs whenever another candidate does, since the shares are of its gain."""
-    for case in RATES:
-        if wanted := [name for name in OPTIMIZERS if settings.wants(case, Quality.shape, name)]:
+    for case, (_, seed) in CASES.items():
+        names = [name for name in OPTIMIZERS if seed == 0 or name != "torch_bf16"]
+        if wanted := [name for name in names if settings.wants(case, Quality.shape, name)]:
             yield from (Quality(case, name, settings) for name in dict.fromkeys(["torch_float32", *wanted]))
 
 
