@@ -9,7 +9,7 @@ resumed run rounds as an unbroken one does.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,11 @@ class Slots(NamedTuple):
 
     def each(self) -> Iterator[Slot]:
         return map(Slot, *self)
+
+
+# What a twin may keep from one step to the next. The caller passes the same dict for as long as the slots
+# have the same seeds, dtypes, shapes and strides. Their addresses may change.
+Notes = dict[str, Any]
 
 
 class Settings(NamedTuple):
@@ -119,6 +124,7 @@ def update(old: Stored, grad: Tensor, rows: Tensor, columns: Tensor, c: Coeffici
     w = old.weight if old.remainder is None else narrow.join_weight(old.weight, old.remainder)
     m, v = read_moments(old.first, old.second, old.scales)
     w, m, v = definition(w, grad.to(w.dtype), m.to(w.dtype), v.to(w.dtype), c, s)
+    w = torch.where(old.weight.isinf(), old.weight, w)  # its decay would be ∞ − ∞
     moments = write_moments(m, v, old.second.dtype, noise)
     if old.remainder is None:
         return Stored(w, None, *moments)
@@ -142,7 +148,7 @@ def pieces(x: Tensor) -> Iterator[tuple[slice, slice]]:
         yield blocks, slice(blocks.start * BLOCK, blocks.stop * BLOCK)
 
 
-def step(slots: Slots, settings: Settings) -> None:
+def step(slots: Slots, settings: Settings, notes: Notes | None = None) -> None:
     """Update each weight and its state in place. The slots share their device and their dtypes."""
     for slot in slots.each():
         if has_values(slot.weight):

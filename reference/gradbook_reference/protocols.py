@@ -195,7 +195,8 @@ class LabelReader(Protocol):
 
 
 class AdamW(Protocol):
-    def step(self, slots: adamw.Slots, settings: adamw.Settings) -> None: ...
+    def step(self, slots: adamw.Slots, settings: adamw.Settings,
+             notes: adamw.Notes | None = None) -> None: ...
     def sum_of_squares(self, grads: Sequence[Tensor], factor: Tensor | None = None) -> Tensor: ...
 
 

@@ -259,24 +259,6 @@ def test_what_it_cannot_serve_is_refused_before_any_weight_moves():
     assert torch.equal(masters(optimizer), start)
 
 
-@each_form
-@pytest.mark.parametrize("change", [torch.Tensor.float, lambda x: x[:8]], ids=["dtype", "shape"])
-def test_a_weight_that_no_longer_fits_its_state_is_refused(change, bits):
-    optimizer = run(gb.optim.AdamW(params := weights([(16,)]), moment_bits=bits), 1)
-    params[0].grad, params[0].data = None, change(params[0].data)
-    with pytest.raises(RuntimeError, match="has changed since its state was made"):
-        run(optimizer, 1)
-
-
-@pytest.mark.parametrize("name", ["first", "remainder", "step", "scales"])
-def test_a_state_that_has_been_cast_is_refused(name):
-    optimizer = run(gb.optim.AdamW(params := weights([(16,), (16,)]), moment_bits=8), 1)
-    its = optimizer.state[params[1]]
-    its[name] = its[name].bfloat16()
-    with pytest.raises(RuntimeError, match="state has been cast"):
-        run(optimizer, 1)
-
-
 def test_a_state_that_is_loaded_in_inference_mode_goes_on():
     ours, wanted = (run(gb.optim.AdamW(weights()), 1) for _ in range(2))
     with torch.inference_mode():

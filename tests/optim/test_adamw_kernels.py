@@ -29,24 +29,41 @@ def test_any_number_of_tensors_take_three_launches():
     ]
 
 
-def test_parameters_that_share_their_memory_never_share_a_launch():
-    params, counts = weights([(16,)] * 4), []
-    params[2].data = params[3].data = params[0].data  # as `load_state_dict(assign=True)` leaves tied weights
-    with (
-        gb.backend("interpret"),
-        launch.redirect(offline.TARGETS["sm90"].card, lambda *_, **__: counts.append(1)),
-    ):
-        run(gb.optim.AdamW(params), 1)
-    assert len(counts) == 3 * 2
+@pytest.mark.parametrize(
+    ("spans", "turns"),
+    [
+        ([(0, 16), (16, 32), (32, 48), (16, 16), (16, 16)], [5]),
+        ([(0, 16), (16, 32), (0, 16), (0, 16)], [2, 1, 1]),  # as `assign=True` leaves tied weights
+        ([(16, 48), (0, 32), (48, 64)], [2, 1]),
+        ([(0, 64), (16, 32), (48, 64)], [1, 1, 1]),
+    ],
+    ids=["apart", "tied", "in part", "within"],
+)
+def test_parameters_that_share_their_memory_never_share_a_launch(spans, turns):
+    buffer, counts = torch.zeros(64), []
+    optimizer = gb.optim.AdamW(params := weights([(end - start,) for start, end in spans], torch.float32))
+
+    def record(kernel, grid, table, scalars, *_, **__):
+        counts.append(len(scalars))
+
+    with gb.backend("interpret"), launch.redirect(offline.TARGETS["sm90"].card, record):
+        run(optimizer, 1)
+        for p, (start, end) in zip(params, spans, strict=True):
+            p.data = buffer[start:end]
+        counts.clear()
+        run(optimizer, 2)
+    assert counts[::2] == 2 * turns
 
 
-def test_parameters_that_share_their_memory_each_add_their_update(kernel_device):
-    params = weights([(256,)] * 3, torch.float32, kernel_device)
-    wanted = weights([(256,)] * 3, torch.float32)
-    for each in params, wanted:
-        each[2].data = each[0].data
-    ours, theirs = run(gb.optim.AdamW(params), 2), run(torch.optim.AdamW(wanted), 2)
-    torch.testing.assert_close(masters(ours), masters(theirs), rtol=0, atol=1e-7)
+@pytest.mark.parametrize("shift", [0, 16, 1001])
+def test_parameters_that_share_their_memory_each_add_their_update(kernel_device, shift):
+    def stepped(kind, device):
+        (buffer,) = weights([(8192,)], torch.float32, device)
+        params = [nn.Parameter(buffer.detach()[i : i + 4096]) for i in (shift, 0, 2 * shift)]
+        return masters(run(kind(params), 2))
+
+    wanted = stepped(torch.optim.AdamW, "cpu")
+    torch.testing.assert_close(stepped(gb.optim.AdamW, kernel_device), wanted, rtol=0, atol=1e-7)
 
 
 def test_many_tensors_each_get_their_own_gradient(kernel_device):

@@ -125,6 +125,23 @@ def test_a_bad_gradient_shows_in_its_weight_and_in_no_other(device, dtype, bits)
     assert (~p.isfinite()).nonzero().tolist() == [[0, 5], [1, 5], [2, 5]]
 
 
+@each_form
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_infinite_weight_stays_as_it_is(device, dtype, bits):
+    """Such as a bias that masks some logits. Those that are written later meet remainders of both signs."""
+    params = weights([(256,), (256,)], dtype, device)
+    groups = [{"params": params[:1], "weight_decay": 0.0}, {"params": params[1:], "weight_decay": 50.0}]
+    optimizer = gb.optim.AdamW(groups, moment_bits=bits)
+    wanted = torch.tensor([-torch.inf, torch.inf]).repeat(32).to(params[0])
+    for step in range(2):
+        for p in params:
+            p.detach()[64 * step : 64 * step + 64] = wanted
+        run(optimizer, [step])
+    for p in params:
+        for values in p.detach(), optimizer.master_weight(p):
+            assert values[:128].tolist() == 2 * wanted.tolist() and values[128:].isfinite().all()
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_every_16_bit_value_survives_a_step_of_nothing(device, dtype):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)

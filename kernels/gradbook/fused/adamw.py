@@ -5,10 +5,11 @@ all the tensors, and each finds its own tensor by bisection.
 """
 
 import math
-from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -17,9 +18,9 @@ from torch import Tensor
 from gradbook.fused import narrow
 from gradbook.fused.dropout import key
 from gradbook.runtime.launch import INTERPRETER, card, launch
-from gradbook.runtime.tables import tables
+from gradbook.runtime.tables import as_column, as_rows, tables
 from gradbook_reference import adamw as reference
-from gradbook_reference.adamw import Settings, Slots
+from gradbook_reference.adamw import Notes, Settings, Slots
 from gradbook_reference.narrow import BLOCK
 from gradbook_reference.pieces import ceil_div
 
@@ -140,6 +141,7 @@ def adamw_kernel(
         inside, has_block = i < count, rows * BLOCK < count
         g, w = tl.load(G + i, inside, other=0.0).to(tl.float32), tl.load(W + i, inside, other=0.0)
         m, v = tl.load(M + i, inside, other=0.0), tl.load(V + i, inside, other=0.0)
+        stored = w.to(tl.float32)
         if w_type != tl.float32:
             w = narrow.join_weight(w, tl.load(R + i, inside, other=0))
         if v_type == tl.uint8:
@@ -151,6 +153,7 @@ def adamw_kernel(
         m = beta1 * m + rest1 * g  # (eq: moments)
         v = beta2 * v + rest2 * g * g  # (eq: moments)
         w -= decay * w + rate * m * narrow.reciprocal(tl.sqrt(v) * correction + eps)  # (eq: update)
+        w = tl.where(tl.abs(stored) == float("inf"), stored, w)  # its decay would be ∞ − ∞
 
         noise = (key(first_block.to(tl.uint32) + rows, seed) ^ column_keys).to(tl.int32)
         if v_type == tl.uint8:
@@ -188,22 +191,27 @@ def _serves(x: Tensor) -> bool:
     return x.dtype in _TYPES and not (x.is_cuda and card(x) is INTERPRETER)
 
 
-def step(slots: Slots, settings: Settings) -> None:
+def step(slots: Slots, settings: Settings, notes: Notes | None = None) -> None:
     weights, grads, remainders, firsts, seconds, scales, steps, seeds = slots
     x, s = weights[0], settings
     if not (_serves(x) and _serves(grads[0])):
         return reference.step(slots, settings)
-    if not all(map(Tensor.is_contiguous, (*weights, *grads))) or any(map(Tensor.is_neg, grads)):
-        return _step_with_copies(slots, settings)
+    notes = {} if notes is None else notes
+    addresses = list(map(_addresses, (weights, remainders, firsts, seconds, scales, steps)))
+    if notes.get("addresses") != addresses:
+        if not all(map(Tensor.is_contiguous, (*weights, *grads))) or any(map(Tensor.is_neg, grads)):
+            return _step_with_copies(slots, settings)
+        known = as_rows([list(map(Tensor.numel, weights)), None, *addresses, seeds])
+        if (shared := _overlapping(known[:, WEIGHT.value], known[:, SIZE.value] * x.element_size())).any():
+            return _step_in_turns(slots, settings, shared)
+        notes.update(addresses=addresses, rows=known)
+    all_rows = notes["rows"].copy()
+    all_rows[:, GRAD.value] = as_column(list(map(Tensor.data_ptr, grads)))  # backward makes new ones
     share = INTERPRETED if card(x) is INTERPRETER else SHARES[16 if scales[0] is None else 8]
-    addresses = list(map(_addresses, (grads, weights, remainders, firsts, seconds, scales, steps)))
-    if len(set(addresses[1] or ())) < len(weights):
-        return _step_in_turns(slots, settings)
-    columns = [list(map(Tensor.numel, weights)), *addresses, seeds]
     types = [_TYPES[tensors[0].dtype] for tensors in (weights, grads, firsts, seconds)]
     lr_tensor, lr = (s.lr, 0.0) if isinstance(s.lr, Tensor) else (None, s.lr)
     logs = [math.log(beta) if beta else -1e3 for beta in (s.beta1, s.beta2)]
-    for rows, n, programs, aligned in tables(columns, 6, share.turns * share.rows * BLOCK, x.device):
+    for rows, n, programs, aligned in tables(all_rows, 6, share.turns * share.rows * BLOCK, x.device):
         scalars = x.new_empty((n, 5), dtype=torch.float32)
         # With a thread for each tensor, none can read a count that another has written.
         launch(count_step_kernel, (ceil_div(n, 64),), x)(
@@ -230,15 +238,20 @@ def _step_with_copies(slots: Slots, settings: Settings) -> None:
         step(Slots.of(contiguous), settings)
 
 
-def _step_in_turns(slots: Slots, settings: Settings) -> None:
-    """Weights at one address go in separate launches. In the same one, an update could overwrite another."""
-    seen: Counter[int] = Counter()
-    turns = defaultdict(list)
-    for slot in slots.each():
-        turns[seen[slot.weight.data_ptr()]].append(slot)
-        seen[slot.weight.data_ptr()] += 1
-    for turn in turns.values():
-        step(Slots.of(turn), settings)
+def _overlapping(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Which runs of bytes begin inside one that starts no later. The others do not overlap each other."""
+    order = np.argsort(starts, kind="stable")
+    reached = np.maximum.accumulate((starts + lengths)[order])
+    inside = np.zeros(len(order), bool)
+    inside[order[1:]] = starts[order[1:]] < reached[:-1]
+    return inside & (lengths > 0)
+
+
+def _step_in_turns(slots: Slots, settings: Settings, shared: np.ndarray) -> None:
+    """Weights that share memory go in separate launches. In one, an update could overwrite another."""
+    step(Slots.of(list(compress(slots.each(), ~shared))), settings)
+    for slot in compress(slots.each(), shared):
+        step(Slots.of([slot]), settings)
 
 
 def sum_of_squares(grads: Sequence[Tensor], factor: Tensor | None = None) -> Tensor:
@@ -250,7 +263,7 @@ def sum_of_squares(grads: Sequence[Tensor], factor: Tensor | None = None) -> Ten
         sums = [sum_of_squares([grad.contiguous()], factor) for grad in grads if not grad.is_contiguous()]
         grads = [grad for grad in grads if grad.is_contiguous()]
     columns = [list(map(Tensor.numel, grads)), list(map(Tensor.data_ptr, grads))]
-    for rows, n, programs, aligned in tables(columns, 2, SQUARES, x.device):
+    for rows, n, programs, aligned in tables(as_rows(columns), 2, SQUARES, x.device):
         parts = x.new_empty(programs, dtype=torch.float32)
         launch(squares_kernel, (programs,), x)(
             rows, parts, factor, n, _TYPES[x.dtype], aligned, SQUARES, num_warps=256 // card(x).warp

@@ -1,6 +1,7 @@
 """The optimizer: it gives each batch of weights to the reference or to its twin, and loads states."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradbook.optim import groups, state
-from gradbook.optim.batches import Batch, is_capturing, seed_of, sort
+from gradbook.optim.batches import Batch, Sorter, is_capturing, seed_of
 from gradbook.optim.groups import Group
 from gradbook_reference.adamw import Settings
 
@@ -69,10 +70,12 @@ class AdamW(torch.optim.Optimizer):
         defaults["state_version"] = state.VERSION
         groups.check_options(defaults)
         super().__init__(params, defaults)
+        self._sorters: dict[int, Sorter] = defaultdict(Sorter)
         _alive.add(self)
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         super().__setstate__(values)
+        self._sorters = defaultdict(Sorter)
         _alive.add(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -98,7 +101,7 @@ class AdamW(torch.optim.Optimizer):
                 self.grad_norm = _sum_of_squares(batches, scale).sqrt()
             settings = [_settings(batch, self.grad_norm, scale, skip) for batch in batches]
             for batch, its_settings in zip(batches, settings, strict=True):
-                batch.code.step(batch.slots, its_settings)
+                batch.code.step(batch.slots, its_settings, batch.notes)
             torch.autograd.graph.increment_version(weights)
         return loss
 
@@ -159,8 +162,8 @@ class AdamW(torch.optim.Optimizer):
 
     def _batches(self) -> tuple[list[Batch], list[Tensor]]:
         batches, written, count = [], [], 0
-        for group in self.param_groups:
-            its_batches, its_weights = sort(group, count, self.state)
+        for i, group in enumerate(self.param_groups):
+            its_batches, its_weights = self._sorters[i].sort(group, count, self.state)
             batches += its_batches
             written += its_weights
             count += len(group["params"])

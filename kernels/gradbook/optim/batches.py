@@ -1,11 +1,11 @@
 """Sorts a group's weights into batches that one kernel can serve, and checks them against their state.
 
-On small tensors this is most of a step's time. So whole lists go through `map`, which runs in C.
+On small tensors this is most of a step's time. So whole lists go through `map`, which runs in C, and the
+sorting and the checks are repeated only when a tensor has changed its form.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import compress, count
+from itertools import compress, count, repeat
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.backends import implementation, use_triton
-from gradbook.optim import groups, shards, state
+from gradbook.optim import forms, groups, shards, state
 from gradbook.optim.groups import Group
 from gradbook_reference import protocols
-from gradbook_reference.adamw import Slot, Slots
-from gradbook_reference.narrow import SIXTEEN_BITS
+from gradbook_reference.adamw import Notes, Slot, Slots
 
 _SHARDS = 2**20  # apart in their seeds: more than there are tensors
 
@@ -30,6 +29,7 @@ class Batch(NamedTuple):
     mesh: Any = None
     cuts: tuple[int, ...] = ()  # the mesh's dimensions along which ranks hold different parts
     has_addresses: bool = True  # a subclass that wraps other tensors has none
+    notes: Notes | None = None
 
     @property
     def device(self) -> torch.device:
@@ -49,22 +49,41 @@ def seed_of(number: int, weight: Tensor) -> int:
     return number + _SHARDS * shards.shard_number(weight)
 
 
-def sort(
-    group: Group, first_number: int, states: dict[Tensor, state.State]
-) -> tuple[list[Batch], list[Tensor]]:
-    """The batches of the weights that have a gradient, and the tensors that they will write to."""
-    batches = []
-    written: list[Tensor] = []
-    for slots in _by_kind(_gather(group, first_number, states)):
-        _check(slots)
-        written += slots.weights
-        if {*map(type, slots.weights), *map(type, slots.grads)} <= {nn.Parameter, Tensor}:
-            batches.append(Batch(group, slots))
-        else:
-            for batch in _unwrapped(group, slots):
+class Sorter:
+    """Sorts one group at each step, and remembers how."""
+
+    def __init__(self) -> None:
+        self.forms: forms.Forms | None = None
+        self.kinds: list[tuple[list[bool], Notes]] = []  # for each batch: which slots it has
+
+    def sort(
+        self, group: Group, first_number: int, states: dict[Tensor, state.State]
+    ) -> tuple[list[Batch], list[Tensor]]:
+        """The batches of the weights that have a gradient, and the tensors that they will write to."""
+        slots = _gather(group, first_number, states)
+        if self.forms is not None and self.forms.match(slots):
+            return self._batches(group, slots), list(slots.weights)
+        if any(map(attrgetter("is_sparse"), slots.grads)):
+            raise RuntimeError("AdamW does not support sparse gradients; use torch.optim.SparseAdam")
+        self.forms, self.kinds = None, [(choice, {}) for choice in _by_kind(slots)]
+        batches, written = [], list(slots.weights)
+        for batch in self._batches(group, slots):
+            if _are_plain(batch.slots):
                 batches.append(batch)
-                written += batch.slots.weights
-    return batches, written
+            else:
+                batches += (parts := _unwrapped(group, batch.slots))
+                written += [weight for part in parts for weight in part.slots.weights]
+        for batch in batches:
+            forms.check(batch.slots)
+        if _are_plain(slots):  # a subclass's form says nothing of the tensors that it wraps
+            self.forms = forms.Forms(slots)
+        return batches, written
+
+    def _batches(self, group: Group, slots: Slots) -> list[Batch]:
+        def chosen(choice: list[bool]) -> Slots:
+            return slots if len(self.kinds) == 1 else Slots._make(list(compress(x, choice)) for x in slots)
+
+        return [Batch(group, chosen(choice), notes=notes) for choice, notes in self.kinds]
 
 
 def _gather(group: Group, first_number: int, states: dict[Tensor, state.State]) -> Slots:
@@ -76,7 +95,7 @@ def _gather(group: Group, first_number: int, states: dict[Tensor, state.State]) 
     numbers = list(compress(count(first_number), present))
     own = [states[weight] or _fill(states[weight], weight, group) for weight in weights]
     firsts, seconds, steps = (list(map(itemgetter(name), own)) for name in ("first", "second", "step"))
-    remainders, scales = ([its.get(name) for its in own] for name in ("remainder", "scales"))
+    remainders, scales = (list(map(dict.get, own, repeat(name))) for name in ("remainder", "scales"))
     return Slots(weights, grads, remainders, firsts, seconds, scales, steps, numbers)
 
 
@@ -88,45 +107,15 @@ def _fill(its: state.State, weight: Tensor, group: Group) -> state.State:
     return its
 
 
-def _by_kind(slots: Slots) -> list[Slots]:
-    traits = [list(map(attrgetter("dtype"), x)) for x in (slots.weights, slots.grads, slots.seconds)]
-    traits.append(list(map(Tensor.get_device, slots.weights)))
-    if all(len(set(trait)) == 1 for trait in traits):
-        return [slots]
-    kinds = list(zip(*traits, strict=True))
-    choices = [[kind == chosen for kind in kinds] for chosen in dict.fromkeys(kinds)]
-    return [Slots._make(list(compress(field, choice)) for field in slots) for choice in choices]
+def _by_kind(slots: Slots) -> list[list[bool]]:
+    """For each combination of dtypes and device, which slots have it."""
+    dtypes = [map(attrgetter("dtype"), x) for x in (slots.weights, slots.grads, slots.seconds)]
+    kinds = list(zip(*dtypes, map(attrgetter("device"), slots.weights), strict=True))
+    return [[kind == chosen for kind in kinds] for chosen in dict.fromkeys(kinds)]
 
 
-def _check(slots: Slots) -> None:
-    """The kernels trust the addresses that they are given, so each tensor must still be what it was."""
-    weights, grads, seconds, dtype = slots.weights, slots.grads, slots.seconds, slots.weights[0].dtype
-    if any(map(attrgetter("is_sparse"), grads)):
-        raise RuntimeError("AdamW does not support sparse gradients; use torch.optim.SparseAdam")
-    sizes = [list(map(Tensor.numel, tensors)) for tensors in (weights, grads, seconds)]
-    fits = (
-        sizes[0] == sizes[1] == sizes[2]
-        and set(map(Tensor.get_device, seconds)) == {weights[0].get_device()}
-        and seconds[0].dtype in [state.moment_dtypes(dtype, bits)[1] for bits in (16, 8)]
-        and {x is None for x in slots.remainders} == {dtype not in SIXTEEN_BITS}
-    )
-    if not fits:
-        raise RuntimeError(
-            "AdamW: a parameter's size, dtype or device has changed since its state was made. After a move "
-            "or a cast, optimizer.load_state_dict(optimizer.state_dict()) makes the state follow"
-        )
-    bits = 8 if seconds[0].dtype == torch.uint8 else 16
-    forms: list[tuple[Sequence[Any], torch.dtype]] = [
-        (slots.firsts, state.moment_dtypes(dtype, bits)[0]),
-        (slots.remainders, torch.int8),
-        (slots.scales, torch.float32),
-        (slots.steps, torch.int32),
-    ]
-    for tensors, form in forms:
-        if tensors[0] is None:
-            continue
-        if set(map(attrgetter("dtype"), tensors)) != {form} or tensors[0].device != weights[0].device:
-            raise RuntimeError("AdamW: part of the state has been cast or moved; it must keep its own form")
+def _are_plain(slots: Slots) -> bool:
+    return {*map(type, slots.weights), *map(type, slots.grads)} <= {nn.Parameter, Tensor}
 
 
 def _unwrapped(group: Group, slots: Slots) -> list[Batch]:

@@ -66,7 +66,8 @@ def master_weight(weight: Tensor, state: State) -> Tensor:
     """A copy of the weight, with the bits that the state keeps."""
     part = shards.local(weight).detach()
     if "remainder" in state:
-        return shards.like_weight(weight, narrow.join_weight(part, shards.local(state["remainder"])))
+        joined = narrow.join_weight(part, shards.local(state["remainder"]))
+        return shards.like_weight(weight, torch.where(part.isinf(), part, joined))
     return weight.detach().to(torch.promote_types(weight.dtype, torch.float32), copy=True)
 
 

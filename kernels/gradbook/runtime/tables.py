@@ -25,18 +25,25 @@ class Table(NamedTuple):
     aligned: bool
 
 
-def tables(
-    columns: Sequence[Sequence[int] | None], vectors: int, elements: int, device: torch.device
-) -> list[Table]:
-    """A table for the tensors whose first `vectors` columns are multiples of 16, and one for the others.
+def as_column(values: Sequence[int]) -> np.ndarray:
+    """struct reads a list several times as fast as NumPy or PyTorch."""
+    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
 
-    The first column holds their sizes, of which a program takes `elements`. A column of None holds zeros.
-    """
-    count = len(columns[0] or ())
-    rows = np.zeros((count, 1 + len(columns)), np.int64)
+
+def as_rows(columns: Sequence[Sequence[int] | None]) -> np.ndarray:
+    """A column of zeros, and then these. The first holds the tensors' sizes, and one of None holds zeros."""
+    rows = np.zeros((len(columns[0] or ()), 1 + len(columns)), np.int64)
     for i, column in enumerate(columns, 1):
-        if column is not None:  # struct reads a list several times as fast as NumPy or PyTorch
-            rows[:, i] = np.frombuffer(struct.pack(f"{count}q", *column), np.int64)
+        if column is not None:
+            rows[:, i] = as_column(column)
+    return rows
+
+
+def tables(rows: np.ndarray, vectors: int, elements: int, device: torch.device) -> list[Table]:
+    """A table for the tensors whose first `vectors` given columns are multiples of 16, and one for the rest.
+
+    `rows` comes from `as_rows`. A program takes `elements` of a tensor.
+    """
     odd = rows[:, 1 : 1 + vectors] & 15
     parts = {True: rows[~odd.any(1)], False: rows[odd.any(1)]} if odd.any() else {True: rows}
     return [_table(part, elements, aligned, device) for aligned, part in parts.items() if len(part)]
