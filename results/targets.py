@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gradbook.bench import attention, delta, distil, experts, fp8, fp8_quality, head, layers, memory
+from gradbook.bench import attention, delta, distil, experts, fp8, fp8_quality, head, layers, memory, quality
 from gradbook.bench.targets import Verdict
 from gradbook.measure.accuracy import PATHS
 from gradbook.measure.catalogue import ops
@@ -422,9 +422,13 @@ def _optimizer(judge: _Judge) -> Iterator[Verdict]:
 
 
 def _quality(judge: _Judge) -> Iterator[Verdict]:
-    for rate in ("1e-5", "1e-6"):
+    def mean_share(rate: str, ours: str) -> Callable[[str], float]:
+        cases = [f"{rate}-seed{seed}" for seed in quality.SEEDS[rate]]
+        return lambda shape: statistics.mean(judge.row(case, shape, ours)["share"] for case in cases)
+
+    for rate in quality.SEEDS:
         for ours, form in ("gradbook", 16), ("gradbook_8bit", 8):
-            share = judge.figure(rate, "share", ours)
+            share = mean_share(rate, ours)
             yield from judge(f"{form} bits, rate {rate}: gain / float32's", ["300x128"], share, "≥ 0.98")
 
 
