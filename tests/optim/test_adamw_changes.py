@@ -135,3 +135,12 @@ def test_a_state_that_has_lost_its_form_is_refused_at_every_step(name, how):
         give_gradients(parameters(optimizer), step)
         with pytest.raises(RuntimeError, match="must keep its own form"):
             optimizer.step()
+
+
+@pytest.mark.parametrize(("name", "value"), [("max_grad_norm", 0), ("maximize", True), ("amsgrad", True)])
+def test_an_option_that_is_written_later_is_not_ignored(name, value):
+    """A limit of 0, which turns off `Trainer`'s clipping, would zero every gradient."""
+    optimizer, _ = warm()
+    optimizer.param_groups[0][name] = value
+    with pytest.raises(ValueError, match=name):
+        optimizer.step()

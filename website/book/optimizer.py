@@ -1,5 +1,7 @@
 """The optimizer's figures, for its page."""
 
+import statistics
+
 from book.wording import look, table, text, time
 from gradbook.measure.results import Results, Row
 
@@ -36,15 +38,30 @@ def page(results: Results) -> str:
 
 
 def _quality(results: Results) -> str:
-    """What each optimizer gains on held-out text, as a share of float32's gain."""
+    """What each optimizer gains on held-out text, as a share of float32's gain: the mean over the seeds."""
     if not (rows := results.select(suite="quality")):
         return ""
-    lines = []
-    for runs in rows.by("candidate").values():
-        shares = {row.case: _figure(row, "share", "{:.3f}") for row in runs}
-        lines.append([_name(runs.rows[0]), *(shares.get(rate, "not run") for rate in rows.values("case"))])
+    rates = list(dict.fromkeys(map(_rate, rows)))
+    lines = [
+        [_name(runs.rows[0]), *(_mean_share([row for row in runs if _rate(row) == rate]) for rate in rates)]
+        for runs in rows.by("candidate").values()
+    ]
     title = f"SmolLM2-135M, 300 steps of real text ({text(rows.run.card)}): held-out gain / float32's"
-    return table([title, *(f">at a rate of {text(rate)}" for rate in rows.values("case"))], lines)
+    return table([title, *(f">at a rate of {text(rate)}" for rate in rates)], lines)
+
+
+def _rate(row: Row) -> str:
+    return row.case.partition("-seed")[0]
+
+
+def _mean_share(rows: list[Row]) -> str:
+    if not rows:
+        return "not run"
+    if not all("share" in row.metrics for row in rows):
+        return "no result"
+    shares = [row["share"] for row in rows]
+    spread = f" ({len(shares)} seeds, {min(shares):.3f} to {max(shares):.3f})" if len(set(shares)) > 1 else ""
+    return f"{statistics.mean(shares):.3f}{spread}"
 
 
 def _alone(results: Results, case: str, title: str) -> str:

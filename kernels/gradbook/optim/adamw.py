@@ -163,6 +163,7 @@ class AdamW(torch.optim.Optimizer):
     def _batches(self) -> tuple[list[Batch], list[Tensor]]:
         batches, written, count = [], [], 0
         for i, group in enumerate(self.param_groups):
+            groups.check_switches(group)
             its_batches, its_weights = self._sorters[i].sort(group, count, self.state)
             batches += its_batches
             written += its_weights

@@ -24,7 +24,7 @@ class Forms:
         self.present = [x is not None for x in chain(*slots[:-1])]
         try:
             make = torch._C._dynamo.guards.TensorGuards
-            self.guards = make(*self._tensors(slots), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self.guards: Any = make(*self._tensors(slots), dynamic_dims_sizes=None, dynamic_dims_strides=None)
         except (AttributeError, TypeError):  # it is private. Without it, each step makes all the checks
             self.guards = None
 

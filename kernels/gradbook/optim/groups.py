@@ -1,6 +1,7 @@
 """The checks on a group of parameters, whether it is new or loaded."""
 
 import math
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -17,17 +18,19 @@ _UNSUPPORTED = ("amsgrad", "maximize", "differentiable")
 _IDLE = ("foreach", "fused", "capturable", "decoupled_weight_decay")
 
 
+def _require(group: Group, name: str, holds: bool, what: str) -> None:
+    if not holds:
+        raise ValueError(f"AdamW: {name} is {group[name]!r}, but must be {what}")
+
+
 def check_options(group: Group) -> None:
     """Raises `ValueError` for an option that is out of its range."""
-
-    def require(name: str, holds: bool, what: str) -> None:
-        if not holds:
-            raise ValueError(f"AdamW: {name} is {group[name]!r}, but must be {what}")
+    require = partial(_require, group)
 
     def is_size(x: Any) -> bool:
         return isinstance(x, Real) and 0 <= float(x) < math.inf
 
-    lr, betas, norm = group["lr"], group["betas"], group["max_grad_norm"]
+    lr, betas = group["lr"], group["betas"]
     is_scalar = isinstance(lr, Tensor) and lr.numel() == 1 and lr.is_floating_point()
     require("lr", is_scalar or is_size(lr), "at least 0, or a tensor of one float")
     is_pair = isinstance(betas, tuple | list) and len(betas) == 2
@@ -35,7 +38,14 @@ def check_options(group: Group) -> None:
     require("eps", is_size(group["eps"]), "at least 0")
     require("weight_decay", is_size(group["weight_decay"]), "at least 0")
     require("moment_bits", group["moment_bits"] in (8, 16), "16 or 8")
-    require("max_grad_norm", norm is None or (isinstance(norm, Real) and float(norm) > 0), "above 0, or None")
+    check_switches(group)
+
+
+def check_switches(group: Group) -> None:
+    """The checks that each step repeats. Written into a group later, these values would go wrong unseen."""
+    norm = group["max_grad_norm"]
+    is_limit = norm is None or (isinstance(norm, Real) and float(norm) > 0)
+    _require(group, "max_grad_norm", is_limit, "above 0, or None")
     for name in _UNSUPPORTED:
         if group.get(name):
             raise ValueError(f"AdamW: {name}=True is not supported")
