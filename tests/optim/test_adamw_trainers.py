@@ -102,6 +102,6 @@ def test_auto_leaves_room_for_exactly_the_state_that_is_to_come(dtype, bits):
 @each_form
 @pytest.mark.parametrize(("training", "dtype"), [("bf16", torch.bfloat16), ("mixed", torch.float32)])
 def test_the_calculator_knows_the_state(training, dtype, bits):
-    step = step_memory.step(Decoder(), training, 4096, 4096, 80 * 2**30, moment_bits=bits)
+    step = step_memory.step(Decoder(), step_memory.Run(training, 4096, 4096, moment_bits=bits), 80 * 2**30)
     everything_in_one = torch.empty(step.weights // dtype.itemsize, dtype=dtype, device="meta")
     assert step.optimizer == state.bytes_for(everything_in_one, bits) - 4

@@ -1,19 +1,11 @@
 // Whether a training step fits a card, and what the fused head would do with its shape and a workspace.
+import { LLAMA } from "./layer-bytes.js";
+import { MODELS, SIZES } from "./models.js";
 import { PARTIAL_SUMS, plan } from "./planner.js";
-import { USABLE, step } from "./step-memory.js";
+import { REPLAYED_TOKENS, USABLE, step } from "./step-memory.js";
 
 const MiB = 2 ** 20, GiB = 2 ** 30;
 const CUDA = 512 * MiB; // of the card, before any tensor
-const SIZES = ["hidden", "vocab", "layers", "intermediate", "heads", "kvHeads", "headDim"];
-const MODELS = { // those sizes, then whether the head is tied to the embedding
-  "Llama 3 8B": [4096, 128256, 32, 14336, 32, 8, 128, false],
-  "Llama 3 70B": [8192, 128256, 80, 28672, 64, 8, 128, false],
-  "Llama 3.2 1B": [2048, 128256, 16, 8192, 32, 8, 64, true],
-  "Qwen2.5 0.5B": [896, 151936, 24, 4864, 14, 2, 64, true],
-  "Gemma 2 2B": [2304, 256000, 26, 9216, 8, 4, 256, true],
-  "Mistral 7B": [4096, 32000, 32, 14336, 32, 8, 128, false],
-  "GPT-2": [768, 50257, 12, 2048, 12, 12, 64, true], // as a gated MLP with as many weights
-};
 const TRAININGS = { bf16: "All weights, in bf16", mixed: "All weights, mixed precision", lora: "LoRA", qlora: "QLoRA" };
 const OPTIMIZERS = { "gradbook's AdamW": 16, "gradbook's, 8-bit moments": 8, "PyTorch's AdamW": null };
 const WORKSPACES = [0.25, 1, 4, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192];
@@ -27,31 +19,34 @@ function bytes(n) {
   return `${value >= 100 ? count(Math.round(value)) : Number(value.toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
 }
 
-const number = (label, name, value, most = MOST) =>
-  `<label>${label} <input name="${name}" type="number" min="1" max="${most}" value="${value}" required></label>`;
+const number = (label, name, value, most = MOST, least = 1) =>
+  `<label>${label} <input name="${name}" type="number" min="${least}" max="${most}" value="${value}" required></label>`;
+const check = (label, name, checked = "") =>
+  `<label class="gb-check"><input name="${name}" type="checkbox" ${checked}> ${label}</label>`;
 
 const FORM = `
   <form class="gb-controls">
-    <label>Model <select name="model">
-      ${Object.keys(MODELS).map((name) => `<option>${name}</option>`).join("")}<option>Other</option>
+    <label class="gb-half">Model <select name="model">
+      ${Object.keys(MODELS).map((name) => `<option>${name}</option>`).join("")}
     </select></label>
+    ${number("Card, GiB", "card", 80)} ${number("Layers", "layers", 32, 512)}
     ${number("Hidden size", "hidden", 4096)} ${number("Vocabulary", "vocab", 128256)}
-    ${number("Layers", "layers", 32, 512)} ${number("MLP width", "intermediate", 14336)}
     ${number("Query heads", "heads", 32)} ${number("KV heads", "kvHeads", 8)} ${number("Head size", "headDim", 128)}
-    <label>Training <select name="training">
+    ${number("MLP or expert width", "intermediate", 14336)}
+    ${number("Experts", "experts", 0, 4096, 0)} ${number("Experts for a token", "active", 1, 4096)}
+    <label class="gb-half">Training <select name="training">
       ${Object.entries(TRAININGS).map(([value, name]) => `<option value="${value}">${name}</option>`).join("")}
     </select></label>
-    <label>Optimizer <select name="optimizer">
+    <label class="gb-half">Optimizer <select name="optimizer">
       ${Object.keys(OPTIMIZERS).map((name) => `<option>${name}</option>`).join("")}
     </select></label>
     ${number("Sequences", "rows", 4, 2 ** 12)} ${number("Tokens in each", "sequenceLength", 2048)}
-    ${number("Card, GiB", "card", 80)}
-    <label class="gb-check"><input name="tied" type="checkbox"> Head tied to the embedding</label>
-    <label class="gb-check"><input name="offload" type="checkbox"> Offload each layer's input</label>
+    ${number("LoRA's rank", "rank", 16, 1024)} ${number("Its rank on experts", "expertRank", 4, 1024, 0)}
+    ${check("Head tied to the embedding", "tied")} ${check("Replay from CUDA graphs", "replay", "checked")}
+    ${check('Checkpointing, not "auto"', "checkpointing")} ${check("Offload each layer's input", "offload")}
     <label class="gb-span" for="gb-workspace"><span>Workspace: <output name="shown"></output></span>
       <input id="gb-workspace" name="workspace" type="range" max="${WORKSPACES.length}" value="${WORKSPACES.length}"></label>
-    <label class="gb-check"><input name="frozen" type="checkbox"> Frozen weight</label>
-    <label class="gb-check"><input name="fp32" type="checkbox"> Sum dW in float32</label>
+    ${check("Frozen weight", "frozen")} ${check("Sum dW in float32", "fp32")}
   </form>
   <div class="gb-result" aria-live="polite"></div>`;
 
@@ -81,38 +76,61 @@ function describe(chosen, tokens, vocab, frozen) {
     ${chosen.fp32Dw ? "The scratch memory includes a float32 copy of dW." : ""}`;
 }
 
+// The card that holds a step, with room for CUDA and for the allocator's fragments.
+const cardFor = (s) => CUDA + s.weights + (s.total - s.weights) / USABLE;
+
 function verdict(s, smallest, card) {
-  const least = Math.ceil((CUDA + smallest.weights + (smallest.total - smallest.weights) / USABLE) / GiB);
+  const least = Math.ceil(cardFor(smallest) / GiB);
   const needs = `With every layer recomputed, it needs a card of ${count(least)} GiB.`;
   if (card >= least * GiB) {
+    if (s.replay && card < cardFor(s)) return `<b>It may not fit</b> beside replay's pool. Without replay it fits. ${needs}`;
     const [kept, mlps, whole] = [0, 1, 2].map((level) => s.levels.filter((x) => x === level).length);
     return `<b>It fits.</b> Layers kept whole: ${kept}. With the MLP recomputed: ${mlps}. Recomputed whole: ${whole}. ${needs}`;
   }
-  if (card >= CUDA + smallest.total) return `<b>It may not fit</b>: too little is left for the allocator's fragments. ${needs}`;
+  // Without accumulation, the gradients appear only as the activations go.
+  const lowest = Math.max(smallest.total - smallest.gradients, s.weights + s.gradients + s.optimizer);
+  if (card >= CUDA + lowest) return `<b>It may not fit</b>: the margin is too small. ${needs}`;
   return `<b>It does not fit.</b> ${needs}`;
 }
 
+function notes(fields, run, s) {
+  const [sizes, tied, differences] = MODELS[fields.model.value], { experts, active } = { ...LLAMA, ...differences };
+  const isEdited = SIZES.some((name, i) => fields[name].valueAsNumber !== sizes[i]) || fields.tied.checked !== tied
+    || fields.experts.valueAsNumber !== experts || (experts > 0 && fields.active.valueAsNumber !== active);
+  const why = run.offload ? "it offloads" : run.tokens > REPLAYED_TOKENS ? `it has more than ${count(REPLAYED_TOKENS)} tokens`
+    : "the graphs' pool would take over a third of the free memory";
+  return [
+    isEdited && `This model has your sizes, and the kinds of layer of ${fields.model.value}.`,
+    run.replay && !s.replay && `This step is not replayed, since ${why}.`,
+    run.training === "bf16" && run.momentBits === null && "On bf16 weights, PyTorch's AdamW rounds small updates away.",
+  ].filter(Boolean).map((note) => `<div class="gb-note">${note}</div>`).join("");
+}
+
 function wholeStep(fields, tokens, scratchBytes) {
-  const model = { ...Object.fromEntries(SIZES.map((name) => [name, fields[name].valueAsNumber])), tied: fields.tied.checked };
-  const training = fields.training.value, length = fields.sequenceLength.valueAsNumber;
-  const momentBits = OPTIMIZERS[fields.optimizer.value];
-  const within = (room) => step(model, training, tokens, length, room, fields.offload.checked, scratchBytes, momentBits);
-  const warning = training === "bf16" && momentBits === null
-    ? `<div class="gb-note">On bf16 weights, PyTorch's AdamW rounds small updates away.</div>` : "";
+  const numbers = (...names) => Object.fromEntries(names.map((name) => [name, fields[name].valueAsNumber]));
+  const checks = (...names) => Object.fromEntries(names.map((name) => [name, fields[name].checked]));
+  const model = { ...numbers(...SIZES), ...checks("tied") };
+  const family = { ...LLAMA, ...MODELS[fields.model.value][2], ...numbers("experts", "active") };
+  const run = {
+    training: fields.training.value, tokens, length: fields.sequenceLength.valueAsNumber,
+    momentBits: OPTIMIZERS[fields.optimizer.value], ...numbers("rank", "expertRank"), ...checks("checkpointing", "offload", "replay"),
+  };
+  const within = (room) => step(model, run, room, family, scratchBytes);
   const card = fields.card.valueAsNumber * GiB;
   const s = within(card - CUDA), most = Math.max(s.total, card);
   return `${bar("Weights", s.weights, most, "gray")} ${bar("Gradients", s.gradients, most, "gray")}
     ${bar("AdamW's state", s.optimizer, most, "gray")} ${bar("Activations kept for backward", s.activations, most, "blue")}
     ${bar(`The larger of the head (${bytes(s.head)}) and one layer's backward`, Math.max(s.head, s.backward), most, "blue")}
+    ${s.replay ? bar("What replay's pool adds", s.replay, most, "blue") : ""}
     ${bar("<b>Total</b>", s.total, most, "orange")}
-    <div class="gb-total" data-bytes="${s.total}">${verdict(s, within(0), card)}</div>${warning}`;
+    <div class="gb-total" data-bytes="${s.total}">${verdict(s, within(0), card)}${notes(fields, run, s)}</div>`;
 }
 
 function result(fields) {
   const invalid = [...fields].find((field) => !field.checkValidity());
   if (invalid) {
     const label = invalid.labels[0].textContent.trim();
-    return `<div class="gb-problem">${label} must be a whole number from 1 to ${count(Number(invalid.max))}.</div>`;
+    return `<div class="gb-problem">${label} must be a whole number from ${invalid.min} to ${count(Number(invalid.max))}.</div>`;
   }
   const tokens = fields.rows.valueAsNumber * fields.sequenceLength.valueAsNumber;
   if (tokens > MOST) return `<div class="gb-problem">A step may have at most ${count(MOST)} tokens.</div>`;
@@ -143,15 +161,16 @@ export function start(root) {
   const fields = form.elements;
 
   function update(changed) {
-    if (changed === fields.model && fields.model.value in MODELS) {
-      const sizes = MODELS[fields.model.value];
+    if (changed === fields.model) {
+      const [sizes, tied, { experts = 0, active = 1 }] = MODELS[fields.model.value];
       SIZES.forEach((name, i) => (fields[name].value = sizes[i]));
-      fields.tied.checked = sizes.at(-1);
-    } else if ([...SIZES, "tied"].includes(changed?.name)) {
-      fields.model.value = "Other";
+      [fields.tied.checked, fields.experts.value, fields.active.value] = [tied, experts, active];
     } else if (changed === fields.training) {
       fields.frozen.checked = fields.training.value.includes("lora");
     }
+    fields.rank.disabled = !fields.training.value.includes("lora");
+    fields.active.disabled = !(fields.experts.valueAsNumber > 0);
+    fields.expertRank.disabled = fields.rank.disabled || fields.active.disabled;
     fields.shown.value = workspace(fields) === null ? "chosen from the shape (the default)" : bytes(workspace(fields));
     fields.workspace.ariaValueText = fields.shown.value;
     root.querySelector(".gb-result").innerHTML = result(fields);

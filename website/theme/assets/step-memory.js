@@ -1,9 +1,9 @@
 // gradbook_reference/budget.py and step_memory.py. A test compares the two over many runs.
+import { mixerOf, mlpOf, sum, weightsOf } from "./layer-bytes.js";
 
-const KEEP = 0, MLP = 1, LAYER = 2, TILE = 8192, RANK = 16, BLOCK = 128;
-export const USABLE = 0.9;
+const KEEP = 0, MLP = 1, LAYER = 2, TILE = 8192, BLOCK = 128, DEQUANTISED_BYTES = 2 ** 28;
+export const USABLE = 0.9, REPLAYED_TOKENS = 8192;
 
-const sum = (values) => values.reduce((a, b) => a + b, 0);
 const running = (values) => values.reduce((sums, value, i) => (sums.push(sums[i] + value), sums), [0]);
 
 function levelsWithin(costs, budget) {
@@ -28,41 +28,58 @@ function stateBytes(trained, itemsize, momentBits) {
   return moments + (itemsize === 2 ? count : 0);
 }
 
-// `training` is "bf16", "mixed", "lora" or "qlora", and `scratchBytes` is the head's.
-// `momentBits` is that of gradbook's AdamW, or null for PyTorch's.
-export function step(model, training, tokens, length, cardBytes, offload, scratchBytes, momentBits) {
-  const { layers, hidden, intermediate, heads, kvHeads, headDim, vocab, tied } = model;
-  const mixed = training === "mixed", full = !training.includes("lora"), size = mixed ? 4 : 2;
-  const q = heads * headDim, kv = kvHeads * headDim;
-  const attentionWeights = 2 * hidden * (q + kv), mlpWeights = 3 * hidden * intermediate;
+const trainsAll = (run) => !run.training.includes("lora");
+const itemsize = (run) => (run.training === "mixed" ? 4 : 2);
 
-  const projections = layers * (attentionWeights + mlpWeights);
-  const others = (2 - tied) * vocab * hidden + (2 * layers + 1) * hidden;
-  const adapters = 4 * layers * RANK * (7 * hidden + 2 * (q + kv) + 3 * intermediate);
-  const frozen = training === "qlora" ? Math.floor((projections * 33) / 64) : 2 * projections;
-  const trained = full ? (projections + others) * size : adapters;
-  const weights = full ? trained : frozen + 2 * others + adapters;
+function weightBytes(linears, run, experts = 0) {
+  const count = Math.max(experts, 1) * weightsOf(linears);
+  if (trainsAll(run)) return [count * itemsize(run), count * itemsize(run)];
+  const adapters = 4 * (experts ? experts * run.expertRank : run.rank) * sum(linears.flat());
+  const frozen = run.training === "lora" ? 2 * count : Math.floor((count * (experts ? 34 : 33)) / 64);
+  return [frozen + adapters, adapters];
+}
 
-  const x = tokens * hidden * size;
-  const attention = tokens * (4 * (q + kv) + 4 * (heads + 2)) + x + mixed * 2 * attentionWeights;
-  const mlp = tokens * 4 * intermediate + mixed * 2 * mlpWeights;
-  const mlpWork = 2 * intermediate * hidden; // for each token, which keeps the sums exact in a double
-  const kept = [x + attention + mlp, x + attention, x], work = [0, mlpWork, mlpWork + attentionWeights + length * q];
-  const costs = Array.from({ length: layers }, (_, i) =>
-    ({ kept: kept.map((bytes) => bytes - x * (offload && 0 < i && i < layers - 1)), work }));
+function layerCost(mixer, mlp, x, { training, tokens }) {
+  const copies = 2 * (training === "mixed");
+  const withoutMlp = 2 * x + tokens * mixer.kept + copies * weightsOf(mixer.linears);
+  const whole = withoutMlp + tokens * mlp.kept + copies * weightsOf(mlp.linears);
+  return { kept: [whole, withoutMlp, x], work: [0, mlp.work, mlp.work + mixer.work] };
+}
 
-  const head = scratchBytes + (full + mixed) * vocab * hidden * size + 2 * x;
-  const optimizer = stateBytes(trained, training === "bf16" ? 2 : 4, momentBits);
-  const ends = x + 16 * tokens, room = Math.trunc(USABLE * (cardBytes - weights)) - trained - optimizer;
-  let backward = 2 * kept[KEEP];
-  let levels = levelsWithin(costs, room - Math.max(head, backward) - ends);
-  if (tokens > 2 * TILE && !levels.includes(KEEP)) {
-    backward = 2 * kept[MLP] + 3 * TILE * 4 * intermediate;
-    const fromMlp = (figures) => [figures[MLP], figures[MLP], figures[LAYER]];
-    const tiled = costs.map((cost) => ({ kept: fromMlp(cost.kept), work: fromMlp(cost.work) }));
-    levels = levelsWithin(tiled, room - Math.max(head, backward) - ends).map((level) => Math.max(level, MLP));
+export function step(model, run, cardBytes, family, scratchBytes) {
+  const { layers, hidden, vocab, tied } = model, { training, tokens, checkpointing, offload } = run;
+  const mixers = Array.from({ length: layers }, (_, i) => mixerOf(model, family, i, run.length)), mlp = mlpOf(model, family);
+
+  const [mixerBytes, trainedMixers] = weightBytes(mixers.flatMap((mixer) => mixer.linears), run);
+  const [mlpBytes, trainedMlp] = weightBytes(mlp.linears, run, family.experts);
+  const others = ((2 - tied) * vocab + layers * (2 + family.experts) + 1) * hidden * itemsize(run);
+  const weights = mixerBytes + layers * mlpBytes + others;
+  const trainedLayers = trainedMixers + layers * trainedMlp, gradients = trainedLayers + trainsAll(run) * others;
+  const optimizer = stateBytes(gradients, training === "bf16" ? 2 : 4, run.momentBits);
+
+  const x = tokens * hidden * itemsize(run), ends = x + 16 * tokens;
+  const head = scratchBytes + (trainsAll(run) + (training === "mixed")) * vocab * hidden * itemsize(run) + 2 * x;
+  const costs = mixers.map((mixer) => layerCost(mixer, mlp, x, run));
+  const scratch = tokens * Math.max(...[...mixers, mlp].map((block) => block.scratch))
+    + (family.experts ? trainedMlp + DEQUANTISED_BYTES * (training === "qlora") : 0);
+  const room = Math.trunc(USABLE * (cardBytes - weights)) - gradients - optimizer - ends;
+
+  function plan(least, tileBytes) {
+    const backward = 2 * Math.max(...costs.map((cost) => cost.kept[least])) + 3 * tileBytes + scratch;
+    const fromLeast = (figures) => figures.map((_, level) => figures[Math.max(level, least)]);
+    const choices = costs.map(({ kept, work }, i) =>
+      ({ kept: fromLeast(kept).map((bytes) => bytes - x * (offload && 0 < i && i < layers - 1)), work: fromLeast(work) }));
+    const levels = levelsWithin(choices, room - Math.max(head, backward))
+      .map((level) => (checkpointing ? LAYER : Math.max(level, least)));
+    return { levels, activations: ends + sum(levels.map((level, i) => choices[i].kept[level])), backward };
   }
-  const activations = ends + sum(levels.map((level, i) => costs[i].kept[level]));
-  const total = weights + trained + optimizer + activations + Math.max(head, backward);
-  return { weights, gradients: trained, optimizer, activations, head, backward, levels, total };
+
+  const whole = plan(KEEP, 0);
+  const inTiles = !family.experts && (offload || !checkpointing) && tokens > 2 * TILE && !whole.levels.includes(KEEP);
+  const { levels, activations, backward } = inTiles ? plan(MLP, TILE * mlp.kept) : whole;
+  const eager = activations + Math.max(head, backward), pool = activations + 2 * backward + trainedLayers;
+  const replays = run.replay && 3 * pool <= cardBytes - weights - optimizer && tokens <= REPLAYED_TOKENS && !offload;
+  const replay = replays ? pool + head - eager : 0;
+  const total = weights + gradients + optimizer + eager + replay;
+  return { weights, gradients, optimizer, activations, head, backward, replay, levels, total };
 }
