@@ -1,11 +1,9 @@
 """The suite `delta`: `gradbook.gated_delta_rule` beside transformers' own loop and fla's kernels."""
 
-import functools
 import inspect
 import itertools
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +13,7 @@ from torch import Tensor
 import gradbook as gb
 from gradbook.bench import peers
 from gradbook.bench.comparison import SELDOM, Candidate, Case, Comparison, Inputs
-from gradbook.bench.job import Failures, Job, Name, Settings, guarded
+from gradbook.bench.job import Failures, Job, Name, Settings, untimed_rows
 from gradbook.measure import delta_rule
 from gradbook.measure.results import Row
 from gradbook_reference.delta_rule import Inputs as RuleInputs
@@ -89,22 +87,8 @@ def _transformers(shape: Shape, *tensors: Tensor) -> Tensor:
     return torch.cat([rule(*one, use_qk_l2norm_in_kernel=True)[0] for one in sequences], 1)
 
 
-@functools.cache
-def lift_fla_refusal() -> bool:
-    """Lets fla's backward run where it refuses to, so that it can be timed. Returns whether it refused."""
-    peers.load("fla.ops.gated_delta_rule")
-    module = sys.modules["fla.ops.common.chunk_o"]
-    flags = vars(module)
-    refuses = all(map(flags.get, ("IS_NVIDIA_HOPPER", "TRITON_ABOVE_3_4_0"))) and not flags.get(
-        "TRITON_ABOVE_3_7_1", True
-    )
-    if refuses:
-        flags["TRITON_ABOVE_3_7_1"] = True
-    return refuses
-
-
 def _fla(*tensors: Tensor) -> Tensor:
-    lift_fla_refusal()
+    peers.lift_fla_refusal()
     rule = peers.load("fla.ops.gated_delta_rule").chunk_gated_delta_rule
     return rule(*tensors[:5], cu_seqlens=tensors[5], use_qk_l2norm_in_kernel=True)[0]
 
@@ -113,7 +97,7 @@ class _Times(Comparison):
     def _check(self, inputs: Inputs, failures: Failures) -> dict[Name, dict[str, float]]:
         checks = super()._check(inputs, failures)
         name = ("rule", "fla")
-        if name in checks and lift_fla_refusal():
+        if name in checks and peers.lift_fla_refusal():
             failures.pop(name, None)
             checks[name] = {"timing_only": 1.0}
         return checks
@@ -166,18 +150,15 @@ class Errors:
         drawn = [self.size.draw(regime, self.settings.device) for regime in delta_rule.REGIMES]
         batch = [torch.cat(tensors).detach().requires_grad_() for tensors in zip(*drawn, strict=True)]
         truth = delta_rule.exact(batch, normalize_qk=True)  # one walk along the tokens serves every regime
-        rows = []
-        for name in self.names:
-            row = Row(self.suite, name[0], self.shape, name[1])
-            if name not in failures:
-                with guarded(name, failures, self.settings.device):
-                    i = list(delta_rule.REGIMES).index(name[0].removeprefix("error_"))
-                    errors = delta_rule.errors(self._results(drawn[i]), [x[i, None] for x in truth])
-                    if not all(error < 1 for error in errors.values()):
-                        raise FloatingPointError(f"wrong result: the errors are {errors}")
-                    row = replace(row, metrics=errors | {"error": max(errors.values())})
-            rows.append(replace(row, failure=failures.get(name)))
-        return rows
+
+        def figures(case: str, candidate: str) -> dict[str, float]:
+            i = list(delta_rule.REGIMES).index(case.removeprefix("error_"))
+            errors = delta_rule.errors(self._results(drawn[i]), [x[i, None] for x in truth])
+            if not all(error < 1 for error in errors.values()):
+                raise FloatingPointError(f"wrong result: the errors are {errors}")
+            return errors | {"error": max(errors.values())}
+
+        return untimed_rows(self, failures, self.settings.device, figures)
 
 
 def delta(settings: Settings) -> Iterator[Job]:
