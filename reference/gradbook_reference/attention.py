@@ -139,7 +139,7 @@ def backward(
             if dv is not None:
                 dv[:, cols] += _tokens_first(mix(p.mT, sees.T, do).sum(2, keepdim=True))  # (eq: dv)
             if need_dq or need_dk:
-                dz = p * (do @ v.mT - row_delta) * slope(u, variant.scale, variant.cap)  # (eq: dz)
+                dz = p * (do @ v.mT - row_delta) * slope(u, variant.scale, variant.cap)  # (eq: dp, dz)
             if dq is not None:
                 dq[:, rows] += _tokens_first(mix(dz, sees, k))  # (eq: dq)
             if dk is not None:

@@ -99,13 +99,13 @@ def backward(
         _, slope = silu(convolve(x, taps, bias, position))
         dz = dz * slope  # (eq: dz)
     if dx is not None:
-        total = dz * taps[0]  # (eq: dx)
+        total = dz * taps[0]  # (eq: conv-dx)
         for lag in lags[1:]:
-            total += later(dz, lag, position) * taps[lag]  # (eq: dx)
+            total += later(dz, lag, position) * taps[lag]  # (eq: conv-dx)
         dx.copy_(total.reshape(dx.shape))
     dw = dbias = None
     if needs[0]:
-        dtaps = [(dz * earlier(x, lag, position)).sum((0, 1)) for lag in lags]  # (eq: dw)
+        dtaps = [(dz * earlier(x, lag, position)).sum((0, 1)) for lag in lags]  # (eq: dtaps)
         dw = torch.stack(dtaps[::-1], 1).to(weight.dtype)
     if needs[1] and bias is not None:
         dbias = dz.sum((0, 1)).to(bias.dtype)  # (eq: dbias)

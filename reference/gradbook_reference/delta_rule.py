@@ -86,7 +86,7 @@ def prepare(q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> Prepared:
     # Entry (i, j) sums g over the tokens after j, up to i. No sum is positive, so no exp overflows.
     decay = g.expand(*g.shape[:-1], size).tril(-1).cumsum(-2).exp().tril()  # (eq: decay)
     from_start = g.cumsum(-2).exp()  # (eq: decay)
-    to_end = decay[..., -1:, :].mT
+    to_end = decay[..., -1:, :].mT  # (eq: decay)
     overlap = (decay * (k @ k.mT)).tril(-1)  # (eq: overlap)
     scores = decay * (q @ k.mT)  # (eq: scores)
     eye = torch.eye(size, dtype=k.dtype, device=k.device)
@@ -142,7 +142,8 @@ def decay_gradient(pairs: Tensor, entering: Tensor, leaving: Tensor, through: Te
     Each argument is a decay times its gradient: from token j to token i, from the entering state to token i,
     from token j to the leaving state, and from state to state.
     """
-    readers = pairs.flip(-2).cumsum(-2).flip(-2)  # entry (t, j) sums over the readers at t or after
+    # Entry (t, j) sums over the readers at t or after.
+    readers = pairs.flip(-2).cumsum(-2).flip(-2)  # (eq: dg)
     between_tokens = (readers + leaving.mT).tril(-1).sum(-1, keepdim=True)  # (eq: dg)
     return between_tokens + entering.flip(-2).cumsum(-2).flip(-2) + through  # (eq: dg)
 
@@ -179,7 +180,7 @@ def backward(
     dk_leaving = p.to_end * (update @ dstate.mT)  # (eq: dk)
     dq = dq_entering + dqk @ k  # (eq: dq)
     dk = dk_entering + dk_leaving + dqk.mT @ q + (dkk + dkk.mT) @ k  # (eq: dk)
-    dg = decay_gradient(
+    dg = decay_gradient(  # (eq: paths)
         pairs=p.scores * dscores + p.overlap * doverlap,
         entering=(q * dq_entering + k * dk_entering).sum(-1, keepdim=True),
         leaving=(k * dk_leaving).sum(-1, keepdim=True),

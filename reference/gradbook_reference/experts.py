@@ -138,7 +138,7 @@ def first_half(
 def second_half(m: Tensor, kept: Kept, routes: Routes, down: Layer, y: Tensor, steps: Steps) -> None:
     """Fill y. The score is in m already, but must still multiply down's bias."""
     extras = Extras(kept.down_thin, down.b, down.bias, routes.scores)  # (eq: down)
-    rows = steps.grouped.product(Rows(m), down.weight, routes, extras)  # (eq: down)
+    rows = steps.grouped.product(Rows(m), down.weight, routes, extras)  # (eq: down, combine)
     steps.routing.combine(rows, routes, y)  # (eq: combine)
 
 
@@ -162,7 +162,7 @@ def backward(
         dscores = scores.new_empty(scores.shape) if needs.scores else None
         dz = torch.empty_like(z) if needs_dz else None
         m = torch.empty_like(dm) if needs_m else None
-        steps.scored_glu.backward(dm, z, routes, unit, interleaved, from_bias, dz, dscores, m)  # (eq: dscore)
+        steps.scored_glu.backward(dm, z, routes, unit, interleaved, from_bias, dz, dscores, m)
         del dm
     elif needs_m:
         m = steps.scored_glu.forward(z, routes, unit, interleaved)

@@ -105,7 +105,7 @@ def share(scales: Tensor, others: Tensor) -> tuple[Shared, Shared]:
     any other, each matrix shrinks by about the root of the ratio, so that neither runs out of range early.
     The first one's factors are powers of two, which round nothing.
     """
-    weights = scales * others
+    weights = scales * others  # (eq: heaviest)
     heaviest = F.pad(weights, (0, 1), value=LEAST).amax(0, keepdim=True)  # (eq: heaviest)
     ratios = (weights / heaviest).nan_to_num(0).clamp(min=LEAST)  # (eq: ratio)
     exponents = (ratios.view(torch.int32) + 0x7FFFFF) >> 23  # rounded up, and with float32's bias of 127

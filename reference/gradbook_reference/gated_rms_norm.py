@@ -38,7 +38,7 @@ def forward(
     x: Tensor, gate: Tensor, weight: Tensor | None, eps: float = 1e-6, activation: str = "silu"
 ) -> tuple[Tensor, Tensor]:
     """y, and rstd of shape [..., 1]."""
-    normalised, rstd, _ = rms_norm.forward(upcast(x), weight, eps)
+    normalised, rstd, _ = rms_norm.forward(upcast(x), weight, eps)  # (eq: gated)
     a, _ = activate(gate.to(rstd.dtype), activation)
     return round_like(normalised * a, x), rstd  # (eq: gated)
 

@@ -131,6 +131,12 @@ def lit_lines(lesson, number):
         ("loss_family", 14, "d.peak", "d.max_logit"),
         ("logprobs", 1, "self.gap - self.log_sum", "chain("),
         ("logprobs", 10, "other_sum * drop", "_replace(moment"),
+        ("experts", 7, "Rows(m), down.weight", "Extras("),
+        ("attention_backward", 2, "dp = products(", "dz = p * (dp"),
+        ("attention_backward", 3, "dz = p * (dp", "dp = products("),
+        ("chunks", 6, "to_end = ", "overlap = "),
+        ("convolution_and_gate", 4, "later(dz", "rstd"),
+        ("convolution_and_gate", 5, "dtaps = ", "x_met"),
     ],
 )
 def test_an_equation_lights_its_own_lines_and_not_their_neighbours(lesson, number, lit, dark):

@@ -105,7 +105,7 @@ def query_gradient_kernel(
             z = products(q, k, Q, q_head, offset, K, k_head, at, CHUNK, PRECISION)  # (eq: recompute)
             z = capped(z, scale, cap)
             p = tl.exp2(z * rate - lse[:, None])  # (eq: recompute)
-            dp = products(do, v, DOUT, q_head, offset, V, k_head, at, CHUNK, PRECISION)  # (eq: dz)
+            dp = products(do, v, DOUT, q_head, offset, V, k_head, at, CHUNK, PRECISION)  # (eq: dp)
             dz = p * (dp - delta[:, None])  # (eq: dz)
             if cap is not None:
                 dz *= slope(z, 1.0, cap)
@@ -159,7 +159,7 @@ def key_gradient_kernel(
         if is_edge(offset, at, length, ahead, behind, ROWS, STEP):
             p = tl.where(visible(offset, at, length, ahead, behind, ROWS, STEP), p, 0)
         if DK is not None:
-            dp = products(v, do, V, k_head, offset, DOUT, q_head, at, CHUNK, PRECISION)  # (eq: dz)
+            dp = products(v, do, V, k_head, offset, DOUT, q_head, at, CHUNK, PRECISION)  # (eq: dp)
         if DV is not None:
             dv = add_product(dv, p, do, PRECISION)  # (eq: dv)
         if DK is not None:

@@ -180,12 +180,12 @@ def backward_kernel(
             if SILU:
                 dz *= silu(convolve(window, taps, bias, position[k]))[1]  # (eq: dz)
             if DX is not None:
-                dx = add_products(push(zero, dx), dz, taps, position[k])  # (eq: dx, later)
+                dx = add_products(push(zero, dx), dz, taps, position[k])  # (eq: conv-dx, later)
                 whole = i + k - (WIDTH - 1)
                 store(DX, first + whole, dx_cols, dx[WIDTH - 1], mask & (start <= whole) & (whole < stop))
             is_mine = (start <= i + k) & (i + k < stop)
             if PARTIAL_DW is not None:
-                dtaps = add_products(dtaps, dz, window, tl.where(is_mine, position[k], -1))  # (eq: dw)
+                dtaps = add_products(dtaps, dz, window, tl.where(is_mine, position[k], -1))  # (eq: dtaps)
             if PARTIAL_DBIAS is not None:
                 dbias = tl.where(is_mine, dbias + dz, dbias)  # (eq: dbias)
     share = (tl.program_id(0) // count_blocks(n_cols, COLS)).to(tl.int64) * n_cols + cols

@@ -66,7 +66,7 @@ def pairs_kernel(
 
         pairs = dkk * dot(k, tl.trans(k), None, F)
         tl.store(of_tokens(DBETA, start, head, F), dbeta + tl.sum(pairs, 1), i < length)  # (eq: dbeta)
-        pairs = beta[:, None] * pairs + p.below_diagonal(dqk * dot(q, tl.trans(k), None, F))
+        pairs = beta[:, None] * pairs + p.below_diagonal(dqk * dot(q, tl.trans(k), None, F))  # (eq: paths)
         dg = sum_from(tl.sum(pairs, 1) - tl.sum(pairs, 0))  # (eq: dg)
         tl.store(of_tokens(DG, start, head, F), dg, i < length)
         start += length
@@ -115,7 +115,7 @@ def dq_kernel(
                 by_keys += tl.sum(dstep * dot(k, state, None, F), 1)
                 dq = dot(dread, tl.trans(state), dq, F)  # (eq: dq)
             dg = tl.load(of_tokens(DG_SO_FAR, start, head, F), i < length, other=0.0)
-            entering = by_queries - exp(summed_g) * k_factor * beta * by_keys
+            entering = by_queries - exp(summed_g) * k_factor * beta * by_keys  # (eq: paths)
             tl.store(of_tokens(DG, start, head, F), dg + sum_from(entering), i < length)  # (eq: dg)
         write_head_gradient(DQ, dq, given(Q, row, position, key_head), start, length, key_head, F)
         start += length
@@ -164,7 +164,7 @@ def dk_kernel(
                 dstate = p.read_state(DSTATES, start, head, cols, start + length < end, F)
                 error = p.read_own(ERRORS, start, length, head, cols, F.value_width, F)
                 update = to_end[:, None] * parts_dot(updates, error, None, F)  # (eq: update)
-                leaving += tl.sum(update * dot(k, dstate, None, F), 1)
+                leaving += tl.sum(update * dot(k, dstate, None, F), 1)  # (eq: paths)
                 dk = dot(update, tl.trans(dstate), dk, F)  # (eq: dk)
 
             q = read(given(Q, row, position, key_head), length, keys, F.chunk, F.key_width)
@@ -178,7 +178,7 @@ def dk_kernel(
             dg += tl.cumsum(leaving, 0) - leaving  # (eq: dg)
             if (start > first) & (start + length < end):
                 through = state_times_gradient(STATES, DSTATES, start, head, F, STAGES)
-                dg += exp(total_g) * through  # (eq: dg)
+                dg += exp(total_g) * through  # (eq: paths, dg)
             tl.store(of_tokens(DG, start, head, F), dg, i < length)
         write_head_gradient(DK, dk, given(K, row, position, key_head), start, length, key_head, F)
         start += length

@@ -73,7 +73,7 @@ def prepare_kernel(
             p.write_parts(UPDATES, start, length, head, i, tl.trans(beta[:, None] * inverse), F.chunk, F)
         else:
             p.write_own(READS[0], start, length, head, i, reads, F.chunk, F)
-        to_end = exp(tl.sum(tl.where(i == length - 1, summed_g, 0.0)) - summed_g) * k_factor
+        to_end = exp(tl.sum(tl.where(i == length - 1, summed_g, 0.0)) - summed_g) * k_factor  # (eq: decay)
         writes = parts_dot(split(inverse * to_end[None, :], F), k, None, F)  # (eq: writes)
         p.write_own(WRITES, start, length, head, keys, writes, F.key_width, F)
         start += length
@@ -107,7 +107,7 @@ def scan_kernel(
             v = read(given(V, row, position, head), length, cols, F.chunk, F.value_width)
             writes = p.read_own(WRITES, start, length, head, keys, F.key_width, F)
 
-            from_start = exp(summed_g)
+            from_start = exp(summed_g)  # (eq: decay)
             error = v.to(F.wide) - (from_start * k_factor)[:, None] * dot(k, state, None, F)  # (eq: error)
             step = beta[:, None] * error
             if OUT is None:

@@ -48,7 +48,7 @@ def cast_kernel(X, VALUES, SCALES, n_rows, n_cols, room, ROWS: tl.constexpr, COL
     cols = tl.arange(0, COLS)[None, :]
     x = read(X, rows, cols, (rows < n_rows) & (cols < n_cols))
     factors = store_scales(SCALES, rows, n_rows, row_largest(x))
-    store_values(VALUES, rows, cols, x * factors, (rows < n_rows) & (cols < room))
+    store_values(VALUES, rows, cols, x * factors, (rows < n_rows) & (cols < room))  # (eq: cast)
 
 
 @triton.jit(do_not_specialize=["n_rows"])

@@ -23,7 +23,7 @@ def count_kernel(IDS, BELOW, n, part, PARTS: tl.constexpr, BLOCK: tl.constexpr):
     count = tl.zeros([BLOCK], tl.int32)
     for first in range(p * part, (p + 1) * part):
         slots = block(first, BLOCK)
-        count += (tl.load(IDS + slots, slots < n, e) < e).to(tl.int32)
+        count += (tl.load(IDS + slots, slots < n, e) < e).to(tl.int32)  # (eq: starts)
     tl.store(BELOW + tl.program_id(0), tl.sum(count))
 
 
