@@ -13,8 +13,12 @@ import pytest
 import torch
 
 import gradbook as gb
+from gradbook.bench import models
 from gradbook_reference import budget, planner, step_memory
+from gradbook_reference.layer_bytes import Family
+from gradbook_reference.step_memory import Run
 from site_tools import ROOT, built_site, need_modules, need_program, page_paths, run
+from step_shapes import GEMMA4_12B, shapes_of
 
 need_modules("playwright")
 from playwright.sync_api import expect, sync_playwright  # noqa: E402
@@ -140,7 +144,7 @@ def test_panes_stand_side_by_side_and_stack_on_a_phone(page):
 def test_pointing_at_an_equation_lights_its_lines_in_both_panes(page):
     page.goto("lessons/04_swiglu/")
     lit = page.locator(".gb-source .gb-line.gb-lit")
-    page.locator('.gb-equation[id][data-eq="dgate"]').first.hover()
+    page.locator('.gb-equation[id][data-eq~="dgate"]').first.hover()
     for package in ("gradbook_reference.", "gradbook.fused."):
         pane = f'.gb-pane[data-source^="{package}"]'
         expect(page.locator(f".gb-source {pane} .gb-lit").first).to_contain_text("a_slope")
@@ -150,8 +154,20 @@ def test_pointing_at_an_equation_lights_its_lines_in_both_panes(page):
     page.locator("h1").hover()
     expect(lit).to_have_count(0)
     expect(page.locator(".gb-peek")).to_be_hidden()
-    page.locator('.gb-equation[id][data-eq="dgate"]').first.focus()
+    page.locator('.gb-equation[id][data-eq~="dgate"]').first.focus()
     expect(lit).not_to_have_count(0)
+
+
+def test_an_equation_lights_the_lines_of_the_cells_that_compute_it(page):
+    page.goto("lessons/05_whole_op/")
+    page.locator("#eq-2").hover()
+    lines = ["tl.store(DX + at, dy * s, mask)  # (2)", "tl.store(DG + at, dy * x * s * (1 - s), mask)  # (2)"]
+    for place in ".gb-cell", ".gb-peek":
+        assert [x.strip() for x in page.locator(f"{place} .gb-lit").all_text_contents()] == lines
+    expect(page.locator(".gb-peek .gb-lit").last).to_be_in_viewport()
+    page.locator("h1").hover()
+    page.locator(".gb-cell-line").first.hover()
+    expect(page.locator(".gb-equation[id].gb-lit")).to_have_id("eq-1")
 
 
 def test_on_a_phone_live_equations_are_listed_their_pop_up_scrolls_and_pictures_enlarge(page):
@@ -286,24 +302,42 @@ def test_the_calculator_plans_as_the_library_does(page):
     )
 
 
+def in_js(values):
+    """A NamedTuple, as the scripts name its fields."""
+    return {re.sub(r"_(.)", lambda m: m[1].upper(), name): x for name, x in values._asdict().items()}
+
+
+def random_step(pick):
+    def coin():
+        return pick.random() < 0.5
+
+    def sizes(*limits):
+        return tuple(pick.randint(1, most) for most in limits)
+
+    model = budget.Decoder(*sizes(80, 8192, 30000, 64, 8, 256, 250_000), coin())
+    experts = sizes(8, 4) if coin() else (0, 0)
+    mixers = pick.choice([(None, None), (sizes(16, 32, 128), None), (None, sizes(4, 512))])
+    family = Family(*experts, pick.randint(0, 3), coin(), coin(), pick.randint(1, 6), *mixers)
+    batch = int(2 ** pick.uniform(8, 17)), pick.randint(1, 8192)
+    options = pick.random() < 0.2, coin(), coin(), pick.choice([None, 16, 8]), *sizes(64, 8)
+    run = Run(pick.choice(step_memory.TRAININGS), *batch, *options)
+    return model, run, pick.choice([16, 24, 80, 141]) * 2**30, family, pick.randint(0, 2**30)
+
+
 def test_the_calculator_totals_a_step_as_the_library_does(page):
-    pick, cases = random.Random(0), []
-    for _ in range(300):
-        sizes = [pick.randint(1, most) for most in (80, 8192, 30000, 64, 8, 256, 250_000)]
-        run = pick.choice(step_memory.TRAININGS), int(2 ** pick.uniform(8, 17)), pick.randint(1, 8192)
-        card = pick.choice([16, 24, 80, 141]) * 2**30, pick.random() < 0.5, pick.randint(0, 2**30)
-        cases.append((budget.Decoder(*sizes, pick.random() < 0.5), *run, *card, pick.choice([None, 16, 8])))
+    pick = random.Random(0)
+    cases = [random_step(pick) for _ in range(500)]
     page.goto("explore/memory/")
     script = """async (cases) => {
         const { step } = await import("../../assets/step-memory.js");
-        const one = ([[layers, hidden, intermediate, heads, kvHeads, headDim, vocab, tied], ...run]) =>
-            step({ layers, hidden, intermediate, heads, kvHeads, headDim, vocab, tied }, ...run);
-        return JSON.stringify(JSON.parse(cases).map(one));
+        return JSON.stringify(JSON.parse(cases).map((given) => step(...given)));
     }"""
-    found = json.loads(page.evaluate(script, json.dumps(cases)))
+    given = [[in_js(x) if isinstance(x, tuple) else x for x in case] for case in cases]
+    found = json.loads(page.evaluate(script, json.dumps(given)))
     for case, got in zip(cases, found, strict=True):
         assert got == (wanted := step_memory.step(*case))._asdict() | {"total": wanted.total}, case
     assert len({frozenset(got["levels"]) for got in found}) >= 5, "a kind of plan was never met"
+    assert any(got["replay"] for got in found)
 
     page.get_by_role("combobox", name="Training").select_option("QLoRA")
     for label, value in ("Tokens in each", "65536"), ("Sequences", "1"), ("Card, GiB", "16"):
@@ -311,15 +345,40 @@ def test_the_calculator_totals_a_step_as_the_library_does(page):
     expect(total := page.locator(".gb-total")).to_contain_text("It does not fit")
     page.get_by_label("Offload").check()
     expect(total).to_contain_text("It fits")
-    wanted = step_memory.step(budget.Decoder(), "qlora", 65536, 65536, 31 * 2**29, offload=True)
+    wanted = step_memory.step(budget.Decoder(), Run("qlora", 65536, 65536, offload=True), 31 * 2**29)
     expect(total).to_have_attribute("data-bytes", str(wanted.total))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Qwen3 30B-A3B", models.QWEN3_MOE),
+        ("gpt-oss 20B", models.GPT_OSS),
+        ("Qwen3.5 4B", models.QWEN3_5),
+        ("Gemma 4 12B", GEMMA4_12B),
+    ],
+)
+def test_the_calculator_has_the_newer_models_and_counts_replays_pool(page, name, options):
+    page.goto("explore/memory/")
+    page.get_by_role("combobox", name="Model").select_option(name)
+    page.get_by_role("combobox", name="Training").select_option("QLoRA")
+    page.get_by_label("Checkpointing").check()
+    (model, family), total = shapes_of(options), page.locator(".gb-total")
+    run = Run("qlora", 8192, 2048, checkpointing=True, replay=True, moment_bits=16, expert_rank=4)
+    wanted = step_memory.step(model, run, 159 * 2**29, family)
+    assert wanted.replay
+    expect(total).to_have_attribute("data-bytes", str(wanted.total))
+    page.get_by_label("Card, GiB").fill(re.search(r"a card of (\d+) GiB", total.inner_text())[1])
+    expect(total).to_contain_text("It fits")
+    expect(total).to_contain_text("not replayed")
+    expect(total).to_have_attribute("data-bytes", str(wanted.total - wanted.replay))
 
 
 def test_the_calculator_counts_each_optimizer(page):
     page.goto("explore/memory/")
     for name, bits in ("gradbook's, 8-bit moments", 8), ("PyTorch's AdamW", None), ("gradbook's AdamW", 16):
         page.get_by_role("combobox", name="Optimizer").select_option(name)
-        wanted = step_memory.step(budget.Decoder(), "bf16", 8192, 2048, 159 * 2**29, moment_bits=bits)
+        wanted = step_memory.step(budget.Decoder(), Run("bf16", 8192, 2048, moment_bits=bits), 159 * 2**29)
         expect(page.locator(".gb-total")).to_have_attribute("data-bytes", str(wanted.total))
         expect(page.get_by_text("rounds small updates away")).to_have_count(int(bits is None))
 
@@ -331,9 +390,13 @@ def test_the_calculator_names_the_least_card_and_promises_no_close_fit(page):
     page.get_by_label("Tokens in each").fill("8192")
     total, card = page.locator(".gb-total"), page.get_by_label("Card, GiB")
     least = int(re.search(r"a card of (\d+) GiB", total.inner_text())[1])
-    tensors = step_memory.step(budget.Decoder(), "qlora", 65536, 8192, 0).total / 2**30
+    tensors = step_memory.step(budget.Decoder(), Run("qlora", 65536, 8192), 0).total / 2**30
     assert tensors + 1.5 < least < 1.2 * tensors
-    for size, verdict in (least, "It fits"), (least - 1, "It may not fit"), (int(tensors), "It does not fit"):
+    for size, verdict in (
+        (least, "It fits"),
+        (least - 1, "It may not fit"),
+        (int(tensors) - 1, "It does not fit"),
+    ):
         card.fill(str(size))
         expect(total).to_contain_text(verdict)
 

@@ -14,20 +14,42 @@ from book import held
 _FOLDED = {"folded": "Code", "checker": "The checker", "solution": "Solution"}
 _LABELS = {"exercise": "Your turn", "break-it": "Wrong on purpose"}
 # A cell needs those before it, so it has no Copy button: the page offers the whole notebook.
-_FORMATTER = HtmlFormatter(cssclass="highlight no-copy", wrapcode=True)
+_FORMATTER = HtmlFormatter(nowrap=True)
+_CODE = '<div class="highlight no-copy"><pre><code>{}</code></pre></div>'
+_NUMBERS = re.compile(r"\S  # (\(\d+\)(?:(?:,| and) \(\d+\))*)")  # as in `# (2), (3)`, after a line of code
 
 
 def render(cell: dict[str, Any]) -> str:
     """A placeholder for the cell. Its tag decides what is folded, as docs/writing-lessons.md says."""
     source = "".join(cell["source"])
     tag = next(iter(cell["metadata"].get("tags", [])), "plain")
-    code, outputs = highlight(source, PythonLexer(), _FORMATTER), "".join(map(_output, cell["outputs"]))
+    code, outputs = _code(source, equations_by_line(cell)), "".join(map(_output, cell["outputs"]))
     if tag in _FOLDED:
         inside, outside = (outputs, "") if tag == "solution" else ("", outputs)
         body = f"{outside}<details><summary>{_FOLDED[tag]}</summary>{code}{inside}</details>"
     else:
         body = (f'<div class="gb-label">{_LABELS[tag]}</div>' if tag in _LABELS else "") + code + outputs
     return held.hold(f'<div class="gb-cell" data-tag="{tag}">{body}</div>', "" if tag in _FOLDED else source)
+
+
+def equations_by_line(cell: dict[str, Any]) -> dict[int, list[str]]:
+    """The numbers of the equations that each line computes, by its comment. A tagged cell has none."""
+    if cell["cell_type"] != "code" or cell["metadata"].get("tags"):
+        return {}
+    comments = map(_NUMBERS.search, "".join(cell["source"]).split("\n"))
+    return {i: re.findall(r"\d+", comment[1]) for i, comment in enumerate(comments) if comment}
+
+
+def name_of(number: str) -> str:
+    """What ties an equation to the lines of cells."""
+    return f"cell-{number}"
+
+
+def _code(source: str, equations: dict[int, list[str]]) -> str:
+    lines = highlight(source, PythonLexer(stripnl=False), _FORMATTER).split("\n")
+    for i, numbers in equations.items():
+        lines[i] = f'<span class="gb-cell-line" data-eq="{" ".join(map(name_of, numbers))}">{lines[i]}</span>'
+    return _CODE.format("\n".join(lines))
 
 
 def picture(svg: str) -> str:

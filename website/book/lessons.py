@@ -44,6 +44,10 @@ EXPLORABLES = {
     "24_attention_forward": ("attention", "Save or recompute"),
 }
 
+_EQUATION = re.compile(
+    r"(?:<!-- eq: (?P<names>[^>]*?) -->\n\n)?(?P<display>\$\$\n[^$]*\\tag\{(?P<number>\d+)\}[^$]*\$\$)"
+)
+
 
 class Lesson(NamedTuple):
     path: Path
@@ -106,7 +110,7 @@ def _page(lesson: Lesson, url: str) -> str:
         "".join(cell["source"]) if cell["cell_type"] == "markdown" else cells.render(cell)
         for cell in lesson.cells
     ]
-    title, _, text = "\n\n".join(pieces).partition("\n")
+    title, _, text = _tied_to_cells("\n\n".join(pieces), lesson).partition("\n")
     if lesson.path.stem in EXPLORABLES:
         name, place = EXPLORABLES[lesson.path.stem]
         before, heading, after = text.partition(f"\n## {place}")  # at the end, if there is no such heading
@@ -117,6 +121,22 @@ def _page(lesson: Lesson, url: str) -> str:
     )
     colab = repository.colab(url, lesson.path.name)
     return f"{title}\n\n{actions}\n{colab}\n{_live_numbers(text)}\n{text}\n"
+
+
+def _tied_to_cells(text: str, lesson: Lesson) -> str:
+    """Each equation that a cell computes gets that name too."""
+    lines = [numbers for cell in lesson.cells for numbers in cells.equations_by_line(cell).values()]
+    computed = {number for numbers in lines for number in numbers}
+    if missing := computed - {match["number"] for match in _EQUATION.finditer(text)}:
+        raise ValueError(f"a cell's comment names ({min(missing)}), which is no equation of this lesson")
+
+    def tied(match: re.Match[str]) -> str:
+        if match["number"] not in computed:
+            return match[0]
+        names = ", ".join(filter(None, [match["names"], cells.name_of(match["number"])]))
+        return f"<!-- eq: {names} -->\n\n{match['display']}"
+
+    return _EQUATION.sub(tied, text)
 
 
 def _live_numbers(text: str) -> str:

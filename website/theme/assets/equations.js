@@ -1,7 +1,8 @@
 // Pointing at an equation lights the lines that compute it, and pointing at a line lights its equation.
 // Whatever is lit but off the screen is copied into a panel beside the pointer.
 
-const POINTABLE = ".gb-equation[data-eq], .gb-line[data-eq], .gb-mention";
+const LINES = ".gb-line[data-eq], .gb-cell-line";
+const POINTABLE = `.gb-equation[data-eq], ${LINES}, .gb-mention`;
 const HEADER = 48, GAP = 6; // pixels
 
 const names = (element) => element.dataset.eq?.split(" ") ?? [];
@@ -17,25 +18,31 @@ function copy(element) {
   return clone;
 }
 
-// The panes that hold these lines, with nothing else in them.
+const div = (className, textContent = "") => Object.assign(document.createElement("div"), { className, textContent });
+const holder = (line) => line.closest(".gb-pane, .gb-cell");
+
+// The panes and the cells that hold these lines, as panes with nothing else in them.
 function excerpt(lines) {
-  const panes = Object.assign(document.createElement("div"), { className: "gb-panes" });
-  for (const pane of new Set(lines.map((line) => line.closest(".gb-pane")))) {
-    const code = pane.querySelector(".gb-code").cloneNode();
+  const panes = div("gb-panes");
+  for (const pane of new Set(lines.map(holder))) {
+    const isCell = pane.matches(".gb-cell");
+    const code = isCell ? div("gb-code highlight") : pane.querySelector(".gb-code").cloneNode();
     const own = lines.filter((line) => pane.contains(line));
     const indent = Math.min(...own.map((line) => line.textContent.search(/\S/)));
     for (const line of own.map(copy)) {
+      line.className = "gb-line gb-lit";
       line.innerHTML = line.innerHTML.slice(indent);
       line.style.setProperty("--i", `${line.textContent.search(/\S/)}ch`);
       code.append(line);
     }
-    panes.appendChild(pane.cloneNode()).append(copy(pane.querySelector(".gb-title")), code);
+    const title = isCell ? div("gb-title", "A cell of this lesson") : copy(pane.querySelector(".gb-title"));
+    panes.appendChild(isCell ? div("gb-pane") : pane.cloneNode()).append(title, code);
   }
   return panes;
 }
 
 export function tieEquations(article) {
-  const lines = [...article.querySelectorAll(".gb-line[data-eq]")];
+  const lines = [...article.querySelectorAll(LINES)];
   const equations = [...article.querySelectorAll(".gb-equation[data-eq]")];
   const peek = Object.assign(document.createElement("aside"), { className: "gb-peek", hidden: true, inert: true });
   article.append(peek);
@@ -68,8 +75,8 @@ export function tieEquations(article) {
     if (!pointed) {
       peek.hidden = true;
     } else if (pointed.matches(".gb-equation")) {
-      const seen = new Set(litLines.filter(onScreen).map((line) => line.closest(".gb-pane")));
-      const unseen = litLines.filter((line) => !seen.has(line.closest(".gb-pane")));
+      const seen = new Set(litLines.filter(onScreen).map(holder));
+      const unseen = litLines.filter((line) => !seen.has(holder(line)));
       show(unseen.length ? [excerpt(unseen)] : [], pointed, "100vw");
     } else {
       const meant = pointed.hash ? [article.querySelector(pointed.hash)] : litEquations;
