@@ -62,9 +62,9 @@ def _quick_reference(settings: Settings) -> ExitStack:
         finish(widen(a.values) @ widen(b.values).T, a, b, out, bias, thin, add)
 
     stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
-    cast = compiled(fp8.cast)
-    transposes = {name: compiled(getattr(fp8, name)) for name in ("transpose", "cast_both_ways")}
-    stack.enter_context(mock.patch.multiple(fp8, cast=cast, product=product, **transposes))
+    stack.enter_context(mock.patch.object(fp8, "product", product))
+    for name in "cast", "transpose", "cast_both_ways":
+        stack.enter_context(mock.patch.object(fp8, name, compiled(getattr(fp8, name))))
     return stack
 
 

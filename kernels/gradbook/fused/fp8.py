@@ -97,7 +97,7 @@ def _unpacked(w: FourBit) -> tuple[tuple[Tensor | None, ...], int]:
 
 
 def _has_whole_blocks(w: FourBit) -> bool:
-    return 16 <= w.block <= 128 and w.shape[1] % w.block == 0 and w.packed.storage_offset() % 4 == 0
+    return 16 <= w.block <= 128 and w.shape[1] % w.block == 0 and int(w.packed.storage_offset()) % 4 == 0
 
 
 def cast_four_bit(w: FourBit, out: Scaled) -> None:

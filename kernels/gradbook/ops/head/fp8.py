@@ -97,10 +97,10 @@ class _Multiplying:
 
 
 def precompute(
-    objective: Objective[Statistics, Any], head: Head, tokens: Selection,
-    terms_of: Callable[[Statistics, slice | Tensor], Any], needs: Needs,
+    objective: Objective[Any, Any], head: Head, tokens: Selection,
+    terms_of: Callable[[Any, slice | Tensor], Any], needs: Needs,
     *, chunk: int, row_stride: int, fused: bool,
-) -> tuple[Statistics, Gradients]:  # fmt: skip
+) -> tuple[Any, Gradients]:  # fmt: skip
     """`loops.precompute`, for a call that needs both dX and dW."""
     both: Any = _Multiplying(objective, head, tokens.count, fused)
     stats, (_, _, db) = loops.precompute(
