@@ -12,7 +12,8 @@ from gradbook.measure.results import load
 
 def test_every_public_op_has_an_entry():
     public = {name for name in gb.__all__ if name.islower() and inspect.isfunction(getattr(gb, name))}
-    assert {op.function_name for op in catalogue.ops()} == public - {"backend", "launch"} | {"projection"}
+    nodes = {"projection", "gated_delta_layer"}
+    assert {op.function_name for op in catalogue.ops()} == public - {"backend", "launch"} | nodes
 
 
 def test_one_entry_brings_contract_tests_a_verify_row_and_bench_rows(monkeypatch, tmp_path, capsys):

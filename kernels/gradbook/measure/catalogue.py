@@ -1,4 +1,4 @@
-"""Every public op, and the projection. An entry brings contract tests and a `gradbook verify` row.
+"""Every public op, and the patch's own nodes. An entry brings contract tests and a `gradbook verify` row.
 
 With a `Benchmark`, it also brings its `gradbook bench` rows.
 """
@@ -282,6 +282,14 @@ def _around_the_delta_rule() -> list[Op]:
             gated_rms_norm.definition,
             hybrid.eager_gated_rms_norm,
             norm,
+        ),
+        Op(
+            "gated_delta_layer",
+            ("qkv", "queries", "log_decays", "steps", "qkv_filter", "head_gain"),
+            hybrid.our_layer,
+            hybrid.layer_definition,
+            hybrid.eager_layer,
+            has_matmuls=True,
         ),
     ]
 

@@ -25,6 +25,8 @@ class Size(NamedTuple):
 def shapes(s: Size) -> dict[str, tuple[int, ...]]:
     """The shape of each kind of tensor."""
     rows, sequences = ((s.tokens,), 1) if s.batch is None else ((s.batch, s.tokens), s.batch)
+    key_heads = max(s.heads // 4, 1)
+    qkv = (2 * key_heads + s.heads) * s.head_dim
     return {
         **dict.fromkeys(["target", "token_weights", "per_token"], rows),
         **dict.fromkeys(["gate", "up"], (*rows, s.intermediate)),
@@ -50,15 +52,17 @@ def shapes(s: Size) -> dict[str, tuple[int, ...]]:
         "packed": (*rows, 2 * s.intermediate),
         "logits": (*rows, s.vocab),
         "q": (sequences, s.heads, s.tokens, s.head_dim),
-        "k": (sequences, max(s.heads // 4, 1), s.tokens, s.head_dim),
+        "k": (sequences, key_heads, s.tokens, s.head_dim),
         "queries": (sequences, s.tokens, s.heads, s.head_dim),
-        "keys": (sequences, s.tokens, max(s.heads // 4, 1), s.head_dim),
+        "keys": (sequences, s.tokens, key_heads, s.head_dim),
         **dict.fromkeys(["log_decays", "steps"], (sequences, s.tokens, s.heads)),
         "sinks": (s.heads,),
         "table": (s.tokens, s.head_dim),
         "gain": (s.hidden,),
         "channels": (sequences, s.tokens, s.hidden),
         "filter": (s.hidden, 4),
+        "qkv": (sequences, s.tokens, qkv),
+        "qkv_filter": (qkv, 4),
         "head_gain": (s.head_dim,),
         "down": (s.hidden, s.intermediate),
         "widening": (s.intermediate, s.hidden),
