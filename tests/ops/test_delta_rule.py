@@ -12,7 +12,7 @@ from gradbook.measure.delta_rule import REGIMES, Regime, draw, errors, exact, re
 from gradbook.measure.memory import measure, shapes_only
 from gradbook_reference.delta_rule import definition
 
-BF16, F64 = torch.bfloat16, torch.float64
+BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
 USUAL = Regime(decay=0.05)
 
 
@@ -63,8 +63,11 @@ SLOW_WIDTHS = [(128, 128), (64, 64), (128, 64), (32, 32), (80, 40), (256, 24), (
 @pytest.mark.parametrize(
     "widths", [(96, 192), *(pytest.param(x, marks=pytest.mark.slow) for x in SLOW_WIDTHS)], ids=str
 )
-def test_other_widths(kernel_device, widths):
-    assert_within(6e-3, make(kernel_device, 130, BF16, heads=(1, 1), widths=widths), normalize_qk=True)
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [(BF16, 6e-3), pytest.param(F16, 3e-4, marks=pytest.mark.slow)], ids=str
+)
+def test_other_widths(kernel_device, widths, dtype, limit):
+    assert_within(limit, make(kernel_device, 130, dtype, heads=(1, 1), widths=widths), normalize_qk=True)
 
 
 @pytest.mark.parametrize("tokens", [320, pytest.param(4096, marks=pytest.mark.slow)])
@@ -72,6 +75,25 @@ def test_other_widths(kernel_device, widths):
 def test_bfloat16_where_rounding_is_magnified(kernel_device, regime, tokens):
     tensors = make(kernel_device, tokens, BF16, REGIMES[regime], heads=(1, 1), widths=(128, 64))
     assert_within(1e-2, tensors, normalize_qk=True)
+
+
+@pytest.mark.parametrize("regime", REGIMES)
+def test_float16_is_as_accurate_as_its_results_can_be(kernel_device, regime):
+    """Rounding a result to float16 costs 2.1e-4. dg is float32."""
+    tensors = make(kernel_device, 130, F16, REGIMES[regime], heads=(1, 1), widths=(128, 64))
+    found = errors(ours(tensors, normalize_qk=True), exact(tensors, normalize_qk=True))
+    assert found.pop("dg") <= 1e-3
+    assert all(error <= 3e-4 for error in found.values()), found
+
+
+def test_float16_holds_a_state_beyond_its_range(device):
+    """Each token adds 60,000 to the state, and a query reads a thousandth of it."""
+    tensors = make(device, 70, F16, heads=(1, 1), widths=(1, 1))
+    for x, value in zip(tensors, (1e-3, 1e-2, 6e4, 0, 100, 1e-4), strict=True):
+        x.detach().fill_(value)
+    (o, *_), (want, *_) = ours(tensors), exact(tensors)
+    assert want.max() > 1e-3 * torch.finfo(F16).max
+    torch.testing.assert_close(o, want.to(F16))
 
 
 def test_dg_keeps_its_digits_when_almost_everything_is_forgotten(device):
@@ -149,14 +171,14 @@ def test_empty_sequences_cost_no_program_and_no_memory_and_only_the_inputs_are_k
 TUNED = [(128, 128), (96, 192), (64, 64)]
 
 
-def compiled_for_hopper(widths):
+def compiled_for_hopper(widths, dtype=BF16):
     """Each launch, with its `Strip` if it has one."""
     offline = pytest.importorskip("gradbook.runtime.offline")
     from gradbook.fused.delta_rule_plan import Heads, plan_for
 
     with offline.compile_for("sm90") as launches, gb.backend("interpret"), shapes_only():
-        ours(make("cpu", 1024, BF16, heads=(16, 32), widths=widths), normalize_qk=True)
-    plan = plan_for(offline.TARGETS["sm90"].card, BF16, Heads(32, 16, *widths), True)
+        ours(make("cpu", 1024, dtype, heads=(16, 32), widths=widths), normalize_qk=True)
+    plan = plan_for(offline.TARGETS["sm90"].card, dtype, Heads(32, 16, *widths), True)
     return [(x, getattr(plan, x.name.removesuffix("_kernel"), None)) for x in launches]
 
 
@@ -190,10 +212,11 @@ def fetched_too_early(sass):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("widths", TUNED, ids=str)
-def test_no_matmul_gets_its_address_from_an_unwritten_register(widths):
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_no_matmul_gets_its_address_from_an_unwritten_register(widths, dtype):
     """ptxas 12.8 can fetch a matmul's descriptor from a register before it has put it there."""
     assert fetched_too_early("/*23f0*/ R2UR UR12, R202 ; /*2a60*/ IMAD.U32 R202, RZ, RZ, UR50 ;") == [202]
-    for compiled, _ in compiled_for_hopper(widths):
+    for compiled, _ in compiled_for_hopper(widths, dtype):
         assert fetched_too_early(compiled.cuobjdump("-sass")) == [], compiled.name
 
 
@@ -201,10 +224,11 @@ def test_no_matmul_gets_its_address_from_an_unwritten_register(widths):
 @pytest.mark.parametrize(
     ("heads", "widths"), [((16, 32), (128, 128)), ((30, 30), (96, 192))], ids=["qwen", "olmo"]
 )
-def test_the_binaries_that_a_model_runs(heads, widths):
+@pytest.mark.parametrize(("dtype", "limit"), [(BF16, 1e-2), (F16, 1e-3)], ids=str)
+def test_the_binaries_that_a_model_runs(heads, widths, dtype, limit):
     """The compiler's faults depend on the constants, so these are a model's: its heads, and its slices."""
     for regime, lengths in itertools.product(REGIMES.values(), [(1500,), (700, 0, 1, 799)]):
-        tensors = make("cuda", 1500, BF16, regime, heads, widths)
+        tensors = make("cuda", 1500, dtype, regime, heads, widths)
         flat = [x.flatten(2) for x in tensors[:3]]
         slices = torch.cat(flat, 2).split([x.shape[2] for x in flat], 2)
         tensors[:3] = [x.view(like.shape) for x, like in zip(slices, tensors, strict=False)]
@@ -213,7 +237,7 @@ def test_the_binaries_that_a_model_runs(heads, widths):
         assert all(map(torch.equal, got, ours(tensors, **options)))
         with gb.backend("reference"):
             found = errors(got, ours([x.detach().double().requires_grad_() for x in tensors], **options))
-        assert all(error <= 1e-2 for error in found.values()), (regime, lengths, found)
+        assert all(error <= limit for error in found.values()), (regime, lengths, found)
 
 
 @pytest.mark.gpu

@@ -107,10 +107,7 @@ def tile(view, length, cols, ROWS: tl.constexpr, WIDTH: tl.constexpr):
 def read(view, length, cols, ROWS: tl.constexpr, WIDTH: tl.constexpr):
     """A tile as a matmul takes it, with 0 in place of the next sequence's tokens."""
     pointers, mask = tile(view, length, cols, ROWS, WIDTH)
-    x = tl.load(pointers, mask, other=0.0)
-    if x.dtype == tl.float16:
-        x = x.to(tl.float32)
-    return x
+    return tl.load(pointers, mask, other=0.0)
 
 
 @triton.jit

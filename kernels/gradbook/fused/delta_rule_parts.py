@@ -2,7 +2,8 @@
 
 Like keys make a chunk's updates large and their sum small, so a rounding of an update to bfloat16 is
 magnified. Such a matrix goes into a matmul in two parts: its value in bfloat16, and what that has dropped.
-A pair of parts is `(high, low)`. In float32 and float64, `low` is not used.
+A pair of parts is `(high, low)`. In the other dtypes, `low` is not used: what kernels hand each other is
+float32 or float64. For float16, `dot` itself cuts both of its operands in two.
 
 `F`, in every kernel, is the `Form` of `delta_rule_plan.py`.
 """
@@ -20,17 +21,31 @@ def zeros(ROWS: tl.constexpr, COLS: tl.constexpr, F: tl.constexpr):
 
 
 @triton.jit
+def halves(x):
+    """float32 as two parts in bfloat16. It is rounded on its bits, which is quicker than converting twice."""
+    high = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), (x - high).to(tl.bfloat16)  # (eq: split)
+
+
+@triton.jit
 def dot(a, b, total, F: tl.constexpr):
     """total + a b, with a and b rounded for the tensor cores. `total` may be None."""
-    return tl.dot(a.to(F.narrow), b.to(F.narrow), total, input_precision=F.precision, out_dtype=F.wide)
+    if F.precision == "halves" and a.dtype == tl.float16 and b.dtype == tl.float16:
+        return tl.dot(a, b, total)
+    elif F.precision == "halves":
+        a_high, a_low = halves(a.to(tl.float32))
+        b_high, b_low = halves(b.to(tl.float32))
+        return tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high, total)))
+    else:
+        return tl.dot(a.to(F.narrow), b.to(F.narrow), total, input_precision=F.precision, out_dtype=F.wide)
 
 
 @triton.jit
 def split(x, F: tl.constexpr):
-    high = x
-    if F.splits:  # rounded on its bits, which is quicker than converting there and back
-        high = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
-    return high.to(F.narrow), (x - high).to(F.narrow)  # (eq: split)
+    if F.splits:
+        return halves(x)
+    else:
+        return x, x
 
 
 @triton.jit

@@ -33,7 +33,7 @@ class Form(NamedTuple):
     narrow: Any  # the dtype of a matmul's operands
     wide: Any  # the dtype of its sum
     splits: bool  # whether `narrow` is so short that some operands go in two parts
-    precision: str  # how float32 is multiplied
+    precision: str  # how float32 is multiplied: "halves", or an `input_precision` of Triton's
     least_g: float  # a g below this forgets everything
 
 
@@ -55,11 +55,18 @@ class Plan(NamedTuple):
     dk: Strip
 
 
+def _precision(gpu: Card, dtype: torch.dtype) -> str:
+    """float16 has too small a range for a state. Two parts in bfloat16 have the range, and more digits."""
+    if gpu.arch in ("sm70", "sm75"):
+        return "ieee"
+    if dtype == torch.float16:
+        return "halves"
+    return "tf32x3" if dtype == torch.float32 and gpu.arch.startswith("sm") else "ieee"
+
+
 def _form(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, chunk: int) -> Form:
-    """float16 is multiplied as float32: its range is too small for a state."""
     splits = dtype == torch.bfloat16
     wide = tl.float64 if dtype == torch.float64 else tl.float32
-    has_tf32 = gpu.arch.startswith("sm") and gpu.arch != "sm75"
     return Form(
         heads=h.heads,
         group=h.heads // h.key_heads,
@@ -72,7 +79,7 @@ def _form(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, chunk: int) 
         narrow=tl.bfloat16 if splits else wide,
         wide=wide,
         splits=splits,
-        precision="tf32x3" if has_tf32 and dtype in (torch.float16, torch.float32) else "ieee",
+        precision=_precision(gpu, dtype),
         least_g=-750.0 if dtype == torch.float64 else -100.0,
     )
 
@@ -91,8 +98,11 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, is_one_se
     keys, is_bf16 = _padded(h.key_width), dtype == torch.bfloat16
     # Chunks of 64 use Hopper's wide matmuls, which ptxas 12 miscompiles in some loops over narrow tiles.
     # So they serve only the usual widths.
-    is_usual = is_bf16 and h.key_width in (64, 96, 128) and h.value_width % 64 == 0
-    if is_usual and gpu.arch == "sm90":
+    is_usual = gpu.arch == "sm90" and h.key_width in (64, 96, 128) and h.value_width % 64 == 0
+    if is_usual and dtype == torch.float16 and keys == 128:  # it spills, but has half as many states
+        strip = Strip(32, 2)
+        return Plan(_form(gpu, dtype, h, normalize, CHUNK), 4, strip, strip, strip, strip, strip)
+    if is_usual and is_bf16:
         form = _form(gpu, dtype, h, normalize, CHUNK)
         narrow = Strip(32, 3)
         # A narrow scan takes less time for a turn, but two of them take more than a wide one.
@@ -102,11 +112,11 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, is_one_se
     if gpu is INTERPRETER:  # a turn of a loop costs milliseconds there, whatever its size
         strip = Strip(min(_padded(h.value_width), 128))
         return Plan(_form(gpu, dtype, h, normalize, CHUNK), 4, strip, strip, strip, strip, strip)
-    if is_bf16:
-        chunk = 32 if keys <= 256 else 16
-    else:  # 32 spills registers, which is worth it only where backward's states would be large
-        chunk = 32 if keys == 128 and dtype != torch.float64 else 16
-    warps = 4 if is_bf16 and keys <= 128 else 8
-    stages = 2 if is_bf16 and keys <= 256 and gpu.arch in PIPELINED else 1
-    strip = Strip(min(_padded(h.value_width), 32 if is_bf16 and keys <= 256 else 16), stages, warps)
-    return Plan(_form(gpu, dtype, h, normalize, chunk), warps, strip, strip, strip, strip, strip)
+    is_light = keys <= 256 if is_bf16 else keys <= 128 and _precision(gpu, dtype) == "halves"
+    # Elsewhere 32 spills registers, which is worth it only where backward's states would be large.
+    chunk = 32 if is_light or (keys == 128 and dtype != torch.float64) else 16
+    warps = 4 if is_light and keys <= 128 else 8
+    stages = 2 if is_light and gpu.arch in PIPELINED else 1
+    strip = Strip(min(_padded(h.value_width), 32 if is_light else 16), stages, warps)
+    dk = strip if is_bf16 else Strip(16, stages, 8)
+    return Plan(_form(gpu, dtype, h, normalize, chunk), warps, strip, strip, strip, strip, dk)
