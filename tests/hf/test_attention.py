@@ -266,9 +266,9 @@ def test_a_checkpoint_does_not_repeat_a_lone_projection():
     assert watch.matmuls.count(attention.o_proj.weight.data_ptr()) == 2  # y and dx
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe_lite"])
-def test_a_rotation_that_regroups_its_pairs(family):
-    model = tiny(family, num_key_value_heads=2)
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3", "glm4_moe_lite"])
+def test_a_rotation_that_regroups_its_pairs_or_takes_a_complex_table(device, family):
+    model = tiny(family, num_key_value_heads=2).to(device)
     stock = copy.deepcopy(model)
     patch = gb.hf.patch(model)
     assert_same(step(model), step(stock))

@@ -28,7 +28,7 @@ _ARITHMETIC = (
 _NORMS = "linalg_vector_norm rms_norm _fused_rms_norm"
 _MOVEMENT = (
     "_to_copy clone copy alias detach view _unsafe_view reshape expand squeeze unsqueeze transpose permute "
-    "slice select split split_with_sizes unbind cat stack repeat "
+    "slice select split split_with_sizes unbind cat stack repeat view_as_complex view_as_real "
     "empty empty_like zeros_like ones_like lift_fresh"
 )
 SMOOTH = frozenset(f"{_ARITHMETIC} {_NORMS} {_MOVEMENT}".split())

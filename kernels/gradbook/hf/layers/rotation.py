@@ -92,6 +92,7 @@ class Rotation:
     """Replaces one rotary function, for the kinds of call on which the probe saw the op agree with it.
 
     Attributes:
+        is_complex: The function takes one table, cos + i sin, as DeepSeek-V2's does.
         single: The function rotates one tensor, so q and k take a call each.
         partial: It takes tables narrower than a head, and the op agrees with it then.
         partial_differs: It takes such tables, but rotates other features than the op does.
@@ -105,8 +106,9 @@ class Rotation:
         used.add_function(stock)
         if used.state is not None:
             raise Decline(f"it also uses {used.state}, which may hold state outside the layer")
-        for single, convention in itertools.product((False, True), _CONVENTIONS):
-            self.single = single
+        for form, convention in itertools.product(("q and k", "single", "complex"), _CONVENTIONS):
+            self.single = form == "single"
+            self.is_complex = form == "complex"
             self.convention = convention
             if self._agrees(heads_dim=1, unrotated=0):
                 break
@@ -126,7 +128,13 @@ class Rotation:
     def _run_stock(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, **keywords: int) -> Any:
         if self.single:
             return tuple(probe.run(self.stock, x, cos, sin, **keywords) for x in (q, k))
-        return probe.run(self.stock, q, k, cos, sin, **keywords)
+        tables = [torch.complex(cos.float(), sin.float())] if self.is_complex else [cos, sin]
+        return probe.run(self.stock, q, k, *tables, **keywords)
+
+    def _with_real_tables(self, args: Arguments) -> Arguments:
+        if self.is_complex and len(args) == 3 and isinstance(args[2], Tensor) and args[2].is_complex():
+            return *args[:2], args[2].real, args[2].imag
+        return args
 
     def _inputs(self, heads_dim: int, unrotated: int) -> tuple[Tensor, ...]:
         q, k = (probe.sample(2, heads, 5, 16 + unrotated, decades=(-3, 6)) for heads in (4, 2))
@@ -145,6 +153,7 @@ class Rotation:
 
     def fused(self, *args: Any, **kwargs: Any) -> Any:
         """The op's result, or None for a kind of call that was not probed."""
+        args = self._with_real_tables(args)
         takes_keywords = self._takes_keywords(kwargs)
         takes_both = takes_keywords and not self.single and len(args) == 4
         heads_dim = kwargs.get("unsqueeze_dim", 1)
@@ -163,6 +172,7 @@ class Rotation:
 
     def takes_form(self, args: Arguments, kwargs: Keywords) -> bool:
         """Whether the op takes these keywords, and q, k and the tables match each other."""
+        args = self._with_real_tables(args)
         if self.single:
             args = (*args[:1], *args)  # the one tensor as both q and k
         if not self._takes_keywords(kwargs) or len(args) != 4:
