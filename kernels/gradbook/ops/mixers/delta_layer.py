@@ -226,10 +226,9 @@ def _backward(
     dprojected: list[Any] = [None] * 4
     dparts: Sequence[Any] = [None] * 3
     dz = None
-    if any(needs.projected):
-        dprojected[: len(projected)] = [x.new_empty(x.shape) for x in projected]
-        *dparts, dz = unpack(dprojected[: len(projected)], s.heads)
-        dz = dz.view(z.shape)
+    if any(needs.projected):  # z lies in the last. The others can wait until the rule has freed its buffers.
+        dlast = projected[-1].new_empty(projected[-1].shape)
+        dz = unpack([*projected[:-1], dlast], s.heads)[3].view(z.shape)
     needs_conv = any(needs.projected) or needs.conv_weight or needs.conv_bias
     needs_rule = needs_conv or needs.g or needs.beta
 
@@ -246,6 +245,9 @@ def _backward(
             s.of_rule(), wanted, kept, saved.rule._replace(o=do.reshape(o.shape))
         )[:5]
         del do
+    if any(needs.projected):
+        dprojected[: len(projected)] = [*(x.new_empty(x.shape) for x in projected[:-1]), dlast]
+        dparts = unpack(dprojected[: len(projected)], s.heads)[:3]
     if needs_conv:
         filters = _filters(saved.conv_weight, saved.conv_bias, s.heads)
         dfilters = [
