@@ -12,7 +12,7 @@ from hybrids import FAMILIES, collated, hybrid, packages_installed
 from padded import DEVICE, finding, flattened, padded, pair, shapes_seen, with_lora
 from site_tools import ROOT, need_modules
 from tiny_adapters import adapt, quantise
-from tiny_models import assert_same, step
+from tiny_models import assert_same, batch, step
 
 pytestmark = pytest.mark.usefixtures("graphs")
 LENGTHS = [(12, 7, 9), (3, 12, 1), (12, 2, 12), (5, 12, 6)]
@@ -73,6 +73,39 @@ def test_where_the_stock_layer_carries_its_state_on_so_does_ours(family, make):
         for lengths in (12, 7, 9), (7, 9, 12), (9, 12, 7):
             assert_same(step(model, make(lengths)), step(stock, make(lengths)))
     assert patch.calls["conv"] > 0
+
+
+def sparse(family):
+    """Its attention picks 12 keys for a query, and those of a group that is not yet whole."""
+    settings = {
+        "indexer_budget": 12,
+        "indexer_compress_ratio": 2,
+        "indexer_head_dim": 16,
+        "indexer_n_heads": 2,
+    }
+    return hybrid(family, layer_types=["linear_attention", "indexed_attention"], **settings)
+
+
+@pytest.mark.parametrize("family", ["qwen4_text", "qwen4_moe_text"])
+def test_sparse_attention_packs_while_it_picks_every_key(family):
+    with packages_installed(sparse(family)):
+        model, stock, patch = pair(sparse(family), pack=True, replay=True, strict=True)
+        for lengths in LENGTHS:
+            for inputs in padded(lengths, width=16), collated(lengths):
+                assert_same(step(model, inputs), step(stock, inputs))
+    assert_packed_and_replayed(patch, 2 * len(LENGTHS))
+    assert patch.calls["attention"] == patch.calls["delta_rule"] == 2 * len(LENGTHS)
+
+
+def test_a_sequence_beyond_the_budget_of_sparse_attention_is_not_packed():
+    with packages_installed(sparse("qwen4_text")):
+        model, stock, patch = pair(sparse("qwen4_text"), pack=True, replay=True)
+        for inputs in padded((3, 14), width=14), collated((3, 14)), batch(2, 14, DEVICE):
+            assert_same(step(model, inputs), step(stock, inputs))
+    assert (
+        finding(patch, "pack").detail
+        == "a sequence is longer than the 12 keys that its sparse attention picks"
+    )
 
 
 def sft_trainer(model, folder, padding_free):

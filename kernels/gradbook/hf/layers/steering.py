@@ -7,6 +7,7 @@ view whose config names ours, so no other call, copy or thread sees a change.
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradbook.hf.core.override import Keywords
@@ -56,6 +57,22 @@ class PackedConfig:
         return getattr(self.stock, name)
 
 
+def budget_of(module: nn.Module) -> int | None:
+    """The most keys that a sparse attention layer picks for a query, as in qwen4. None for a dense layer.
+
+    In a sequence no longer than that, its indexer picks every key. No gradient passes through the choice.
+    """
+    return getattr(module._modules.get("indexer"), "token_budget", None)
+
+
+def no_indices(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Takes the place of the indexer in a packed call. The mask that the layer builds from this is empty."""
+    return hidden_states.new_empty(1, 0, 0, dtype=torch.int32)
+
+
 def steered(module: nn.Module, kwargs: Keywords) -> nn.Module:
     """The attention layer that a call with these keywords must run on."""
-    return view(module, {"config": PackedConfig(module.config)}) if KEYWORD in kwargs else module
+    if KEYWORD not in kwargs:
+        return module
+    dense = {} if budget_of(module) is None else {"indexer": no_indices}
+    return view(module, {"config": PackedConfig(module.config), **dense})

@@ -12,7 +12,7 @@ from gradbook.hf.core.override import Keywords
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.layers import attention_op
 from gradbook.hf.layers.attention_terms import TERMS, terms_of
-from gradbook.hf.layers.steering import KEYWORD, Rows
+from gradbook.hf.layers.steering import KEYWORD, Rows, budget_of
 from gradbook.ops.core.autocast import product_dtype
 
 # Keywords that a model may pass to its attention function, and that transformers' functions ignore
@@ -25,20 +25,22 @@ _UNUSED = (
     "output_router_logits",
     "seq_idx",
 )
+_SPARSE = "indexed_attention"  # in `layer_types`. Its masks are built even from a mask that is ready.
 NO_KEYWORDS = "its layers do not pass keywords on to attention"
 OWN_MASK = "its attention makes a mask of its own"
 NOT_CAUSAL = "its attention is not causal"
 
 
-def arguments(positions: Tensor, rows: Rows) -> Keywords:
+def arguments(decoder: nn.Module, positions: Tensor, rows: Rows) -> Keywords:
     """The arguments for a decoder's call on packed tokens, beside those tokens.
 
     The mask is empty. So transformers builds no mask of its own, and any attention function but ours raises.
     """
     mask = torch.empty(1, 1, 0, 0, dtype=torch.bool, device=positions.device)
+    types = getattr(decoder.config, "layer_types", None) or ()
     return {
         "position_ids": positions,
-        "attention_mask": mask,
+        "attention_mask": dict.fromkeys(types, mask) if _SPARSE in types else mask,
         "use_cache": False,
         KEYWORD: rows,
         "seq_idx": rows,
@@ -61,6 +63,8 @@ def packed_attention(
     rows = kwargs.pop(KEYWORD, None)
     if rows is None:
         raise Decline(NO_KEYWORDS)
+    if budget_of(module) is not None:
+        kwargs.pop("indices", None)
     given = {
         name: x for name, x in kwargs.items() if x is not None and x is not False and name not in _UNUSED
     }

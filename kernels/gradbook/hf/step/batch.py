@@ -29,6 +29,8 @@ class Splitting(NamedTuple):
         mixers: The `splits_by` of its other layers that mix tokens.
         sdpa: Whether it uses SDPA, which is causal without a mask. Eager attention is not.
         by_axes: The numbers of axes of `position_ids` with which its mask splits a row, by the first axis.
+        by_boundaries: Whether its mask splits a row by `cu_seq_lens_q`.
+        budget: If its attention is sparse, the longest sequence in which no key is left out.
     """
 
     flash: bool
@@ -37,6 +39,8 @@ class Splitting(NamedTuple):
     mixers: frozenset[tuple[str, ...] | None] = frozenset()
     sdpa: bool = False
     by_axes: frozenset[int] = frozenset()
+    by_boundaries: bool = False
+    budget: int | None = None
 
 
 def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed: bool) -> Packing:
@@ -49,6 +53,7 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
     positions = torch.arange(shape[1], device=device) if call.positions is None else call.positions
     positions = positions.expand(*positions.shape[:-2], *shape)
     if not (call.layout() or call.masks):
+        _check_budget(shape[1], splitting)
         return whole_rows(shape, positions, bucketed and pack)
     mask = _real_tokens(call.masks, shape) if call.masks else call.mask
     real, scored, on_host = _to_host(mask, reader, positions)
@@ -61,6 +66,8 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
         first = _starts_in_full_rows(call, on_host, splitting)
     if call.masks:
         _check_masks(call.masks, real, first, splitting)
+    if splitting.budget is not None:
+        _check_budget(np.bincount(first[real].cumsum()).max(initial=0), splitting)
     if splitting.mixers:
         _check_mixers(call, real, first, splitting)
     if real.all() and not first[:, 1:].any():
@@ -112,6 +119,14 @@ def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) 
             raise Decline("a mask is not causal, as among the tokens of an image", warns=False)
 
 
+def _check_budget(longest: int, splitting: Splitting) -> None:
+    if splitting.budget is not None and longest > splitting.budget:
+        raise Decline(
+            f"a sequence is longer than the {splitting.budget:,} keys that its sparse attention picks",
+            warns=False,
+        )
+
+
 def _check_mixers(call: Call, real: Array, first: Array, splitting: Splitting) -> None:
     """Raise unless the layers that mix tokens without attention would start afresh with each sequence."""
     if not real.all():
@@ -161,6 +176,8 @@ def _starts_in_full_rows(call: Call, positions: Array, splitting: Splitting) -> 
 
 def _check_split(call: Call, splitting: Splitting) -> None:
     """Raise unless the stock model, too, would keep the sequences apart."""
+    if splitting.by_boundaries and "cu_seq_lens_q" in call.boundaries and not call.fills_cache:
+        return
     if splitting.flash:
         is_told = all(name in call.boundaries for name in (*CUMULATIVE, *LONGEST))
         if not (is_told or (splitting.by_positions and len(call.batch) == 1)):

@@ -216,7 +216,7 @@ class DecoderOverride(Override):
             inputs["starts"] = packing.rows.starts
 
         def layers(inputs: dict[str, Tensor]) -> Any:
-            arguments = attention.arguments(inputs["positions"], Rows(inputs.get("starts"), longest))
+            arguments = attention.arguments(module, inputs["positions"], Rows(inputs.get("starts"), longest))
             arguments |= call.switches | {"return_dict": True, "output_hidden_states": call.hidden_states}
             decoder, given = tokens.for_forward(module, {name: inputs[name] for name in names})
             return stock(decoder, **given, **arguments)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.override import Keywords
+from gradbook.hf.layers.steering import budget_of
 from gradbook.hf.step import attention
 from gradbook.hf.step.miniature import Miniature
 
@@ -74,7 +75,8 @@ def _attention(
     types = getattr(module.config, "layer_types", None)
     layer_type = types[module.layer_idx] if types and hasattr(module, "layer_idx") else None
     seen.append(Seen(layer_type, kwargs.get("sliding_window"), kwargs.get("position_ids") is not None))
-    _check_window(attention_mask, kwargs)
+    if budget_of(module) is None or kwargs.get("sliding_window"):
+        _check_window(attention_mask, kwargs)
     return query.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[3]), None
 
 

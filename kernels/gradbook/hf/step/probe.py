@@ -65,10 +65,12 @@ class Trial:
         seen: After `packed`, what each of its attention functions is given.
         mask_has_positions: After `packed`, whether its masks keep a flattened row's sequences apart.
         splitting_axes: After `packed`, the numbers of axes of positions with which they do so.
+        mask_has_boundaries: After `packed`, whether those of a sparse model do so, given `cu_seq_lens_q`.
         extras: After `packed`, those of `Call.extras` that move with the tokens.
     """
 
     mask_has_positions = False
+    mask_has_boundaries = False
 
     def __init__(self, decoder: "PreTrainedModel") -> None:
         self.seen: list[masks.Seen] = []
@@ -104,6 +106,12 @@ class Trial:
             expected = self._run_padded(self.inputs)
             with_extras = list(self._run_with_extras())
             self.mask_has_positions = self._splits_a_flattened_row()
+            sparse = [layer for layer in layers if steering.budget_of(layer) is not None]
+            if sparse:
+                starts = self.real.shape[1] * torch.arange(3, dtype=torch.int32)
+                self.mask_has_boundaries = self._splits_a_flattened_row(cu_seq_lens_q=starts)
+            for layer in sparse:
+                vars(layer)["indexer"] = steering.no_indices
             for layer in layers:
                 vars(layer)["config"] = steering.PackedConfig(layer.config, _NAME)
             self._check_packed(expected)
@@ -150,7 +158,7 @@ class Trial:
             raise Decline(_DIFFERS)
         twice = {name: x[[0, 0]] for name, x in self.inputs.items()}  # rows without padding are not joined
         rows = steering.Rows(None, self.real.shape[1])
-        whole = self.model(**twice, **attention.arguments(self.positions[:2], rows))[0]
+        whole = self.model(**twice, **attention.arguments(self.model, self.positions[:2], rows))[0]
         if not _close(whole[1], expected[0]):
             raise Decline(_DIFFERS)
 
@@ -162,13 +170,13 @@ class Trial:
         if not all(map(torch.equal, self.model.buffers(), before)):
             raise Decline("it keeps statistics of its tokens in a buffer, and padding counts in them")
 
-    def _splits_a_flattened_row(self, *axes: int) -> bool:
+    def _splits_a_flattened_row(self, *axes: int, **boundaries: Tensor) -> bool:
         """Whether a sequence gives the same results after another one as alone, with that many axes."""
         row = {name: x[:1] for name, x in self.inputs.items()}
         both = {name: torch.cat([x.flip(1), x], 1) for name, x in row.items()}
         positions = self.positions[:1].expand(*axes, 1, -1)
         alone = self.model(**_cloned(row), position_ids=positions, use_cache=False)[0]
-        after = self.model(**both, position_ids=positions.tile(2), use_cache=False)[0]
+        after = self.model(**both, position_ids=positions.tile(2), use_cache=False, **boundaries)[0]
         return _close(after[:, positions.shape[-1] :], alone)
 
     def _agree(self, hidden: Tensor, expected: Tensor) -> bool:
@@ -188,7 +196,7 @@ class Trial:
         first = real & (real.cumsum(1) == 1)
         packing = packing_of(real.numpy(), first.numpy(), positions.numpy(), False, real.device)
         packed = {name: packing.pack(x) for name, x in inputs.items()}
-        arguments = attention.arguments(packing.positions, packing.rows)
+        arguments = attention.arguments(self.model, packing.positions, packing.rows)
         decoder, given = tokens.for_forward(self.model, packed)
         with _NoNumbering(packing.real):
             output = decoder(**given, **arguments)

@@ -7,7 +7,7 @@ from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.record import Record
 from gradbook.hf.core.subclass import override_of, stock_class
 from gradbook.hf.layers.attention import SteeredAttention
-from gradbook.hf.layers.steering import is_mixer
+from gradbook.hf.layers.steering import budget_of, is_mixer
 from gradbook.hf.linear.describe import is_projection
 from gradbook.hf.step import obstacles
 from gradbook.hf.step.batch import Splitting
@@ -48,6 +48,8 @@ class Proof:
                 frozenset(override_of(module).splits_by for module in self.mixers),
                 getattr(decoder.config, "_attn_implementation", None) == "sdpa",
                 frozenset(trial.splitting_axes),
+                trial.mask_has_boundaries,
+                min((x for x in map(budget_of, self.attentions) if x is not None), default=None),
             )
         except Decline as reason:
             self.failure = reason.copy()
