@@ -51,6 +51,14 @@ def qwen3_vl():
     return with_tower("Qwen3VL", {"rope_parameters": rope}, vision, image_token_id=IMAGE)
 
 
+def qwen3_5():
+    """As its checkpoints load: a hybrid with a vision tower."""
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 0]}
+    text = {"rope_parameters": rope, "layer_types": ["linear_attention", "full_attention"]}
+    vision = {"depth": 1, "out_hidden_size": 32, "patch_size": 2}
+    return with_tower("Qwen3_5", text, vision, image_token_id=IMAGE)
+
+
 # Gemma 4 does not scale its scores. With random weights, stock float32 is then 1e-4 from float64.
 MODELS = {
     "gpt_oss": lambda: tiny("gpt_oss", **SLIDING),

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import gradbook.hf
-from hybrids import FAMILIES, collated, hybrid, packages_installed
+from hybrids import FAMILIES, collated, hybrid, mixer_of, packages_installed
 from padded import DEVICE, finding, flattened, padded, pair, shapes_seen, with_lora
 from site_tools import ROOT, need_modules
 from tiny_adapters import adapt, quantise
@@ -73,6 +73,32 @@ def test_where_the_stock_layer_carries_its_state_on_so_does_ours(family, make):
         for lengths in (12, 7, 9), (7, 9, 12), (9, 12, 7):
             assert_same(step(model, make(lengths)), step(stock, make(lengths)))
     assert patch.calls["conv"] > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_left_padding_is_packed_where_it_leaves_no_trace(family):
+    model, stock, patch = pair(
+        with_lora(hybrid(family, conv_bias=False)), pack=True, replay=True, strict=True
+    )
+    for seed, lengths in enumerate(LENGTHS):
+        inputs = padded(lengths, left=True, seed=seed)
+        assert_same(step(model, inputs), step(stock, inputs))
+    assert_packed_and_replayed(patch, len(LENGTHS))
+
+
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+@pytest.mark.parametrize("owner", ["conv1d", "in_proj_qkv", "an adapter"])
+def test_a_bias_carries_left_padding_into_the_state(owner):
+    model = hybrid()
+    if owner == "an adapter":
+        model = with_lora(model, lora_bias=True)
+    else:
+        layer = mixer_of(model).get_submodule(owner)
+        layer.bias = torch.nn.Parameter(torch.randn_like(layer.weight.flatten(1)[:, 0]))
+    model, stock, patch = pair(model, pack=True)
+    assert_same(step(model, padded(left=True)), step(stock, padded(left=True)))
+    assert finding(patch, "pack").detail == "left padding passes through its recurrent layers"
+    assert patch.calls["delta_rule"] == 1
 
 
 def sparse(family):

@@ -9,7 +9,7 @@ import transformers
 
 import gradbook.hf
 from gradbook.hf.step.busy import Trained
-from modern_families import IMAGE, MODELS, SLIDING, gemma3, qwen3_vl, with_tower
+from modern_families import IMAGE, MODELS, SLIDING, gemma3, qwen3_5, qwen3_vl, with_tower
 from padded import DEVICE, finding, flattened, padded, pair, with_lora
 from tiny_models import assert_same, step, tiny
 
@@ -28,7 +28,7 @@ def assert_packed_and_replayed(model, batches, **kwargs):
         assert_same(step(model, inputs, **kwargs), step(stock, inputs, **kwargs))
     assert finding(patch, "pack").detail.startswith(f"{len(batches)} of {len(batches)} steps")
     assert finding(patch, "replay").fused, finding(patch, "replay").detail
-    assert patch.calls["attention"] >= 2 * len(batches)
+    assert patch.calls["attention"] + patch.calls["delta_rule"] >= 2 * len(batches)
 
 
 @pytest.mark.usefixtures("graphs")
@@ -75,7 +75,8 @@ def with_images(inputs, places):
 
 
 @pytest.mark.usefixtures("graphs")
-def test_images_with_three_axes_of_positions():
+@pytest.mark.parametrize("make", [qwen3_vl, qwen3_5])
+def test_images_with_three_axes_of_positions(make):
     batches = []
     for seed, places in enumerate([[(0, 2)], [(0, 5), (2, 1)], [(1, 1), (2, 3)]]):
         inputs = text(seed=seed)
@@ -83,7 +84,7 @@ def test_images_with_three_axes_of_positions():
         inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]] * len(places), device=DEVICE)
         inputs["pixel_values"] = torch.randn(16 * len(places), 3 * 2 * 2 * 2, device=DEVICE)
         batches.append(inputs)
-    assert_packed_and_replayed(qwen3_vl(), batches)
+    assert_packed_and_replayed(make(), batches)
 
 
 @pytest.mark.usefixtures("graphs")

@@ -82,6 +82,14 @@ class FusedMixer(Override):
         """The keywords that make the stock layer keep a row's sequences apart. None if none do."""
         return self.needs if self.keywords.honoured.issuperset(self.needs) else None
 
+    def forgets_padding(self, module: Any) -> bool:
+        """Whether left padding leaves no trace once the mask has zeroed it. A bias would leave one."""
+        plan = self.plan(module)
+        if isinstance(plan, Decline) or plan.inputs.layers is None:
+            return False
+        biases = [module._modules[self.conv].bias, *(layer.total_bias() for layer in plan.inputs.layers)]
+        return all(bias is None for bias in biases)
+
     def obstacle(self, module: Any) -> Decline | None:
         conv = module._modules.get(self.conv)
         weight = getattr(conv, "weight", None)

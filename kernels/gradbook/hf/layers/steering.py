@@ -41,7 +41,7 @@ def is_mixer(module: nn.Module) -> bool:
     """Whether `module` mixes tokens without attention, and has an override that keeps packed rows apart.
 
     Such an override has `splits_by`: the keywords that the stock layer needs to keep the sequences of a
-    flattened row apart, or None if it never does.
+    flattened row apart, or None if it never does. It has `forgets_padding` too.
     """
     return hasattr(override_of(module), "splits_by")
 

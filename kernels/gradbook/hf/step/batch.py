@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.reader import Reader
+from gradbook.hf.core.subclass import override_of
 from gradbook.hf.layers.attention_mask import Spans, spans_of
 from gradbook.hf.step.call import CUMULATIVE, LONGEST, Call
 from gradbook.hf.step.packing import Array, Packing, packing_of, whole_rows
@@ -31,6 +32,7 @@ class Splitting(NamedTuple):
         by_axes: The numbers of axes of `position_ids` with which its mask splits a row, by the first axis.
         by_boundaries: Whether its mask splits a row by `cu_seq_lens_q`.
         budget: If its attention is sparse, the longest sequence in which no key is left out.
+        masked: Its recurrent layers, if each is given the padding mask.
     """
 
     flash: bool
@@ -41,6 +43,7 @@ class Splitting(NamedTuple):
     by_axes: frozenset[int] = frozenset()
     by_boundaries: bool = False
     budget: int | None = None
+    masked: tuple[nn.Module, ...] = ()
 
 
 def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed: bool) -> Packing:
@@ -130,12 +133,16 @@ def _check_budget(longest: int, splitting: Splitting) -> None:
 def _check_mixers(call: Call, real: Array, first: Array, splitting: Splitting) -> None:
     """Raise unless the layers that mix tokens without attention would start afresh with each sequence."""
     if not real.all():
-        if first[:, 1:].any():  # a bias would make something of it, even where it is zeroed
+        if first[:, 1:].any() and (call.masks or not _all_forget_padding(splitting.masked)):
             raise Decline("left padding passes through its recurrent layers", warns=False)
     elif first[:, 1:].any():
         for needed in splitting.mixers:
             if needed is None or not call.boundaries.keys() >= set(needed):
                 raise Decline(_CARRIED + (f"; pass {' and '.join(needed)}" if needed else ""))
+
+
+def _all_forget_padding(mixers: tuple[nn.Module, ...]) -> bool:
+    return bool(mixers) and all(override_of(mixer).forgets_padding(mixer) for mixer in mixers)
 
 
 def _starts_in_padded_rows(call: Call, real: Array, scored: Array, reader: Reader) -> Array:

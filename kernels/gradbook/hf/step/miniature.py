@@ -56,12 +56,15 @@ class MixerStandIn(_Tokenwise):
 
     Attributes:
         rows: The boundaries that its latest call was given.
+        mask: Likewise, the padding mask.
     """
 
     rows: Rows | None = None
+    mask: Tensor | None = None
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         self.rows = rows_of(kwargs)
+        self.mask = kwargs.get("attention_mask")
         return super().forward(hidden_states)
 
 

@@ -64,6 +64,7 @@ class Trial:
     Attributes:
         seen: After `packed`, what each of its attention functions is given.
         mask_has_positions: After `packed`, whether its masks keep a flattened row's sequences apart.
+        masks_mixers: After `packed`, whether each recurrent layer is given the padding mask.
         splitting_axes: After `packed`, the numbers of axes of positions with which they do so.
         mask_has_boundaries: After `packed`, whether those of a sparse model do so, given `cu_seq_lens_q`.
         extras: After `packed`, those of `Call.extras` that move with the tokens.
@@ -71,6 +72,7 @@ class Trial:
 
     mask_has_positions = False
     mask_has_boundaries = False
+    masks_mixers = False
 
     def __init__(self, decoder: "PreTrainedModel") -> None:
         self.seen: list[masks.Seen] = []
@@ -104,6 +106,7 @@ class Trial:
             self.miniature.shorten_windows()
             _calm(names)
             expected = self._run_padded(self.inputs)
+            self.masks_mixers = all(x.mask is not None and x.mask.bool().equal(self.real) for x in mixers)
             with_extras = list(self._run_with_extras())
             self.mask_has_positions = self._splits_a_flattened_row()
             sparse = [layer for layer in layers if steering.budget_of(layer) is not None]

@@ -50,6 +50,7 @@ class Proof:
                 frozenset(trial.splitting_axes),
                 trial.mask_has_boundaries,
                 min((x for x in map(budget_of, self.attentions) if x is not None), default=None),
+                tuple(self.mixers) if trial.masks_mixers else (),
             )
         except Decline as reason:
             self.failure = reason.copy()
