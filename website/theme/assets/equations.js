@@ -21,23 +21,26 @@ function copy(element) {
 const div = (className, textContent = "") => Object.assign(document.createElement("div"), { className, textContent });
 const holder = (line) => line.closest(".gb-pane, .gb-cell");
 
-// The panes and the cells that hold these lines, as panes with nothing else in them.
+function dedented(lines) {
+  const indent = Math.min(...lines.map((line) => line.textContent.search(/\S/)));
+  return lines.map(copy).map((line) => {
+    Object.assign(line, { className: "gb-line gb-lit", innerHTML: line.innerHTML.slice(indent) });
+    line.style.setProperty("--i", `${line.textContent.search(/\S/)}ch`);
+    return line;
+  });
+}
+
+// The panes that hold these lines, with nothing else in them. The lines of cells follow, in one more pane.
 function excerpt(lines) {
-  const panes = div("gb-panes");
-  for (const pane of new Set(lines.map(holder))) {
-    const isCell = pane.matches(".gb-cell");
-    const code = isCell ? div("gb-code highlight") : pane.querySelector(".gb-code").cloneNode();
-    const own = lines.filter((line) => pane.contains(line));
-    const indent = Math.min(...own.map((line) => line.textContent.search(/\S/)));
-    for (const line of own.map(copy)) {
-      line.className = "gb-line gb-lit";
-      line.innerHTML = line.innerHTML.slice(indent);
-      line.style.setProperty("--i", `${line.textContent.search(/\S/)}ch`);
-      code.append(line);
-    }
-    const title = isCell ? div("gb-title", "A cell of this lesson") : copy(pane.querySelector(".gb-title"));
-    panes.appendChild(isCell ? div("gb-pane") : pane.cloneNode()).append(title, code);
+  const panes = div("gb-panes"), ofCells = [];
+  for (const place of new Set(lines.map(holder))) {
+    const own = dedented(lines.filter((line) => place.contains(line)));
+    const code = place.matches(".gb-cell") ? div("gb-code highlight") : place.querySelector(".gb-code").cloneNode();
+    code.append(...own);
+    if (place.matches(".gb-cell")) ofCells.push(code);
+    else panes.appendChild(place.cloneNode()).append(copy(place.querySelector(".gb-title")), code);
   }
+  if (ofCells.length) panes.appendChild(div("gb-pane")).append(div("gb-title", "The lesson's own code"), ...ofCells);
   return panes;
 }
 

@@ -21,6 +21,7 @@ function bytes(n) {
 
 const number = (label, name, value, most = MOST, least = 1) =>
   `<label>${label} <input name="${name}" type="number" min="${least}" max="${most}" value="${value}" required></label>`;
+const half = (field) => field.replace("<label", '<label class="gb-half"');
 const check = (label, name, checked = "") =>
   `<label class="gb-check"><input name="${name}" type="checkbox" ${checked}> ${label}</label>`;
 
@@ -29,11 +30,7 @@ const FORM = `
     <label class="gb-half">Model <select name="model">
       ${Object.keys(MODELS).map((name) => `<option>${name}</option>`).join("")}
     </select></label>
-    ${number("Card, GiB", "card", 80)} ${number("Layers", "layers", 32, 512)}
-    ${number("Hidden size", "hidden", 4096)} ${number("Vocabulary", "vocab", 128256)}
-    ${number("Query heads", "heads", 32)} ${number("KV heads", "kvHeads", 8)} ${number("Head size", "headDim", 128)}
-    ${number("MLP or expert width", "intermediate", 14336)}
-    ${number("Experts", "experts", 0, 4096, 0)} ${number("Experts for a token", "active", 1, 4096)}
+    ${half(number("Card, GiB", "card", 80))}
     <label class="gb-half">Training <select name="training">
       ${Object.entries(TRAININGS).map(([value, name]) => `<option value="${value}">${name}</option>`).join("")}
     </select></label>
@@ -42,8 +39,13 @@ const FORM = `
     </select></label>
     ${number("Sequences", "rows", 4, 2 ** 12)} ${number("Tokens in each", "sequenceLength", 2048)}
     ${number("LoRA's rank", "rank", 16, 1024)} ${number("Its rank on experts", "expertRank", 4, 1024, 0)}
-    ${check("Head tied to the embedding", "tied")} ${check("Replay from CUDA graphs", "replay", "checked")}
+    ${number("Layers", "layers", 32, 512)} ${number("Hidden size", "hidden", 4096)}
+    ${number("Vocabulary", "vocab", 128256)} ${number("Head size", "headDim", 128)}
+    ${number("Query heads", "heads", 32)} ${number("KV heads", "kvHeads", 8)}
+    ${number("Experts", "experts", 0, 4096, 0)} ${number("Experts for a token", "active", 1, 4096)}
+    ${half(number("MLP or expert width", "intermediate", 14336))} ${check("Head tied to the embedding", "tied")}
     ${check('Checkpointing, not "auto"', "checkpointing")} ${check("Offload each layer's input", "offload")}
+    ${check("Replay from CUDA graphs", "replay", "checked")}
     <label class="gb-span" for="gb-workspace"><span>Workspace: <output name="shown"></output></span>
       <input id="gb-workspace" name="workspace" type="range" max="${WORKSPACES.length}" value="${WORKSPACES.length}"></label>
     ${check("Frozen weight", "frozen")} ${check("Sum dW in float32", "fp32")}
