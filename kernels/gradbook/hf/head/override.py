@@ -24,7 +24,7 @@ from gradbook.hf.head.model import ModelOverride, Seam
 from gradbook.hf.head.probe import find_head, path_of, probe_head
 from gradbook.hf.head.weight import head_obstacle
 from gradbook.hf.head.wrappers import has_trl_forward
-from gradbook.hf.linear import adapter
+from gradbook.hf.linear import adapter, fp8_rule
 from gradbook.plain import has_hooks
 from gradbook.runtime.reading import later
 from gradbook_reference.pieces import has_values
@@ -33,12 +33,16 @@ _NO_LABELS = Decline(
     "training calls the model without labels, and takes a loss from its logits; see "
     "gradbook.hf.patch_trainer and gradbook.hf.model_head, or patch with head=False"
 )
+_EVALUATING = Decline(
+    "the model is trained in evaluation mode, as from_pretrained leaves it; call model.train(), or patch "
+    "with fuse_evaluation=True"
+)
 _UNDER_TRL = Decline("TRL brings a head of its own; use gradbook.hf.patch_trainer")
 _NEEDED_LOGITS = Decline("the last step with labels needed its logits")
 
 
 class FusedHead(ModelOverride):
-    """Runs `linear_cross_entropy`. `head_options` and `fuse_evaluation` are those of `patch`."""
+    """Runs `linear_cross_entropy`. `head_options`, `fuse_evaluation` and `fp8` are those of `patch`."""
 
     kind = switch = "head"
 
@@ -49,10 +53,12 @@ class FusedHead(ModelOverride):
         seam: Seam | None,
         head_options: Keywords,
         fuse_evaluation: bool,
+        fp8: bool = False,
     ) -> None:
         super().__init__(module, announces, seam)
         self.head_options = head_options
         self.fuse_evaluation = fuse_evaluation
+        self.fp8 = fp8
         self.path = path_of(find_head(module), module)
         self._loss_function = module.__dict__.get("_loss_function")
         self._adapters: tuple[str, ...] = ()  # the names of the model's adapters at its latest call
@@ -64,6 +70,7 @@ class FusedHead(ModelOverride):
         return super().options() | {
             "head_options": self.head_options,
             "fuse_evaluation": self.fuse_evaluation,
+            "fp8": self.fp8,
         }
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -78,17 +85,22 @@ class FusedHead(ModelOverride):
         request = kwargs.pop(smoothing.KEYWORD, None)
         labels = self.labels(args, kwargs)
         head = follow(module, self.path)
-        if not (is_training(module) or self.fuse_evaluation) or isinstance(head, HeadCall):
+        if isinstance(head, HeadCall):
             return stock(module, *args, **kwargs)
+        if not (is_training(module) or self.fuse_evaluation):
+            return self._watch(stock(module, *args, **kwargs), "loss", _EVALUATING)
         if labels is None and request is None:
-            return self._watch(stock(module, *args, **kwargs))
+            return self._watch(stock(module, *args, **kwargs), "logits", _NO_LABELS)
         reason = self._obstacle_to_the_op(module)
         if reason is not None:
             return self.decline(reason, module, stock, args, kwargs)
         reader = None if torch.compiler.is_compiling() else context.reader
         if reader is not None:
             reader.returns_logits = False
-        call = HeadCall(head, self.head_options, self.record.key, self._most_counted(reader, labels, kwargs))
+        options = self.head_options
+        if self.fp8 and fp8_rule.head_gains(head, labels):
+            options = options | {"fp8_gradients": True}
+        call = HeadCall(head, options, self.record.key, self._most_counted(reader, labels, kwargs))
         if opaque or torch.compiler.is_compiling():  # the compiler can trace a swap, but not a view
             output = _with_swap(module, self.path, call, stock, args, kwargs)
         else:
@@ -124,11 +136,11 @@ class FusedHead(ModelOverride):
             self._adapters = names
         adapter.adopt([follow(module, self.path)], self.record)
 
-    def _watch(self, output: Any) -> Any:
-        """A look at the logits loses nothing, but training through them does."""
-        logits = output.get("logits") if isinstance(output, dict) else None
-        if not torch.compiler.is_compiling() and isinstance(logits, Tensor) and logits.requires_grad:
-            logits.register_hook(lambda _: self.lose(_NO_LABELS))
+    def _watch(self, output: Any, name: str, reason: Decline) -> Any:
+        """A look at that field of an unfused output loses nothing, but training through it does."""
+        x = output.get(name) if isinstance(output, dict) else None
+        if not torch.compiler.is_compiling() and isinstance(x, Tensor) and x.requires_grad:
+            x.register_hook(lambda _: self.lose(reason))
         return output
 
     def obstacle(self, module: nn.Module) -> Decline | None:
@@ -161,6 +173,8 @@ class FusedHead(ModelOverride):
         if self.seam is not None:
             return self.seam.describe()
         options = [f"{name}={value:g}" for name, value in self.transform.options().items() if value != 1]
+        if self.fp8:
+            options.append("fp8_gradients where they gain")
         name = f"linear_cross_entropy({', '.join(options)})" if options else "linear_cross_entropy"
         return f"{name}, given labels" if self.fuse_evaluation else f"{name}, given labels in training mode"
 
