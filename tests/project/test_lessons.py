@@ -85,6 +85,14 @@ def test_title_links_and_pictures(path):
 
 
 @each_lesson
+def test_no_part_of_a_picture_is_called_dark(path):
+    """It is bright on a dark page."""
+    assert not any(
+        re.search(r"(?i)\bdark", cell.source) for kind in ("markdown", "code") for cell in cells(path, kind)
+    )
+
+
+@each_lesson
 def test_equations_are_set_apart_and_numbered_in_order(path):
     text = prose(path)
     equations = list(EQUATION.finditer(text))
