@@ -47,11 +47,12 @@ def rows():
 
 @pytest.mark.parametrize(("row", "recipe", "settings"), list(rows()))
 def test_the_total_is_a_close_upper_bound_on_the_recorded_peak(row, recipe, settings):
-    """The benchmark does not accumulate, so its gradients need not exist beside the activations."""
+    """The total allows for accumulated gradients, and for a head that does not fit in replay's pool."""
     (model, family), replays = shapes_of(recipe.options), bool(row.metrics.get("replayed"))
     step = step_memory.step(model, run_of(recipe, replay=replays, **settings), 78 * GIB, family)
     assert bool(step.replay) == replays
-    assert row["peak_gib"] * GIB <= step.total <= 1.1 * row["peak_gib"] * GIB + step.gradients
+    allowance = step.gradients + replays * (step.gradients + step.head)
+    assert row["peak_gib"] * GIB <= step.total <= 1.1 * row["peak_gib"] * GIB + allowance
 
 
 def test_the_recorded_peaks_include_experts_in_4_bits_and_a_replay():
