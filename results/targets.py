@@ -389,6 +389,8 @@ def _models(judge: _Judge) -> Iterator[Verdict]:
     yield from judge("gemma-chat: tokens/s", ["8xany"], tokens, "≥ 21000")
     for case, cap in ("moe-fits", 22), ("oss-fits", 15):
         yield from judge(f"{case}: reserved GiB", ["1x4096"], judge.figure(case, "reserved_gib"), f"≤ {cap}")
+    cold = judge.figure("hybrid-cold", "ms", _REPLAY)
+    yield from judge("hybrid: ms to the first step's end, from an empty cache", ["2x2048"], cold, "≤ 45000")
     for name in "packed", "replayed":
         figure = judge.figure("hybrid-moe-chat", name, _REPLAY)
         yield from judge(f"hybrid-moe-chat: {name}", ["8xany"], figure, "≥ 1")

@@ -1,14 +1,19 @@
 """The suite `models`: a whole step of mixtures of experts, hybrids, and models with unusual attention."""
 
+import os
 import sys
+import tempfile
+import time
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+from unittest import mock
 
 from gradbook.bench import peers, train
 from gradbook.bench.job import Settings
 from gradbook.bench.recipes import ATTENTION, PROJECTIONS, Recipe
 from gradbook.bench.tuning import GIB, OURS, Loop, Tuning, capped, with_their_stock
 from gradbook.measure.results import Row
+from gradbook.measure.timing import synchronize
 
 METHOD = (
     "Forward, backward and fused AdamW on a randomly initialised bf16 model, as in the suites `adapters` and "
@@ -16,9 +21,10 @@ METHOD = (
     "checkpointing. moe-lora and moe-chat have 12 such layers, with adapters on attention and the experts; "
     "moe-lora-4bit has them as load_in_4bit leaves them. oss is 8 layers of gpt-oss-20b's widths, with the "
     "same adapters. gemma-chat is Gemma4TextConfig's defaults. hybrid is Qwen3.5-4B, and hybrid-moe-chat 8 "
-    "layers of Qwen3.5-35B-A3B's widths. fla is the stock model with flash-linear-attention, which "
-    "liger uses too; unsloth has its own copy. Where fla refuses this Triton, the refusal is lifted, the "
-    "gradient is not checked, and the row has timing_only = 1. "
+    "layers of Qwen3.5-35B-A3B's widths. fla is the stock model with flash-linear-attention, which liger "
+    "uses too; unsloth has its own copy. Where fla refuses this Triton, the refusal is lifted, the gradient "
+    "is not checked, and the row has timing_only = 1. hybrid-cold is the time to build and patch the model "
+    "and take the first step, in a new process with an empty Triton cache. "
     "moe-fits is all 48 layers in 4 bits, with rank 4 on the experts and the "
     "allocator capped at 22 GiB. oss-fits is all 24 layers in MXFP4, with LoRA on attention, capped at 15 "
     "GiB. The first loss and gradient are checked against the stock model's, except in those two. "
@@ -146,10 +152,13 @@ CASES = {
     "oss-fits": Case(_OSS._replace(four_bit=True, expert_rank=0), OURS[:1], 15 * GIB),
     "gemma-chat": Case(_GEMMA, ("eager", "liger", "compile", "unsloth", *OURS)),
     "hybrid": Case(_HYBRID, _FOR_HYBRIDS),
+    "hybrid-cold": Case(_HYBRID, OURS[1:]),
     "hybrid-chat": Case(_HYBRID._replace(**_CHAT), _FOR_HYBRIDS),
     "hybrid-moe-chat": Case(_HYBRID_MOE._replace(**_CHAT), _FOR_HYBRIDS),
 }
-_STOCK = {name: name if case.cap is None else None for name, case in CASES.items()}
+_STOCK = {name: name if case.cap is None else None for name, case in CASES.items()} | {
+    "hybrid-cold": "hybrid"
+}
 
 
 @dataclass
@@ -209,6 +218,26 @@ class ModelStep(Tuning):
         return replace(row, metrics=row.metrics | {"cap_gib": cap / GIB})
 
 
+@dataclass
+class FirstStep(ModelStep):
+    """From a new process, with no kernel compiled, to the end of one step."""
+
+    @property
+    def needs_own_process(self) -> bool:
+        return self.settings.device == "cuda"
+
+    def prepare(self) -> None:
+        """Compiling is what this job times."""
+
+    def run(self, row: Row) -> Row:
+        with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, TRITON_CACHE_DIR=empty):
+            start, loop = time.perf_counter(), Loop(self)
+            metrics = loop.probed_step(*self.batches(1))
+            loop.update()
+            synchronize(self.settings.device)
+            return replace(row, ms=(time.perf_counter() - start) * 1e3, rounds=1, metrics=metrics)
+
+
 def _import_without_fla(family: str) -> None:
     """transformers takes flash-linear-attention's kernels when it imports a model, if it can import them."""
     earlier = sys.modules.pop("fla", None)
@@ -223,7 +252,7 @@ def _import_without_fla(family: str) -> None:
 
 def models(settings: Settings) -> list[Tuning]:
     jobs = [
-        ModelStep("models", name, case.recipe, candidate, settings)
+        (FirstStep if name == "hybrid-cold" else ModelStep)("models", name, case.recipe, candidate, settings)
         for name, case in CASES.items()
         for candidate in case.candidates
     ]
