@@ -99,24 +99,28 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, is_one_se
     # Chunks of 64 use Hopper's wide matmuls, which ptxas 12 miscompiles in some loops over narrow tiles.
     # So they serve only the usual widths.
     is_usual = gpu.arch == "sm90" and h.key_width in (64, 96, 128) and h.value_width % 64 == 0
+    has_an_sm_each = is_one_sequence and h.heads * h.value_width // 32 <= gpu.processors  # of a narrow scan
     if is_usual and dtype == torch.float16 and keys == 128:  # it spills, but has half as many states
-        strip = Strip(32, 2)
-        return Plan(_form(gpu, dtype, h, normalize, CHUNK), 4, strip, strip, strip, strip, strip)
+        form = _form(gpu, dtype, h, normalize, CHUNK)
+        narrow = Strip(32, 2)
+        reverse_scan = Strip(32, 2, 8) if has_an_sm_each else narrow
+        return Plan(form, 4, narrow, reverse_scan, narrow, Strip(32, 1), Strip(16, 2))
     if is_usual and is_bf16:
         form = _form(gpu, dtype, h, normalize, CHUNK)
         narrow = Strip(32, 3)
         # A narrow scan takes less time for a turn, but two of them take more than a wide one.
-        has_an_sm_each = is_one_sequence and h.heads * h.value_width // narrow.COLS <= gpu.processors
         scan = narrow if has_an_sm_each else Strip(64, 3)
         return Plan(form, 4, scan, narrow, narrow, narrow, narrow)
     if gpu is INTERPRETER:  # a turn of a loop costs milliseconds there, whatever its size
         strip = Strip(min(_padded(h.value_width), 128))
         return Plan(_form(gpu, dtype, h, normalize, CHUNK), 4, strip, strip, strip, strip, strip)
     is_light = keys <= 256 if is_bf16 else keys <= 128 and _precision(gpu, dtype) == "halves"
-    # Elsewhere 32 spills registers, which is worth it only where backward's states would be large.
-    chunk = 32 if is_light or (keys == 128 and dtype != torch.float64) else 16
+    if is_bf16:
+        chunk = 32 if is_light else 16
+    else:  # 32 spills registers, which is worth it only where backward's states would be large
+        chunk = 32 if keys == 128 and dtype != torch.float64 else 16
     warps = 4 if is_light and keys <= 128 else 8
     stages = 2 if is_light and gpu.arch in PIPELINED else 1
     strip = Strip(min(_padded(h.value_width), 32 if is_light else 16), stages, warps)
-    dk = strip if is_bf16 else Strip(16, stages, 8)
-    return Plan(_form(gpu, dtype, h, normalize, chunk), warps, strip, strip, strip, strip, dk)
+    by_key = strip if is_bf16 else Strip(16, stages, 8)
+    return Plan(_form(gpu, dtype, h, normalize, chunk), warps, strip, strip, strip, by_key, by_key)
