@@ -104,7 +104,7 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, is_one_se
         form = _form(gpu, dtype, h, normalize, CHUNK)
         narrow = Strip(32, 2)
         reverse_scan = Strip(32, 2, 8) if has_an_sm_each else narrow
-        return Plan(form, 4, narrow, reverse_scan, narrow, Strip(32, 1), Strip(16, 2))
+        return Plan(form, 4, narrow, reverse_scan, narrow, narrow, Strip(16, 2))
     if is_usual and is_bf16:
         form = _form(gpu, dtype, h, normalize, CHUNK)
         narrow = Strip(32, 3)
