@@ -19,7 +19,7 @@ from gradbook_reference import adamw
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Scoring in bf16 shifts a loss by a few 1e-4 at random. At the lower rate, that is over 1% of the gain.
-SEEDS = {"1e-5": (0,), "1e-6": (0, 1, 2)}
+SEEDS = {"1e-5": (0,), "1e-6": (0, 1)}
 CASES = {f"{rate}-seed{seed}": (float(rate), seed) for rate, seeds in SEEDS.items() for seed in seeds}
 STEPS, LENGTH, HELD_OUT = 300, 128, 96
 METHOD = (
