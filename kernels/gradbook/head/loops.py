@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradbook.head.selection import Selection
+from gradbook.runtime import spare
 from gradbook.runtime.matmul import column_sums, matmul
 from gradbook_reference.linear_cross_entropy import Gradients
 from gradbook_reference.pieces import join, spans, take
@@ -78,7 +79,7 @@ def precompute(
     dx = hidden.new_empty(tokens.count, hidden.shape[1]) if needs.dx else None
     dw = weight.new_empty(weight.shape, dtype=wide if fp32_dw else weight.dtype) if needs.dw else None
     db = weight.new_zeros(len(weight), dtype=wide) if needs.db else None
-    space = hidden.new_empty(chunk, row_stride, dtype=objective.dtype)
+    space = spare.empty(hidden, chunk, row_stride, objective.dtype)
     parts: list[Stats] = []
     for rows in spans(tokens.count, chunk) or [slice(0, 0)]:
         if parts and rows.start >= tokens.count:

@@ -15,6 +15,7 @@ from gradbook.head.objectives import FastPath, GeneralPath
 from gradbook.head.selection import Selection
 from gradbook.ops.core.autocast import is_autocasting, no_autocast, product_dtype, product_operands
 from gradbook.ops.core.checks import check_choice, check_flag, check_float, check_integer
+from gradbook.runtime import spare
 from gradbook_reference import planner
 from gradbook_reference.labels import Labels
 from gradbook_reference.linear_cross_entropy import Gradients
@@ -109,7 +110,15 @@ def reserve_workspace(counted: int, tokens: int, weight: Tensor) -> None:
     vocab, hidden = weight.shape
     dtype = product_dtype(weight)
     sizes = planner.Problem(counted, hidden, vocab)
-    weight.new_empty(min(tokens, planner.default_chunk(sizes)), sizes.row_stride, dtype=dtype)
+    sizes = sizes._replace(logit_bytes=dtype.itemsize)
+    if weight.requires_grad or not _spare_chunk(sizes, weight):
+        spare.empty(weight, min(tokens, planner.default_chunk(sizes)), sizes.row_stride, dtype)
+
+
+def _spare_chunk(sizes: planner.Problem, like: Tensor) -> int:
+    """The tokens whose logits fit in spare memory, in whole tiles. 0 if they are too few to be efficient."""
+    tokens = spare.nbytes(like) // (sizes.row_stride * sizes.logit_bytes) // 256 * 256
+    return tokens if tokens >= planner.BREAK_EVEN else 0
 
 
 class Run:
@@ -148,6 +157,10 @@ class Run:
         """Run the precompute schedule. Its statistics cover only the selected tokens."""
         sizes = problem(self.s, self.head, len(self.head.hidden), needs.dw)
         plan = _plan(sizes, self.s.workspace_bytes, "precompute")  # before the count is known
+        if not needs.dw and self.s.workspace_bytes is None:  # without dW, a smaller chunk costs little
+            fits = _spare_chunk(sizes, self.head.hidden)
+            if 0 < fits < plan.step:
+                plan = _plan(sizes, fits * sizes.token_bytes, "precompute")
         with no_autocast(self.head.hidden):
             return loops.precompute(
                 objective, self.head, self.tokens, terms_of, needs,
