@@ -3,7 +3,7 @@
 No Python of the captured code runs in a replay, so what a real graph bakes in is baked in here too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -94,7 +94,17 @@ class TapePool:
             return x.detach().clone(memory_format=torch.contiguous_format)
 
     def borrow(self, x: Tensor) -> Tensor:
-        return _address(x.detach())
+        with _disable_current_modes():
+            return _address(x.detach())
+
+    def in_use(self) -> Sequence[graphs.Block]:
+        return []
+
+    def largest_gap(self, blocks: Sequence[graphs.Block]) -> Tensor:
+        return torch.empty(0, dtype=torch.uint8)  # each tensor of a tape has memory of its own
+
+    def synchronize(self) -> None:
+        pass
 
     def free_bytes(self) -> int:
         return 2**62

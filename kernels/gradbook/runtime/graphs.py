@@ -2,16 +2,19 @@
 
 import functools
 import gc
+import sys
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from types import SimpleNamespace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 Work = Callable[[], None]
+Block = tuple[int, int]  # an address, and a number of bytes
 _WAITS = ("when stream is capturing", "during CUDA graph capture")  # in CUDA's errors, and in PyTorch's
 
 
@@ -31,7 +34,19 @@ class Pool(Protocol):
         """In a capture: contiguous memory that each replay expects to be filled with a tensor like `x`."""
 
     def borrow(self, x: Tensor) -> Tensor:
-        """A contiguous tensor's memory, without a claim on it: later captures may use it too."""
+        """A contiguous tensor's memory, without a claim on it: later captures may use it too.
+
+        The result keeps the pool from being freed.
+        """
+
+    def in_use(self) -> Sequence[Block]:
+        """The blocks that tensors own now."""
+
+    def largest_gap(self, blocks: Sequence[Block]) -> Tensor:
+        """The longest run of the pool's bytes that avoids those blocks, borrowed."""
+
+    def synchronize(self) -> None:
+        """Wait for every stream of the device."""
 
     def free_bytes(self) -> int:
         """What the process could still allocate outside the pool."""
@@ -55,6 +70,8 @@ class CudaPool:
     def __init__(self, device: torch.device) -> None:
         self.device, self.nbytes = device, 0
         self._handle = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # the allocator keeps a pool for as long as its graphs
+        self._segments: list[Block] = []
 
     @property
     def generator(self) -> torch.Generator:
@@ -63,10 +80,10 @@ class CudaPool:
     def capture(self, work: Work) -> Work:
         stream, graph = _capture_stream(self.device), torch.cuda.CUDAGraph()
         _prepare_cublas(stream)
-        torch.cuda.synchronize(self.device)
+        growing = _expandable() if _can_expand(self.device) else nullcontext()
+        self.synchronize()
         torch.cuda.empty_cache()  # the pool cannot use cached blocks, and a capture cannot free them
-        before = torch.cuda.memory_reserved(self.device)
-        with torch.cuda.stream(stream), _undisturbed():
+        with torch.cuda.stream(stream), growing, _undisturbed():
             graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 work()
@@ -79,7 +96,11 @@ class CudaPool:
         if is_spoiled:  # the work caught the error itself
             raise WaitError
         stream.synchronize()
-        self.nbytes += torch.cuda.memory_reserved(self.device) - before
+        if not self._graphs:  # freeing expandable memory waits only for the stream of the capture
+            weakref.finalize(self, torch.cuda.synchronize, self.device).atexit = False
+        self._graphs.append(graph)
+        self._segments = [(x["address"], x["total_size"]) for x in self._snapshot()]
+        self.nbytes = sum(size for _, size in self._segments)
         return graph.replay
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> bool:
@@ -100,15 +121,77 @@ class CudaPool:
         return x.new_empty(x.shape)
 
     def borrow(self, x: Tensor) -> Tensor:
-        layout = {"shape": (x.nbytes,), "typestr": "|u1", "data": (x.data_ptr(), False), "version": 2}
-        memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=self.device)
-        return memory.view(x.dtype).view(x.shape)
+        return self._bytes(x.data_ptr(), x.nbytes).view(x.dtype).view(x.shape)
+
+    def _bytes(self, address: int, size: int) -> Tensor:
+        layout = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+        owner = SimpleNamespace(__cuda_array_interface__=layout, pool=self)
+        return torch.as_tensor(owner, device=self.device)
+
+    def _snapshot(self) -> list[dict[str, Any]]:
+        return torch.cuda.memory_snapshot(self._handle)
+
+    def in_use(self) -> Sequence[Block]:
+        blocks = [block for segment in self._snapshot() for block in segment["blocks"]]
+        return [(x["address"], x["size"]) for x in blocks if x["state"] != "inactive"]
+
+    def largest_gap(self, blocks: Sequence[Block]) -> Tensor:
+        return self._bytes(*max(gaps(self._segments, blocks), key=lambda gap: gap[1]))
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
 
     def free_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.device)
         reserved = torch.cuda.memory_reserved(self.device)
         limit = min(free + reserved, int(total * torch.cuda.get_per_process_memory_fraction(self.device)))
         return limit - torch.cuda.memory_allocated(self.device) - self.nbytes
+
+
+def gaps(segments: Sequence[Block], blocks: Sequence[Block]) -> Iterator[Block]:
+    """What is left of the segments without those blocks. Some gaps are empty."""
+    waiting = sorted(blocks, reverse=True)
+    for start, length in sorted(segments):
+        end = start + length
+        while waiting and waiting[-1][0] < end:
+            address, size = waiting.pop()
+            yield start, address - start
+            start = address + size
+        yield start, end - start
+
+
+@contextmanager
+def _expandable() -> Iterator[None]:
+    """In the block, a pool grows as one range of addresses, in which neighbouring free blocks merge.
+
+    Otherwise each large tensor gets a segment of its own, which only smaller ones can reuse.
+    """
+    settings = torch.cuda.memory._snapshot()["allocator_settings"]
+    own = settings["PYTORCH_CUDA_ALLOC_CONF"]  # setting one option resets others
+
+    def set_to(value: bool) -> None:
+        options = [own.strip().rstrip(","), f"expandable_segments:{value}"]
+        torch._C._accelerator_setAllocatorSettings(",".join(filter(None, options)))
+
+    set_to(True)
+    try:
+        yield
+    finally:
+        set_to(settings["expandable_segments"])
+        torch._C._accelerator_setAllocatorSettings(own)
+
+
+@functools.cache
+def _can_expand(device: torch.device) -> bool:
+    """Some virtual GPUs cannot map memory, and a limit on the address space may leave no room."""
+    if sys.platform != "linux" or torch.version.hip:
+        return False
+    try:
+        with torch.cuda.stream(_capture_stream(device)), _expandable():
+            torch.empty(2**21, dtype=torch.uint8, device=device)
+    except RuntimeError:
+        return False
+    return True
 
 
 @functools.cache

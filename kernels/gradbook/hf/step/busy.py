@@ -1,6 +1,6 @@
 """When a step that trains the decoder's own weights keeps the GPU busy, so that a graph would not pay.
 
-A graph writes its gradients in its pool, and they are copied out, so they are held twice.
+A graph keeps room for its gradients in its pool, so accumulating them holds them twice.
 """
 
 from collections.abc import Iterable
@@ -33,6 +33,4 @@ class Trained(NamedTuple):
         seconds = 6 * tokens * self.dense / _FLOPS + _BYTES_A_WEIGHT * self.total / _BYTES_A_SECOND
         if seconds < _HOST_SECONDS:
             return None
-        return Decline(
-            "its trained weights keep the GPU busy, and a graph would hold their gradients twice", warns=False
-        )
+        return Decline("its trained weights keep the GPU busy without graphs", warns=False)

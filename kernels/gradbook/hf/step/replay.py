@@ -45,6 +45,8 @@ class Replay:
         self.is_rehearsing = False
         self._restless = 0  # rehearsals in a row that changed the model
         self._keeps_state: Decline | None = None
+        self._lends = True  # until someone keeps a gradient
+        self._shared: Shared | None = None
         self.forget()
 
     def forget(self, changed: str | None = None) -> None:
@@ -68,8 +70,10 @@ class Replay:
 
     def _release(self) -> None:
         held = bool(self._graphs)
+        if self._shared is not None:
+            self._shared.recall()  # or `.grad` would keep the whole pool
         self._graphs = {}
-        self._shared: Shared | None = None
+        self._shared = None
         self._replays = 0
         self._largest = 0
         if held:
@@ -92,6 +96,9 @@ class Replay:
         key = settings, *((x.shape, x.dtype, x.device, x.requires_grad) for x in inputs)
         self._seen[key] += 1
         self.is_rehearsing = False
+        if self._shared is not None and not self._shared.recall():  # the pool is now its keeper's
+            self._lends = False
+            self._release()
         if key not in self._graphs:
             tokens = inputs[0].shape[:2].numel()
             try:
@@ -122,7 +129,7 @@ class Replay:
         if len(self._graphs) == MOST_GRAPHS:
             raise _for_now(f"{MOST_GRAPHS} other shapes have graphs already")
         if self._shared is None:
-            self._shared = Shared(graphs.pool_for(device), modules, calls)
+            self._shared = Shared(graphs.pool_for(device), modules, calls, self._lends)
         if self._seen[key] <= self._patience:
             self.is_rehearsing = True
             change = self._change
@@ -146,8 +153,10 @@ class Replay:
         start = time.perf_counter()
         try:
             self._graphs[key] = Captured(self._shared, function, inputs)
+            for captured in self._graphs.values():
+                captured.find_spare()
             self.seconds += time.perf_counter() - start
-            # The gradients' copies, the head, the optimizer and evaluation all work outside the pool.
+            # Accumulated gradients, the optimizer and evaluation all need memory outside the pool.
             if 2 * self._shared.pool.nbytes <= self._shared.pool.free_bytes():
                 self._largest = max(self._largest, tokens)
                 return
