@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import gradbook.hf
+from gradbook.hf.step import batch
 from gradbook.hf.step.busy import Trained
 from modern_families import IMAGE, MODELS, SLIDING, gemma3, qwen3_vl, with_tower
 from padded import DEVICE, finding, flattened, padded, pair, with_lora
@@ -64,6 +66,14 @@ def test_masks_that_are_none_have_no_window_and_only_sdpa_is_causal(function, le
         for _ in range(3):
             assert_same(step(model, inputs), step(stock, inputs))
     assert finding(patch, "pack").fused == finding(patch, "replay").fused == packs
+
+
+def test_each_of_an_outer_models_masks_is_read_once():
+    model, _, patch = pair(MODELS["gemma3"](), pack=True)
+    with mock.patch.object(batch, "spans_of", wraps=batch.spans_of) as spans_of:
+        step(model, flattened(text()), use_cache=False)
+    masks = [call.args[0] for call in spans_of.call_args_list]
+    assert finding(patch, "pack").fused and len(masks) == len(set(masks)) == 2
 
 
 def with_images(inputs, places):

@@ -1,6 +1,7 @@
 """Reads a batch as the stock model would: which tokens are padding, and where each sequence starts."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -52,15 +53,16 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
         return whole_rows(shape, positions, bucketed and pack)
     mask = _real_tokens(call.masks, shape) if call.masks else call.mask
     real, scored, on_host = _to_host(mask, reader, positions)
+    spans = functools.cache(functools.partial(_spans, shape=shape))  # each reading waits for the GPU
     if not real.all():
         first = _starts_in_padded_rows(call, real, scored, reader)
     elif call.masks:
-        first = _spans(_any_built(call.masks), shape).starts()
+        first = spans(_any_built(call.masks)).starts()
         _check_boundaries(call, first)
     else:
         first = _starts_in_full_rows(call, on_host, splitting)
     if call.masks:
-        _check_masks(call.masks, real, first, splitting)
+        _check_masks(call.masks, spans, real, first, splitting)
     if splitting.mixers:
         _check_mixers(call, real, first, splitting)
     if real.all() and not first[:, 1:].any():
@@ -100,7 +102,9 @@ def _spans(mask: Tensor | None, shape: tuple[int, ...]) -> Spans:
     return Spans(np.zeros(shape, int), np.ones(shape, bool)) if mask is None else spans_of(mask, shape[0])
 
 
-def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) -> None:
+def _check_masks(
+    masks: Masks, spans: Callable[[Tensor | None], Spans], real: Array, first: Array, splitting: Splitting
+) -> None:
     """Raise unless each mask shows the real tokens what packed attention does."""
     for kind, window in splitting.windows.items():
         if kind is None or kind not in masks:
@@ -108,7 +112,7 @@ def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) 
         mask = masks[kind]
         if mask is None and not splitting.sdpa:
             raise Decline("a mask is None, so that attention is not causal")
-        if not _spans(mask, real.shape).agree_with(first, window)[real].all():
+        if not spans(mask).agree_with(first, window)[real].all():
             raise Decline("a mask is not causal, as among the tokens of an image", warns=False)
 
 

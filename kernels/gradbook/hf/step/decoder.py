@@ -9,7 +9,7 @@ embedding's hooks still run and the head still skips ignored tokens.
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -21,10 +21,10 @@ from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, is_t
 from gradbook.hf.core.reader import Reader
 from gradbook.hf.core.record import History, note_compiled, tell_compiled
 from gradbook.hf.core.subclass import stock_class
-from gradbook.hf.layers.steering import Rows
-from gradbook.hf.step import attention, batch, obstacles, tokens
+from gradbook.hf.step import batch, obstacles, tokens
 from gradbook.hf.step.cache import with_no_cache
 from gradbook.hf.step.call import Call, understand
+from gradbook.hf.step.layers import Layers, as_it_is, packed
 from gradbook.hf.step.packing import Packing
 from gradbook.hf.step.proof import Proof
 from gradbook.hf.step.replay import Replay
@@ -144,9 +144,11 @@ class DecoderOverride(Override):
         packing = self._read(module, call, reader, proof, has_graphs)
         replays = self._may_replay(module, call, packing)
         if packing is not None and (packing.source is not None or has_graphs):
-            output = self._packed(module, stock, call, packing, replays)
+            layers = packed(module, stock, call, packing)
+            output = self._replayed(module, layers) if replays else layers.run(layers.inputs)
+            output = tokens.unpacked(output, packing, self.trust_code)
         elif replays:
-            output = self._as_it_is(module, stock, call)
+            output = self._replayed(module, as_it_is(module, stock, call))
         else:
             return None
         if call.fills_cache:
@@ -207,51 +209,15 @@ class DecoderOverride(Override):
             self._note(module, ["replay"], reason)
         return reason is None
 
-    def _packed(self, module: nn.Module, stock: Stock, call: Call, packing: Packing, replays: bool) -> Any:
-        longest = packing.rows.longest
-        inputs = {name: packing.pack(x) for name, x in tokens.inputs_of(module, call.tokens).items()}
-        names = list(inputs)
-        inputs["positions"] = packing.positions
-        if packing.rows.starts is not None:
-            inputs["starts"] = packing.rows.starts
-
-        def layers(inputs: dict[str, Tensor]) -> Any:
-            arguments = attention.arguments(inputs["positions"], Rows(inputs.get("starts"), longest))
-            arguments |= call.switches | {"return_dict": True, "output_hidden_states": call.hidden_states}
-            decoder, given = tokens.for_forward(module, {name: inputs[name] for name in names})
-            return stock(decoder, **given, **arguments)
-
-        settings = longest, *call.switches.items()
-        output = self._replayed(module, layers, inputs, settings) if replays else layers(inputs)
-        return tokens.unpacked(output, packing, self.trust_code)
-
-    def _as_it_is(self, module: nn.Module, stock: Stock, call: Call) -> Any:
-        """With its padding and its boundaries, so that a graph serves this one shape."""
-        tensors = {name: x for name, x in call.layout().items() if isinstance(x, Tensor)}
-        constants = {name: x for name, x in call.layout().items() if name not in tensors} | call.switches
-        constants |= {"use_cache": False, "return_dict": True, "output_hidden_states": False}
-
-        def layers(inputs: dict[str, Tensor]) -> Any:
-            decoder, given = tokens.for_forward(module, inputs)
-            return stock(decoder, **given, **constants)
-
-        inputs = tokens.inputs_of(module, call.tokens) | tensors
-        return self._replayed(module, layers, inputs, tuple(constants.items()))
-
-    def _replayed(
-        self,
-        module: nn.Module,
-        layers: Callable[[dict[str, Tensor]], Any],
-        inputs: dict[str, Tensor],
-        settings: Hashable,
-    ) -> Any:
-        """`layers(inputs)`, from a graph if there is one."""
+    def _replayed(self, module: nn.Module, layers: Layers) -> Any:
+        """The layers' output, from a graph if there is one."""
+        run, inputs, settings = layers
         state = self._state
         assert state is not None
         key = settings, *inputs, obstacles.global_settings(inputs["inputs_embeds"])
 
         def tensors(*values: Tensor) -> list[Tensor]:
-            output = layers(dict(zip(inputs, values, strict=True)))
+            output = run(dict(zip(inputs, values, strict=True)))
             self._forms[key] = tokens.Form(output)
             return tokens.tensors_of(output)
 
@@ -264,7 +230,7 @@ class DecoderOverride(Override):
         else:
             self._note(module, ["replay"], None)
             return self._forms[key].filled(*outputs)
-        output = layers(inputs)
+        output = run(inputs)
         if self.replay.is_rehearsing:
             self.replay.rehearsed(state.guard.change(module))
         return output
