@@ -79,7 +79,7 @@ def precompute(
     dx = hidden.new_empty(tokens.count, hidden.shape[1]) if needs.dx else None
     dw = weight.new_empty(weight.shape, dtype=wide if fp32_dw else weight.dtype) if needs.dw else None
     db = weight.new_zeros(len(weight), dtype=wide) if needs.db else None
-    space = spare.empty(hidden, chunk, row_stride, objective.dtype)
+    space = spare.empty(hidden, chunk, row_stride, objective.dtype)  # new, unless a CUDA graph has room
     parts: list[Stats] = []
     for rows in spans(tokens.count, chunk) or [slice(0, 0)]:
         if parts and rows.start >= tokens.count:

@@ -10,7 +10,8 @@ import torch.distributed as dist
 import transformers
 
 import gradbook.hf
-from gradbook.hf.step import proof
+from gradbook.hf.core.subclass import override_of
+from gradbook.hf.step import loan, proof
 from modern_families import MODELS
 from padded import DEVICE, finding, padded, pair, shapes_seen, with_lora
 from site_tools import ROOT, need_modules
@@ -71,12 +72,14 @@ def build(name, folder, lora=None, model=None, **settings):
     ],
     ids=str,
 )
+@mock.patch.object(loan, "LEAST_BYTES", 0)
 def test_patch_trainer_turns_both_on(name, settings, tmp_path):
     trainer, stock = (build(name, tmp_path, **settings) for _ in range(2))
     patch = gradbook.hf.patch_trainer(trainer)
     assert_trains_alike(trainer, stock)
     assert finding(patch, "pack").detail.startswith("8 of 8 steps"), str(patch)
     assert finding(patch, "replay").fused and "after 1 capture" in str(patch), str(patch)
+    assert override_of(trainer.model.get_decoder()).replay._lends  # no trainer keeps a gradient
 
 
 @pytest.mark.parametrize(
