@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from gradbook.head.loops import Head, Needs
-from gradbook.ops.core.checks import check_choice
+from gradbook.ops.core.checks import check_choice, check_flag
 from gradbook.ops.head.loss import PRECOMPUTED_LOSS, RECOMPUTED_LOSS, Inputs, LossSettings
+from gradbook.ops.head.low_rank import check_term, joined, widened
 from gradbook.ops.head.run import HeadSettings, check_head, check_settings, problem
 from gradbook.ops.losses.checks import check_options, check_target, check_weights
 from gradbook.ops.losses.outputs import result
@@ -21,6 +22,7 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     bias: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
     workspace_bytes: int | None = None,
     accumulate_fp32: bool = False,
     skip_ignored: bool = True,
@@ -37,6 +39,7 @@ def linear_cross_entropy(
     return_stats: bool = False,
     schedule: str = "auto",
     path: str = "auto",
+    fp8_gradients: bool = False,
 ) -> Any:
     r"""The cross-entropy of a linear head, without ever holding all its logits.
 
@@ -52,6 +55,9 @@ def linear_cross_entropy(
         weight: $W$, `[vocab, hidden]`, of the same dtype.
         target: $y$, `[...]`, integer classes.
         bias: $b$, `[vocab]`, of the same dtype.
+        low_rank: $(S, B)$, `[..., rank]` and `[vocab, rank]`, of the same dtype. It adds $S B^\top$ to the
+            logits, as LoRA on the head does. A frozen $W$ is then read in place, on the general path. If it
+            is trained, or `path` is `"fast"`, it is copied beside $B$.
         workspace_bytes: A bound on the scratch memory that grows with the vocabulary: the logits, and any
             float32 copy of dW. None chooses it from the shape.
         accumulate_fp32: Round a 16-bit dW in one sum. By default it is rounded in at most 8 partial sums,
@@ -65,6 +71,9 @@ def linear_cross_entropy(
         path: `"fast"` takes exp inside the first product. `"general"` is a library product, then a pass over
             the logits. `"auto"` is fast for bfloat16 on an H100 or H200, unless the call has label
             smoothing, an excluded class, L2Warp or `return_stats`.
+        fp8_gradients: Let dX and dW be multiplied in FP8, which leaves an error of about 5% in each. The loss
+            is unchanged. It acts on a precomputed call that needs both, without `workspace_bytes` or a
+            float32 sum of dW, on the fast path of an H100 or H200. A CPU rounds in the same way.
 
     Returns:
         The loss in float32 (float64 for float64): a scalar, or `[...]` with 0 where ignored. With
@@ -94,12 +103,26 @@ def linear_cross_entropy(
     )  # fmt: skip
     options = check_options(op, given, vocab)
     s = check_settings(op, head, options, workspace_bytes, skip_ignored, path, accumulate_fp32)
-    inputs = Inputs(head, flat_target, weights)
+    frozen = None
+    frozen_hidden = False
+    if low_rank is not None:
+        term = check_term(op, low_rank, hidden, head)
+        if needs_of(head).dw or s.path == "fast":
+            head = Head(*joined(head.hidden, head.weight, term), head.bias)
+        else:
+            frozen = head.weight
+            frozen_hidden = not hidden.requires_grad
+            head = Head(*widened(head.hidden, term), head.bias)
+            s = s._replace(path="general")
+    check_flag(op, "fp8_gradients", fp8_gradients)
+    if fp8_gradients and frozen is None:
+        s = s._replace(fp8_gradients=True)
+    inputs = Inputs(head, flat_target, weights, frozen)
     needs = needs_of(head)
     if precomputes(op, s, head, options, needs, schedule):
-        outputs: Any = PRECOMPUTED_LOSS(LossSettings(s, options, needs), inputs)
+        outputs: Any = PRECOMPUTED_LOSS(LossSettings(s, options, needs, frozen_hidden), inputs)
     else:
-        outputs = RECOMPUTED_LOSS(LossSettings(s, options, Needs()), inputs)
+        outputs = RECOMPUTED_LOSS(LossSettings(s, options, Needs(), frozen_hidden), inputs)
     return result(outputs.loss, outputs.report, options, target.shape)
 
 
