@@ -20,6 +20,7 @@ from gradbook.hf.layers.mlp import tiled
 from gradbook.hf.linear import run as projections
 from gradbook.hf.memory.budget import Budget
 from gradbook.hf.memory.forward_pass import ForwardPass
+from gradbook.hf.memory.free_memory import head_bytes
 from gradbook.measure.memory import MemoryMeter, measure
 from gradbook_reference import budget, tiled_mlp
 from tiny_adapters import adapt, quantise
@@ -497,3 +498,11 @@ def test_other_peft_methods(config):
     patch = gb.hf.patch(model, activation_bytes=limits(model, inputs)[0])
     assert_same(step(model, inputs), step(stock, inputs))
     assert patch.memory.recomputed[0] == "layer"
+
+
+def test_an_adapter_on_a_frozen_head_is_given_no_room_for_the_heads_gradient():
+    model, x = tiny("llama", tie_word_embeddings=False), torch.empty(2, 8, 32)
+    gradbook.hf.patch(model)
+    trained = head_bytes(model, x)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))
+    assert head_bytes(model, x) == trained - model.config.vocab_size * x[0, 0].nbytes

@@ -70,7 +70,8 @@ def head_bytes(model: nn.Module, x: Tensor) -> int:
     if getattr(override_of(model), "kind", None) != "head":
         return tokens * vocab * (itemsize + 3 * 4)  # the logits, and the loss's three float32 copies
 
-    trains = head is not None and any(p.requires_grad for p in head.parameters())
+    weights = () if head is None else head.named_parameters()
+    trains = any(p.requires_grad and "lora_" not in name for name, p in weights)  # an adapter needs no dW
     problem = planner.Problem(tokens, hidden, vocab, itemsize, planner.PARTIAL_SUMS if trains else None)
     weight_bytes = vocab * hidden * x.itemsize
     total = planner.plan(problem).scratch_bytes + 2 * x.nbytes
