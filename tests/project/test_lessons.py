@@ -85,6 +85,14 @@ def test_title_links_and_pictures(path):
 
 
 @each_lesson
+def test_no_part_of_a_picture_is_called_dark(path):
+    """It is bright on a dark page."""
+    assert not any(
+        re.search(r"(?i)\bdark", cell.source) for kind in ("markdown", "code") for cell in cells(path, kind)
+    )
+
+
+@each_lesson
 def test_equations_are_set_apart_and_numbered_in_order(path):
     text = prose(path)
     equations = list(EQUATION.finditer(text))
@@ -131,6 +139,12 @@ def lit_lines(lesson, number):
         ("loss_family", 14, "d.peak", "d.max_logit"),
         ("logprobs", 1, "self.gap - self.log_sum", "chain("),
         ("logprobs", 10, "other_sum * drop", "_replace(moment"),
+        ("experts", 7, "Rows(m), down.weight", "Extras("),
+        ("attention_backward", 2, "dp = products(", "dz = p * (dp"),
+        ("attention_backward", 3, "dz = p * (dp", "dp = products("),
+        ("chunks", 6, "to_end = ", "overlap = "),
+        ("convolution_and_gate", 4, "later(dz", "rstd"),
+        ("convolution_and_gate", 5, "dtaps = ", "x_met"),
     ],
 )
 def test_an_equation_lights_its_own_lines_and_not_their_neighbours(lesson, number, lit, dark):

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.reader import Reader
+from gradbook.hf.core.subclass import override_of
 from gradbook.hf.layers.attention_mask import Spans, spans_of
 from gradbook.hf.step.call import CUMULATIVE, LONGEST, Call
 from gradbook.hf.step.packing import Array, Packing, packing_of, whole_rows
@@ -30,6 +31,9 @@ class Splitting(NamedTuple):
         mixers: The `splits_by` of its other layers that mix tokens.
         sdpa: Whether it uses SDPA, which is causal without a mask. Eager attention is not.
         by_axes: The numbers of axes of `position_ids` with which its mask splits a row, by the first axis.
+        by_boundaries: Whether its mask splits a row by `cu_seq_lens_q`.
+        budget: If its attention is sparse, the longest sequence in which no key is left out.
+        masked: Its recurrent layers, if each is given the padding mask.
     """
 
     flash: bool
@@ -38,6 +42,9 @@ class Splitting(NamedTuple):
     mixers: frozenset[tuple[str, ...] | None] = frozenset()
     sdpa: bool = False
     by_axes: frozenset[int] = frozenset()
+    by_boundaries: bool = False
+    budget: int | None = None
+    masked: tuple[nn.Module, ...] = ()
 
 
 def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed: bool) -> Packing:
@@ -50,6 +57,7 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
     positions = torch.arange(shape[1], device=device) if call.positions is None else call.positions
     positions = positions.expand(*positions.shape[:-2], *shape)
     if not (call.layout() or call.masks):
+        _check_budget(shape[1], splitting)
         return whole_rows(shape, positions, bucketed and pack)
     mask = _real_tokens(call.masks, shape) if call.masks else call.mask
     real, scored, on_host = _to_host(mask, reader, positions)
@@ -63,6 +71,8 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
         first = _starts_in_full_rows(call, on_host, splitting)
     if call.masks:
         _check_masks(call.masks, spans, real, first, splitting)
+    if splitting.budget is not None:
+        _check_budget(np.bincount(first[real].cumsum()).max(initial=0), splitting)
     if splitting.mixers:
         _check_mixers(call, real, first, splitting)
     if real.all() and not first[:, 1:].any():
@@ -116,15 +126,27 @@ def _check_masks(
             raise Decline("a mask is not causal, as among the tokens of an image", warns=False)
 
 
+def _check_budget(longest: int, splitting: Splitting) -> None:
+    if splitting.budget is not None and longest > splitting.budget:
+        raise Decline(
+            f"a sequence is longer than the {splitting.budget:,} keys that its sparse attention picks",
+            warns=False,
+        )
+
+
 def _check_mixers(call: Call, real: Array, first: Array, splitting: Splitting) -> None:
     """Raise unless the layers that mix tokens without attention would start afresh with each sequence."""
     if not real.all():
-        if first[:, 1:].any():  # a bias would make something of it, even where it is zeroed
+        if first[:, 1:].any() and (call.masks or not _all_forget_padding(splitting.masked)):
             raise Decline("left padding passes through its recurrent layers", warns=False)
     elif first[:, 1:].any():
         for needed in splitting.mixers:
             if needed is None or not call.boundaries.keys() >= set(needed):
                 raise Decline(_CARRIED + (f"; pass {' and '.join(needed)}" if needed else ""))
+
+
+def _all_forget_padding(mixers: tuple[nn.Module, ...]) -> bool:
+    return bool(mixers) and all(override_of(mixer).forgets_padding(mixer) for mixer in mixers)
 
 
 def _starts_in_padded_rows(call: Call, real: Array, scored: Array, reader: Reader) -> Array:
@@ -165,6 +187,8 @@ def _starts_in_full_rows(call: Call, positions: Array, splitting: Splitting) -> 
 
 def _check_split(call: Call, splitting: Splitting) -> None:
     """Raise unless the stock model, too, would keep the sequences apart."""
+    if splitting.by_boundaries and "cu_seq_lens_q" in call.boundaries and not call.fills_cache:
+        return
     if splitting.flash:
         is_told = all(name in call.boundaries for name in (*CUMULATIVE, *LONGEST))
         if not (is_told or (splitting.by_positions and len(call.batch) == 1)):

@@ -30,7 +30,7 @@ def packed(module: nn.Module, stock: Stock, call: Call, packing: Packing) -> Lay
         inputs["starts"] = packing.rows.starts
 
     def run(inputs: dict[str, Tensor]) -> Any:
-        arguments = attention.arguments(inputs["positions"], Rows(inputs.get("starts"), longest))
+        arguments = attention.arguments(module, inputs["positions"], Rows(inputs.get("starts"), longest))
         arguments |= call.switches | {"return_dict": True, "output_hidden_states": call.hidden_states}
         decoder, given = tokens.for_forward(module, {name: inputs[name] for name in names})
         return stock(decoder, **given, **arguments)
