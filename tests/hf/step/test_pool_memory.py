@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradbook as gb
 from gradbook.hf.core.subclass import override_of
-from gradbook.hf.step import loan
+from gradbook.hf.step import gather, loan
 from gradbook.runtime import graphs, spare
 from padded import DEVICE, finding, padded, pair, with_lora
 from tiny_models import assert_same, batch, error, step, tiny
@@ -26,7 +26,7 @@ LARGE = {"lengths": (40, 39, 9), "width": 40}
 
 @pytest.fixture
 def lent():
-    with mock.patch.object(loan, "LEAST_BYTES", 0):
+    with mock.patch.object(loan, "LEAST_BYTES", 0), mock.patch.object(gather, "_BLOCK", 2**13):
         yield
 
 
@@ -95,7 +95,10 @@ def after_backward(keep, read=lambda x: x):
 KEEPERS = {
     "itself": after_backward(lambda grad: grad),
     "view": after_backward(lambda grad: grad.detach()[1:, 2]),
-    "storage": after_backward(torch.Tensor.untyped_storage, lambda x: torch.empty(0, device=DEVICE).set_(x)),
+    "storage": after_backward(
+        lambda grad: (grad.untyped_storage(), grad.storage_offset(), grad.shape),
+        lambda place: torch.empty(0, device=DEVICE).set_(*place),
+    ),
     "dlpack": after_backward(torch.from_dlpack),
     "hook": by_hook,
 }
@@ -199,6 +202,18 @@ def test_undo_and_copies_take_the_gradients_out_of_the_pool():
     patch.undo()
     assert pool() is None
     assert_same(grads(model) | {"copy": copied}, grads(stock) | {"copy": weight_of(stock).grad})
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_small_gradients_are_gathered_though_a_weight_gets_two(reentrant):
+    model = tiny("llama")
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model, stock, _ = replayed(model)
+    assert_same(step(model, padded(seed=1)), step(stock, padded(seed=1)))
+    found = [p.grad for p in model.model.layers.parameters()]
+    ends = {x.data_ptr() + x.nbytes for x in found}
+    assert sum(x.data_ptr() in ends for x in found) > len(found) / 2
 
 
 def test_gaps_are_what_the_blocks_leave_of_each_segment():

@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.step import loan
+from gradbook.hf.step.gather import gathering
 from gradbook.ops.core.autocast import is_autocasting
 from gradbook.ops.core.binding import graph_is_retained
 from gradbook.runtime.graphs import Pool
@@ -78,7 +79,8 @@ class Captured:
                 leaves, root = self._capture_forward(function, inputs)
                 self.forward_calls = shared.calls - before
                 self._kept = shared.pool.in_use()  # what backward reads
-                grads = self._capture_backward([*leaves, *weights.values()], root)
+                with gathering(weights.values()):
+                    grads = self._capture_backward([*leaves, *weights.values()], root)
                 self.backward_calls = shared.calls - before - self.forward_calls
         finally:
             shared.calls.clear()  # nothing has run
@@ -236,6 +238,8 @@ def _fresh_leaves(slots: Sequence[Slot]) -> Iterator[dict[Tensor, Tensor]]:
     finally:
         for parameters, name, x in slots:
             parameters[name] = x
+        for leaf in leaves.values():  # a layer's plan may still hold it
+            leaf.grad = None
 
 
 def _leaves_of(root: Tensor) -> set[Tensor]:
