@@ -14,7 +14,7 @@ CHUNK = 2048  # tokens: enough arithmetic in a chunk to hide the time of reading
 SMALL = 2**26  # weights: a smaller head outruns the host, so its chunks are doubled
 LONG = 8 * CHUNK  # tokens: from here on chunks are doubled too, which halves the traffic of dW
 BREAK_EVEN = 512  # tokens: below this, a fourth matmul costs less than that traffic
-WORKSPACE = 128 * 2**20  # bytes, for recompute
+WORKSPACE = 128 * 2**20  # bytes: for recompute, and the least for a chunk, so that few classes spare the host
 BLOCK = 2048  # classes: enough arithmetic in a block to hide the time of reading and writing dX
 NARROWEST = 16  # classes: keeps a block's rows aligned
 PARTIAL_SUMS = 8  # the most times that a 16-bit dW is rounded
@@ -121,8 +121,11 @@ def statistics_step(problem: Problem, recompute: Plan) -> int:
 
 def default_chunk(problem: Problem) -> int:
     """The tokens that a chunk aims for when no workspace is given."""
+    if problem.on_cpu:
+        return CHUNK // 8
     doubled = problem.vocab * problem.hidden < SMALL or problem.tokens >= LONG
-    return CHUNK // 8 if problem.on_cpu else CHUNK * (2 if doubled else 1)
+    fills = WORKSPACE // (costs(problem).token_bytes + 4 * problem.hidden)  # with a float32 row of dX
+    return max(CHUNK * (2 if doubled else 1), fills)
 
 
 def _largest_chunk(problem: Problem, workspace_bytes: int | None) -> tuple[int, bool]:

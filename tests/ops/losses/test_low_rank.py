@@ -35,7 +35,7 @@ def formula(x, weight, bias, s, b, target, **options):
 
 def results(function, tensors, target, **options):
     loss = function(*tensors, target, **options)
-    upstream = torch.linspace(3, 1, loss.numel()).to(loss).view(loss.shape)
+    upstream = torch.linspace(4, 1, loss.numel()).to(loss).view(loss.shape)
     return [loss.detach(), *torch.autograd.grad(loss, [x for x in tensors if x.requires_grad], upstream)]
 
 
@@ -67,7 +67,7 @@ def test_pieces_add_up_and_ignored_tokens_may_hold_nan(device, schedule, skip):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("path", ["auto", "fast"])
 def test_16_bits_are_no_worse_than_plain_pytorch(device, dtype, path):
-    tensors, target = draw(device, ("x", "s", "b"), (64,), 301, 64, dtype)
+    tensors, target = draw(device, ("x", "s", "b"), (512,), 301, 64, dtype)
     if dtype == torch.float16 and path == "fast":
         with pytest.raises(ValueError, match="does not take float16"):
             ours(*tensors, target, path=path)
@@ -76,7 +76,7 @@ def test_16_bits_are_no_worse_than_plain_pytorch(device, dtype, path):
     got, plain = results(ours, tensors, target, path=path), results(formula, tensors, target)
     for mine, theirs, truth in zip(got[1:], plain[1:], exact[1:], strict=True):
         assert mine.dtype == dtype
-        assert relative_error(mine, truth) <= 1.1 * relative_error(theirs, truth)
+        assert relative_error(mine, truth) <= relative_error(theirs, truth)
 
 
 @pytest.mark.parametrize("schedule", ["precompute", "recompute"])

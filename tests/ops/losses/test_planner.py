@@ -27,6 +27,11 @@ def test_llama_3():
     assert endless.scratch_bytes == plan(LLAMA._replace(tokens=2**22)).scratch_bytes
 
 
+def test_few_classes_take_few_chunks():
+    assert plan(Problem(65_536, 256, 259)).step == 65_536
+    assert plan(Problem(65_536, 256, 4096)).step == 13_184
+
+
 @settings(max_examples=400)
 @given(
     problem=st.builds(

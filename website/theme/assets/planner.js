@@ -1,6 +1,7 @@
 // gradbook_reference/planner.py, for a scalar loss on a GPU. A test compares the two over many shapes.
 
 const TILE = 128, CHUNK = 2048, SMALL = 2 ** 26, LONG = 8 * CHUNK, BREAK_EVEN = 512, NARROWEST = 16;
+const WORKSPACE = 2 ** 27;
 export const PARTIAL_SUMS = 8;
 
 const roundUp = (a, multiple) => Math.ceil(a / multiple) * multiple;
@@ -14,7 +15,8 @@ export function plan({ tokens, hidden, vocab, logitBytes, partialSums, fast }, w
 
   function largestChunk() {
     if (workspace === null) {
-      const chunk = CHUNK * (vocab * hidden < SMALL || tokens >= LONG ? 2 : 1);
+      const fills = Math.floor(WORKSPACE / (tokenBytes + 4 * hidden));
+      const chunk = Math.max(CHUNK * (vocab * hidden < SMALL || tokens >= LONG ? 2 : 1), fills);
       return (leastChunk - chunk) * tokenBytes > fp32DwBytes ? [chunk, true] : [Math.max(chunk, leastChunk), false];
     }
     const fits = Math.floor(workspace / tokenBytes);
