@@ -103,14 +103,18 @@ _OSS = _MOE._replace(
     length=4096,
     kinds=2,
     published_as="gpt-oss-20b-BF16",
-    scales=(("embed_tokens.weight", 200),),
+    scales=(("embed_tokens.weight", 400),),
 )
 _GEMMA = Recipe(
     GEMMA4,
     checkpointing=True,
     kinds=2,
     published_as="gemma-4-E2B",
-    scales=(("q_norm.weight", 1 / 16),),
+    scales=(
+        ("q_norm.weight", 1 / 16),
+        *((f"post_{norm}.weight", 1 / 4) for norm in ("attention_layernorm", "feedforward_layernorm")),
+        ("model.norm.weight", 1 / 4),  # its head is the embedding
+    ),
     **_CHAT,
 )
 _HYBRID = Recipe(
@@ -121,7 +125,9 @@ _HYBRID = Recipe(
     kinds=4,
     published_as="Qwen3.5-4B",
     scales=(
-        ("embed_tokens.weight", 100),
+        ("embed_tokens.weight", 50),
+        ("linear_attn.norm.weight", 1 / 4),
+        ("up_proj.base_layer.weight", 1 / 4),
         ("model.norm.weight", 1 / 256 - 1),  # its norms multiply by 1 + weight, and its head is the embedding
         *((f"{norm}.weight", 0) for norm in ("layernorm", "q_norm", "k_norm")),
         ("A_log", -4),

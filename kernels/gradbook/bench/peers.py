@@ -116,11 +116,11 @@ def fla_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 
 
 def fla_causal_conv1d(x: Tensor, weight: Tensor) -> Tensor:
-    return load("fla.modules.convolution").causal_conv1d(x, weight, activation="silu")[0]
+    return load("fla.modules.causal_conv1d").causal_conv1d(x, weight, activation="silu")[0]
 
 
 def fla_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
-    return load("fla.modules.fused_norm_gate").rms_norm_gated(x, gate, weight, None, eps=1e-6)
+    return load("fla.modules.norm.fused_norm_gate").rms_norm_gated(x, gate, weight, None, eps=1e-6)
 
 
 def torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
