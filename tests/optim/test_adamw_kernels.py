@@ -151,6 +151,31 @@ def test_a_captured_step_follows_its_scheduler(bits):
 
 
 @pytest.mark.gpu
+def test_a_captured_step_outlives_the_tables_of_eager_ones():
+    def trained(captures):
+        optimizer = run(gb.optim.AdamW(params := weights(device="cuda")), 1)
+        grads, step = [p.grad for p in params], optimizer.step
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            side.wait_stream(torch.cuda.default_stream())
+            step()
+        torch.cuda.synchronize()
+        if captures:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+                step()
+            step = graph.replay
+        with torch.cuda.stream(side):
+            run(optimizer, [1, 2, 3])
+            for p, grad in zip(params, grads, strict=True):
+                p.grad = grad
+            step()
+            optimizer.step()
+        torch.cuda.synchronize()
+        return everything(optimizer)
+
+    assert_same_bits(trained(True), trained(False))
+
+
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_capture_that_would_go_wrong_is_refused():
     optimizer = gb.optim.AdamW(params := weights(device="cuda"))

@@ -18,7 +18,7 @@ from torch import Tensor
 from gradbook.fused import narrow
 from gradbook.fused.dropout import key
 from gradbook.runtime.launch import INTERPRETER, card, launch
-from gradbook.runtime.tables import as_column, as_rows, tables
+from gradbook.runtime.tables import Table, as_column, as_rows, stream_of, tables
 from gradbook_reference import adamw as reference
 from gradbook_reference.adamw import Notes, Settings, Slots
 from gradbook_reference.narrow import BLOCK
@@ -204,14 +204,12 @@ def step(slots: Slots, settings: Settings, notes: Notes | None = None) -> None:
         known = as_rows([list(map(Tensor.numel, weights)), None, *addresses, seeds])
         if (shared := _overlapping(known[:, WEIGHT.value], known[:, SIZE.value] * x.element_size())).any():
             return _step_in_turns(slots, settings, shared)
-        notes.update(addresses=addresses, rows=known)
-    all_rows = notes["rows"].copy()
-    all_rows[:, GRAD.value] = as_column(list(map(Tensor.data_ptr, grads)))  # backward makes new ones
+        notes.update(addresses=addresses, rows=known, tables=None)
     share = INTERPRETED if card(x) is INTERPRETER else SHARES[16 if scales[0] is None else 8]
     types = [_TYPES[tensors[0].dtype] for tensors in (weights, grads, firsts, seconds)]
     lr_tensor, lr = (s.lr, 0.0) if isinstance(s.lr, Tensor) else (None, s.lr)
     logs = [math.log(beta) if beta else -1e3 for beta in (s.beta1, s.beta2)]
-    for rows, n, programs, aligned in tables(all_rows, 6, share.turns * share.rows * BLOCK, x.device):
+    for rows, n, programs, aligned in _tables(grads, share.turns * share.rows * BLOCK, notes):
         scalars = x.new_empty((n, 5), dtype=torch.float32)
         # With a thread for each tensor, none can read a count that another has written.
         launch(count_step_kernel, (ceil_div(n, 64),), x)(
@@ -221,6 +219,20 @@ def step(slots: Slots, settings: Settings, notes: Notes | None = None) -> None:
             rows, scalars, s.skip, n, s.beta1, 1 - s.beta1, s.beta2, 1 - s.beta2, s.eps, *types, aligned,
             BLOCK, *(share if aligned else share.in_small_turns()), num_warps=128 // card(x).warp,
         )  # fmt: skip
+
+
+def _tables(grads: Sequence[Tensor], elements: int, notes: Notes) -> list[Table]:
+    """The noted rows, with the gradients' addresses. Under replay, those too are the last step's."""
+    addresses, device = list(map(Tensor.data_ptr, grads)), grads[0].device
+    stream = stream_of(device)
+    if notes["tables"] is None or stream is None or notes["made for"] != (stream, elements, addresses):
+        rows = notes["rows"].copy()
+        rows[:, GRAD.value] = as_column(addresses)
+        made = tables(rows, 6, elements, device)
+        if stream is None:
+            return made
+        notes.update({"tables": made, "made for": (stream, elements, addresses)})
+    return list(notes["tables"])
 
 
 def _step_with_copies(slots: Slots, settings: Settings) -> None:

@@ -49,6 +49,13 @@ def tables(rows: np.ndarray, vectors: int, elements: int, device: torch.device) 
     return [_table(part, elements, aligned, device) for aligned, part in parts.items() if len(part)]
 
 
+def stream_of(device: torch.device) -> int | None:
+    """A table may be used again on the stream that it was made on. None in a capture, which needs its own."""
+    if device.type != "cuda":
+        return 0
+    return None if torch.cuda.is_current_stream_capturing() else torch.cuda.current_stream(device).cuda_stream
+
+
 def _table(rows: np.ndarray, elements: int, aligned: bool, device: torch.device) -> Table:
     ends = np.cumsum((rows[:, 1] + (elements - 1)) // elements)
     rows[1:, 0] = ends[:-1]
