@@ -48,7 +48,7 @@ def cast_kernel(X, VALUES, SCALES, n_rows, n_cols, room, ROWS: tl.constexpr, COL
     cols = tl.arange(0, COLS)[None, :]
     x = read(X, rows, cols, (rows < n_rows) & (cols < n_cols))
     factors = store_scales(SCALES, rows, n_rows, row_largest(x))
-    store_values(VALUES, rows, cols, x * factors, (rows < n_rows) & (cols < room))
+    store_values(VALUES, rows, cols, x * factors, (rows < n_rows) & (cols < room))  # (eq: cast)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -130,46 +130,3 @@ def both_ways_kernel(
     x *= tl.load(FACTORS + rows, rows < n_rows, other=0.0)
     store_values(OUT, rows, cols, x, (rows < n_rows) & (cols < col_room))
     store_values(TRANSPOSED, cols, rows, x, (rows < row_room) & (cols < n_cols))
-
-
-@triton.jit
-def four_bit_tile(
-    W, rows, across, n_rows, n_cols, GROUP: tl.constexpr, BLOCK: tl.constexpr, COLS: tl.constexpr
-):
-    """Those rows and that block of columns of a 4-bit matrix, whose rows hold whole blocks."""
-    PACKED, LEVELS, SCALES, SCALE_LEVELS, GROUP_SCALES, OFFSET = W
-    in_row = across * (COLS // BLOCK) + tl.arange(0, COLS // BLOCK)[None, :]
-    blocks = (rows * (n_cols // BLOCK) + in_row)[:, :, None]
-    exists = ((rows < n_rows) & (in_row < n_cols // BLOCK))[:, :, None]
-    scale = tl.load(SCALES + blocks, exists, other=0)
-    if GROUP > 0:
-        of_group = tl.load(GROUP_SCALES + blocks // GROUP, exists, other=0.0)
-        scale = tl.load(SCALE_LEVELS + scale.to(tl.int32)) * of_group + tl.load(OFFSET)
-    scale = tl.where(exists, scale, 0.0)
-    pairs = blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, None, :]
-    byte = tl.load(PACKED + pairs, exists, other=0).to(tl.int32)
-    values = tl.join(tl.load(LEVELS + (byte >> 4)) * scale, tl.load(LEVELS + (byte & 15)) * scale)
-    return tl.reshape(values, (rows.shape[0], COLS))
-
-
-@triton.jit
-def cast_four_bit_kernel(
-    W, VALUES, SCALES, n_rows, n_cols,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-):  # fmt: skip
-    rows = block(tl.program_id(0), ROWS)[:, None]
-    cols = tl.arange(0, COLS)[None, :]
-    x = four_bit_tile(W, rows, 0, n_rows, n_cols, GROUP, BLOCK, COLS)
-    factors = store_scales(SCALES, rows, n_rows, row_largest(x))
-    store_values(VALUES, rows, cols, x * factors, (rows < n_rows) & (cols < n_cols))
-
-
-@triton.jit
-def transpose_four_bit_kernel(
-    W, FACTORS, factor_stride, OUT, n_rows, n_cols, room,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-):  # fmt: skip
-    down, across = my_corner(n_cols, COLS)
-    rows = block(down, ROWS)[:, None]
-    x = four_bit_tile(W, rows, across, n_rows, n_cols, GROUP, BLOCK, COLS)
-    store_transposed(OUT, x, FACTORS, factor_stride, rows, block(across, COLS)[None, :], n_rows, n_cols, room)

@@ -2,14 +2,16 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import gradbook.hf
+from gradbook.hf.step import batch
 from gradbook.hf.step.busy import Trained
-from modern_families import IMAGE, MODELS, SLIDING, gemma3, qwen3_vl, with_tower
+from modern_families import IMAGE, MODELS, SLIDING, gemma3, qwen3_5, qwen3_vl, with_tower
 from padded import DEVICE, finding, flattened, padded, pair, with_lora
 from tiny_models import assert_same, step, tiny
 
@@ -28,7 +30,7 @@ def assert_packed_and_replayed(model, batches, **kwargs):
         assert_same(step(model, inputs, **kwargs), step(stock, inputs, **kwargs))
     assert finding(patch, "pack").detail.startswith(f"{len(batches)} of {len(batches)} steps")
     assert finding(patch, "replay").fused, finding(patch, "replay").detail
-    assert patch.calls["attention"] >= 2 * len(batches)
+    assert patch.calls["attention"] + patch.calls["delta_rule"] >= 2 * len(batches)
 
 
 @pytest.mark.usefixtures("graphs")
@@ -66,6 +68,14 @@ def test_masks_that_are_none_have_no_window_and_only_sdpa_is_causal(function, le
     assert finding(patch, "pack").fused == finding(patch, "replay").fused == packs
 
 
+def test_each_of_an_outer_models_masks_is_read_once():
+    model, _, patch = pair(MODELS["gemma3"](), pack=True)
+    with mock.patch.object(batch, "spans_of", wraps=batch.spans_of) as spans_of:
+        step(model, flattened(text()), use_cache=False)
+    masks = [call.args[0] for call in spans_of.call_args_list]
+    assert finding(patch, "pack").fused and len(masks) == len(set(masks)) == 2
+
+
 def with_images(inputs, places):
     """Four image tokens in each of those rows, from that position."""
     for row, start in places:
@@ -75,7 +85,8 @@ def with_images(inputs, places):
 
 
 @pytest.mark.usefixtures("graphs")
-def test_images_with_three_axes_of_positions():
+@pytest.mark.parametrize("make", [qwen3_vl, qwen3_5])
+def test_images_with_three_axes_of_positions(make):
     batches = []
     for seed, places in enumerate([[(0, 2)], [(0, 5), (2, 1)], [(1, 1), (2, 3)]]):
         inputs = text(seed=seed)
@@ -83,7 +94,7 @@ def test_images_with_three_axes_of_positions():
         inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]] * len(places), device=DEVICE)
         inputs["pixel_values"] = torch.randn(16 * len(places), 3 * 2 * 2 * 2, device=DEVICE)
         batches.append(inputs)
-    assert_packed_and_replayed(qwen3_vl(), batches)
+    assert_packed_and_replayed(make(), batches)
 
 
 @pytest.mark.usefixtures("graphs")

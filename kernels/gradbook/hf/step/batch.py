@@ -1,14 +1,16 @@
 """Reads a batch as the stock model would: which tokens are padding, and where each sequence starts."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradbook.hf.core.decline import Decline
 from gradbook.hf.core.reader import Reader
+from gradbook.hf.core.subclass import override_of
 from gradbook.hf.layers.attention_mask import Spans, spans_of
 from gradbook.hf.step.call import CUMULATIVE, LONGEST, Call
 from gradbook.hf.step.packing import Array, Packing, packing_of, whole_rows
@@ -29,6 +31,9 @@ class Splitting(NamedTuple):
         mixers: The `splits_by` of its other layers that mix tokens.
         sdpa: Whether it uses SDPA, which is causal without a mask. Eager attention is not.
         by_axes: The numbers of axes of `position_ids` with which its mask splits a row, by the first axis.
+        by_boundaries: Whether its mask splits a row by `cu_seq_lens_q`.
+        budget: If its attention is sparse, the longest sequence in which no key is left out.
+        masked: Its recurrent layers, if each is given the padding mask.
     """
 
     flash: bool
@@ -37,6 +42,9 @@ class Splitting(NamedTuple):
     mixers: frozenset[tuple[str, ...] | None] = frozenset()
     sdpa: bool = False
     by_axes: frozenset[int] = frozenset()
+    by_boundaries: bool = False
+    budget: int | None = None
+    masked: tuple[nn.Module, ...] = ()
 
 
 def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed: bool) -> Packing:
@@ -49,18 +57,22 @@ def read(call: Call, reader: Reader, splitting: Splitting, pack: bool, bucketed:
     positions = torch.arange(shape[1], device=device) if call.positions is None else call.positions
     positions = positions.expand(*positions.shape[:-2], *shape)
     if not (call.layout() or call.masks):
+        _check_budget(shape[1], splitting)
         return whole_rows(shape, positions, bucketed and pack)
     mask = _real_tokens(call.masks, shape) if call.masks else call.mask
     real, scored, on_host = _to_host(mask, reader, positions)
+    spans = functools.cache(functools.partial(_spans, shape=shape))  # each reading waits for the GPU
     if not real.all():
         first = _starts_in_padded_rows(call, real, scored, reader)
     elif call.masks:
-        first = _spans(_any_built(call.masks), shape).starts()
+        first = spans(_any_built(call.masks)).starts()
         _check_boundaries(call, first)
     else:
         first = _starts_in_full_rows(call, on_host, splitting)
     if call.masks:
-        _check_masks(call.masks, real, first, splitting)
+        _check_masks(call.masks, spans, real, first, splitting)
+    if splitting.budget is not None:
+        _check_budget(np.bincount(first[real].cumsum()).max(initial=0), splitting)
     if splitting.mixers:
         _check_mixers(call, real, first, splitting)
     if real.all() and not first[:, 1:].any():
@@ -100,7 +112,9 @@ def _spans(mask: Tensor | None, shape: tuple[int, ...]) -> Spans:
     return Spans(np.zeros(shape, int), np.ones(shape, bool)) if mask is None else spans_of(mask, shape[0])
 
 
-def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) -> None:
+def _check_masks(
+    masks: Masks, spans: Callable[[Tensor | None], Spans], real: Array, first: Array, splitting: Splitting
+) -> None:
     """Raise unless each mask shows the real tokens what packed attention does."""
     for kind, window in splitting.windows.items():
         if kind is None or kind not in masks:
@@ -108,19 +122,31 @@ def _check_masks(masks: Masks, real: Array, first: Array, splitting: Splitting) 
         mask = masks[kind]
         if mask is None and not splitting.sdpa:
             raise Decline("a mask is None, so that attention is not causal")
-        if not _spans(mask, real.shape).agree_with(first, window)[real].all():
+        if not spans(mask).agree_with(first, window)[real].all():
             raise Decline("a mask is not causal, as among the tokens of an image", warns=False)
+
+
+def _check_budget(longest: int, splitting: Splitting) -> None:
+    if splitting.budget is not None and longest > splitting.budget:
+        raise Decline(
+            f"a sequence is longer than the {splitting.budget:,} keys that its sparse attention picks",
+            warns=False,
+        )
 
 
 def _check_mixers(call: Call, real: Array, first: Array, splitting: Splitting) -> None:
     """Raise unless the layers that mix tokens without attention would start afresh with each sequence."""
     if not real.all():
-        if first[:, 1:].any():  # a bias would make something of it, even where it is zeroed
+        if first[:, 1:].any() and (call.masks or not _all_forget_padding(splitting.masked)):
             raise Decline("left padding passes through its recurrent layers", warns=False)
     elif first[:, 1:].any():
         for needed in splitting.mixers:
             if needed is None or not call.boundaries.keys() >= set(needed):
                 raise Decline(_CARRIED + (f"; pass {' and '.join(needed)}" if needed else ""))
+
+
+def _all_forget_padding(mixers: tuple[nn.Module, ...]) -> bool:
+    return bool(mixers) and all(override_of(mixer).forgets_padding(mixer) for mixer in mixers)
 
 
 def _starts_in_padded_rows(call: Call, real: Array, scored: Array, reader: Reader) -> Array:
@@ -161,6 +187,8 @@ def _starts_in_full_rows(call: Call, positions: Array, splitting: Splitting) -> 
 
 def _check_split(call: Call, splitting: Splitting) -> None:
     """Raise unless the stock model, too, would keep the sequences apart."""
+    if splitting.by_boundaries and "cu_seq_lens_q" in call.boundaries and not call.fills_cache:
+        return
     if splitting.flash:
         is_told = all(name in call.boundaries for name in (*CUMULATIVE, *LONGEST))
         if not (is_told or (splitting.by_positions and len(call.batch) == 1)):

@@ -1,4 +1,4 @@
-"""Every public op, and the projection. An entry brings contract tests and a `gradbook verify` row.
+"""Every public op, and the patch's own nodes. An entry brings contract tests and a `gradbook verify` row.
 
 With a `Benchmark`, it also brings its `gradbook bench` rows.
 """
