@@ -221,14 +221,14 @@ def test_four_bit_stacks_give_the_bits_of_their_dequantised_weights(device, kind
 
 
 def test_an_expert_with_no_rows_is_not_dequantised(kernel_device):
-    from gradbook.fused.four_bit import dequantise_stack as kernel
+    from gradbook.fused.four_bit import dequantise_used
 
     stack = quantise_stack(torch.randn(3, 5, 64, device=kernel_device))
     starts = torch.tensor([0, 0, 4, 4, 9], dtype=torch.int32, device=kernel_device)
     want = dequantise_stack(stack, BF16)
     want[1] = torch.nan
     with nan_in_new_tensors():
-        got = kernel(stack, BF16, starts, first_expert=1)
+        got = dequantise_used(stack, BF16, starts, first_expert=1)
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 

@@ -85,9 +85,11 @@ def _levels(kind: str, device: torch.device) -> Tensor:
     return torch.tensor(LEVELS[kind], dtype=torch.float32, device=device)
 
 
-def dequantise_stack(
-    w: FourBitStack, dtype: torch.dtype, starts: Tensor | None = None, first_expert: int = 0
-) -> Tensor:
+def dequantise_stack(w: FourBitStack, dtype: torch.dtype) -> Tensor:
+    return dequantise_used(w, dtype, None, 0)
+
+
+def dequantise_used(w: FourBitStack, dtype: torch.dtype, starts: Tensor | None, first_expert: int) -> Tensor:
     """Given the routes' `starts`, it leaves out each expert with no rows. `w` begins at `first_expert`."""
     out = w.packed.new_empty(w.shape, dtype=dtype)
     levels = _levels(w.kind, out.device) if has_values(out) else out.new_empty(16, dtype=torch.float32)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from gradbook.fused.four_bit import dequantise_stack
+from gradbook.fused.four_bit import dequantise_used
 from gradbook.fused.grouped_kernels import (
     clear_unused_kernel,
     product_kernel,
@@ -95,7 +95,7 @@ def product(
         return out
     most = max(DEQUANTISED_BYTES // max(height * width * operands.itemsize, 1), 1)
     for some in spans(experts, ceil_div(experts, ceil_div(experts, most))):
-        dense = dequantise_stack(weight.select(some), operands, routes.starts, some.start)
+        dense = dequantise_used(weight.select(some), operands, routes.starts, some.start)
         _multiply(x, dense, some.start, routes, extras, transposed, scale, out)
         del dense  # so that the next experts reuse its memory
     return out
