@@ -113,6 +113,7 @@ _GEMMA = Recipe(
     scales=(
         ("q_norm.weight", 1 / 16),
         *((f"post_{norm}.weight", 1 / 4) for norm in ("attention_layernorm", "feedforward_layernorm")),
+        ("post_per_layer_input_norm.weight", 1 / 4),
         ("model.norm.weight", 1 / 4),  # its head is the embedding
     ),
     **_CHAT,
