@@ -76,6 +76,7 @@ class TapePool:
     """A `graphs.Pool` of tapes."""
 
     nbytes = 0
+    is_one_range = True
     generator = torch.default_generator
 
     def __init__(self, device: torch.device) -> None:

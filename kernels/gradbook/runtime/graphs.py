@@ -26,6 +26,7 @@ class Pool(Protocol):
     """Graphs that write over each other's memory, so that only the latest replay's results are valid."""
 
     nbytes: int  # the memory that it holds
+    is_one_range: bool  # whether its large blocks merge when they are free
 
     def capture(self, work: Work) -> Work:
         """Record the kernels that `work` launches. The result launches them again, on the same addresses."""
@@ -69,6 +70,7 @@ def pool_for(device: torch.device) -> Pool:
 class CudaPool:
     def __init__(self, device: torch.device) -> None:
         self.device, self.nbytes = device, 0
+        self.is_one_range = _can_expand(device)
         self._handle = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # the allocator keeps a pool for as long as its graphs
         self._segments: list[Block] = []
@@ -80,7 +82,7 @@ class CudaPool:
     def capture(self, work: Work) -> Work:
         stream, graph = _capture_stream(self.device), torch.cuda.CUDAGraph()
         _prepare_cublas(stream)
-        growing = _expandable() if _can_expand(self.device) else nullcontext()
+        growing = _expandable() if self.is_one_range else nullcontext()
         self.synchronize()
         torch.cuda.empty_cache()  # the pool cannot use cached blocks, and a capture cannot free them
         with torch.cuda.stream(stream), growing, _undisturbed():

@@ -222,17 +222,27 @@ def test_gaps_are_what_the_blocks_leave_of_each_segment():
 
 
 @pytest.mark.parametrize(
-    ("room", "trained", "used"), [(2000, True, 1024), (700, False, 512), (700, True, 0), (300, False, 0)]
+    ("room", "trained", "deterministic", "used"),
+    [
+        (3000, True, False, 2048),
+        (1500, False, False, 1024),
+        (1500, True, False, 0),
+        (1500, False, True, 0),
+        (1000, False, False, 0),
+    ],
 )
-def test_the_head_works_in_spare_memory_if_enough_is_on_offer(room, trained, used):
+def test_the_head_works_in_spare_memory_if_enough_is_on_offer(room, trained, deterministic, used):
     """All in tokens. Only a frozen head takes smaller chunks."""
     torch.manual_seed(0)
-    hidden = torch.randn(1024, 16, device=DEVICE, requires_grad=True)
+    hidden = torch.randn(2048, 16, device=DEVICE, requires_grad=True)
     weight = torch.randn(64, 16, device=DEVICE, requires_grad=trained)
-    target = torch.randint(64, (1024,), device=DEVICE)
+    target = torch.randint(64, (2048,), device=DEVICE)
 
     def run():
-        with mock.patch("gradbook_reference.planner.default_chunk", lambda _: 1024):
+        with (
+            mock.patch("gradbook_reference.planner.default_chunk", lambda _: 2048),
+            mock.patch("torch.are_deterministic_algorithms_enabled", lambda: deterministic),
+        ):
             loss = gb.linear_cross_entropy(hidden, weight, target)
         return dict(enumerate([loss, *torch.autograd.grad(loss, [hidden, weight][: 1 + trained])]))
 

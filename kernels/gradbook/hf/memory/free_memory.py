@@ -77,6 +77,8 @@ def head_bytes(model: nn.Module, x: Tensor) -> int:
     total = planner.plan(problem).scratch_bytes + 2 * x.nbytes
     if trains:
         total += weight_bytes  # dW, before it is added to `.grad`
+        if getattr(override_of(model), "fp8", False):  # the casts of W, and of the logits' gradient both ways
+            total += vocab * hidden + planner.plan(problem).scratch_bytes
     if itemsize != x.itemsize:
         total += weight_bytes  # autocast's copy of W
     return total

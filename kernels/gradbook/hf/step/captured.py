@@ -79,7 +79,7 @@ class Captured:
                 leaves, root = self._capture_forward(function, inputs)
                 self.forward_calls = shared.calls - before
                 self._kept = shared.pool.in_use()  # what backward reads
-                with gathering(weights.values()):
+                with gathering(weights.values() if shared.pool.is_one_range else ()):
                     grads = self._capture_backward([*leaves, *weights.values()], root)
                 self.backward_calls = shared.calls - before - self.forward_calls
         finally:

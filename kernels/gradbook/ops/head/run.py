@@ -29,6 +29,7 @@ from gradbook_reference.statistics import Classes, Statistics, Wanted
 FAST_PATH_OPTIONS = ("ignore_index", "reduction", "logit_scale", "softcap", "z_loss")
 _plan = functools.lru_cache(planner.plan)
 PLAIN = Wanted()
+_SHORT_CHUNK = planner.CHUNK // 2  # tokens: without dW it is about as fast as a whole chunk
 _NOT_SKIPPED = -1  # in place of the count of tokens
 
 
@@ -113,14 +114,16 @@ def reserve_workspace(counted: int, tokens: int, weight: Tensor) -> None:
     dtype = product_dtype(weight)
     sizes = planner.Problem(counted, hidden, vocab)
     sizes = sizes._replace(logit_bytes=dtype.itemsize)
-    if weight.requires_grad or not _spare_chunk(sizes, weight):
+    if weight.requires_grad or not _spare_tokens(sizes, weight):
         spare.empty(weight, min(tokens, planner.default_chunk(sizes)), sizes.row_stride, dtype)
 
 
-def _spare_chunk(sizes: planner.Problem, like: Tensor) -> int:
-    """The tokens whose logits fit in spare memory, in whole tiles. 0 if they are too few to be efficient."""
-    tokens = spare.nbytes(like) // (sizes.row_stride * sizes.logit_bytes) // 256 * 256
-    return tokens if tokens >= planner.BREAK_EVEN else 0
+def _spare_tokens(sizes: planner.Problem, like: Tensor) -> int:
+    """How many tokens' logits fit in spare memory. 0 unless a shorter chunk may be taken to fit there."""
+    tokens = spare.nbytes(like) // (sizes.row_stride * sizes.logit_bytes)
+    if tokens < _SHORT_CHUNK or torch.are_deterministic_algorithms_enabled():  # dX would round differently
+        return 0
+    return tokens
 
 
 class Run:
@@ -159,10 +162,9 @@ class Run:
         """Run the precompute schedule. Its statistics cover only the selected tokens."""
         sizes = problem(self.s, self.head, len(self.head.hidden), needs.dw)
         plan = _plan(sizes, self.s.workspace_bytes, "precompute")  # before the count is known
-        if not needs.dw and self.s.workspace_bytes is None:  # without dW, a smaller chunk costs little
-            fits = _spare_chunk(sizes, self.head.hidden)
-            if 0 < fits < plan.step:
-                plan = _plan(sizes, fits * sizes.token_bytes, "precompute")
+        may_shorten = not needs.dw and self.s.workspace_bytes is None
+        if may_shorten and 0 < _spare_tokens(sizes, self.head.hidden) < plan.step:
+            plan = _plan(sizes, _SHORT_CHUNK * sizes.token_bytes, "precompute")
         with no_autocast(self.head.hidden):
             if self.s.fp8_gradients and fp8.serves(self.head, needs, self.fast, self.s.workspace_bytes, plan):
                 return fp8.precompute(
