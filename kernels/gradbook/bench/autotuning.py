@@ -34,8 +34,12 @@ def only_compiling() -> Iterator[None]:
     def without_the_disk(tuner: Any, key: Any, configs: Any, tune: Any) -> None:
         tune()
 
-    patches = {"prune_configs": compile_all, "check_disk_cache": without_the_disk}
-    with mock.patch.multiple(Autotuner, do_bench=staticmethod(launch_once), **patches):
+    with mock.patch.multiple(
+        Autotuner,
+        prune_configs=compile_all,
+        do_bench=staticmethod(launch_once),
+        check_disk_cache=without_the_disk,
+    ):
         yield
     for thing in gc.get_objects():
         if issubclass(type(thing), Autotuner):
