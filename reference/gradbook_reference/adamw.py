@@ -53,8 +53,8 @@ class Slots(NamedTuple):
         return map(Slot, *self)
 
 
-# What a twin may keep from one step to the next. The caller passes the same dict for as long as the slots
-# have the same seeds, dtypes, shapes and strides. Their addresses may change.
+# What a twin may keep from one step to the next. The caller passes the same dict for as long as nothing
+# has changed in the slots but values, and the addresses of the gradients.
 Notes = dict[str, Any]
 
 

@@ -78,6 +78,14 @@ def test_new_gradients_of_the_same_form_are_followed_without_a_new_check(device,
     assert check.call_count == 2  # once for each dtype
 
 
+def test_a_state_in_the_place_of_a_freed_one_is_checked(monkeypatch):
+    monkeypatch.setattr(forms, "id", lambda _: 0, raising=False)  # as when Python uses an id again
+    optimizer, p = warm()
+    optimizer.state[p]["first"] = optimizer.state[p]["first"].detach().view(torch.uint8)
+    with pytest.raises(RuntimeError, match="must keep its own form"):
+        optimizer.step()
+
+
 def test_it_works_without_pytorchs_guards(monkeypatch):
     wanted, _ = warm()
     monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")

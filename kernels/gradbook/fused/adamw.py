@@ -197,14 +197,14 @@ def step(slots: Slots, settings: Settings, notes: Notes | None = None) -> None:
     if not (_serves(x) and _serves(grads[0])):
         return reference.step(slots, settings)
     notes = {} if notes is None else notes
-    addresses = list(map(_addresses, (weights, remainders, firsts, seconds, scales, steps)))
-    if notes.get("addresses") != addresses:
+    if not notes:
         if not all(map(Tensor.is_contiguous, (*weights, *grads))) or any(map(Tensor.is_neg, grads)):
             return _step_with_copies(slots, settings)
+        addresses = map(_addresses, (weights, remainders, firsts, seconds, scales, steps))
         known = as_rows([list(map(Tensor.numel, weights)), None, *addresses, seeds])
         if (shared := _overlapping(known[:, WEIGHT.value], known[:, SIZE.value] * x.element_size())).any():
             return _step_in_turns(slots, settings, shared)
-        notes.update(addresses=addresses, rows=known, tables=None)
+        notes.update(rows=known, tables=None)
     share = INTERPRETED if card(x) is INTERPRETER else SHARES[16 if scales[0] is None else 8]
     types = [_TYPES[tensors[0].dtype] for tensors in (weights, grads, firsts, seconds)]
     lr_tensor, lr = (s.lr, 0.0) if isinstance(s.lr, Tensor) else (None, s.lr)

@@ -1,7 +1,7 @@
 """Sorts a group's weights into batches that one kernel can serve, and checks them against their state.
 
 On small tensors this is most of a step's time. So whole lists go through `map`, which runs in C, and the
-sorting and the checks are repeated only when a tensor has changed its form.
+sorting and the checks are repeated only when `Forms` finds a change.
 """
 
 from collections import defaultdict

@@ -1,6 +1,7 @@
 """The forms of a step's tensors. The kernels trust the addresses that they are given, so these must fit."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from itertools import chain, compress
 from operator import attrgetter
 from typing import Any
@@ -14,28 +15,39 @@ from gradbook_reference.narrow import BLOCK, SIXTEEN_BITS
 
 
 class Forms:
-    """The types, dtypes, devices, shapes and strides of some slots, which one call into C++ compares.
+    """What some slots were like when they were checked. Only the gradients may move without a new check.
 
-    It holds no tensor, so a gradient or a state that the user drops is freed.
+    One call into C++ compares the types, dtypes, devices, shapes and strides of the weights and gradients.
+    For the state that would cost too much, so it must be the same tensors at the same addresses. No tensor
+    is held, so a gradient or a state that the user drops is freed.
     """
 
     def __init__(self, slots: Slots) -> None:
-        self.seeds = slots.seeds
-        self.present = [x is not None for x in chain(*slots[:-1])]
+        self.present = [x is not None for x in _state(slots)]
+        self.places = self._places(slots)
+        self.freed: list[Any] = []  # a new tensor may take the id and the address of a freed one
+        self.watches = [weakref.ref(x, self.freed.append) for x in compress(_state(slots), self.present)]
         try:
-            make = torch._C._dynamo.guards.TensorGuards
-            self.guards: Any = make(*self._tensors(slots), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self.guards: Any = torch._C._dynamo.guards.TensorGuards(
+                *slots.weights, *slots.grads, dynamic_dims_sizes=None, dynamic_dims_strides=None
+            )
         except (AttributeError, TypeError):  # it is private. Without it, each step makes all the checks
             self.guards = None
-
-    def _tensors(self, slots: Slots) -> Any:
-        return compress(chain(*slots[:-1]), self.present)
+        self.seeds = slots.seeds
 
     def match(self, slots: Slots) -> bool:
-        """Whether these slots have the same places in the optimizer, and the same forms."""
-        if self.guards is None or slots.seeds != self.seeds:
+        """Whether the check still holds for these slots."""
+        if self.guards is None or self.freed or slots.seeds != self.seeds:
             return False
-        return bool(self.guards.check(*self._tensors(slots)))
+        return self.guards.check(*slots.weights, *slots.grads) and self._places(slots) == self.places
+
+    def _places(self, slots: Slots) -> tuple[list[int], list[int]]:
+        tensors = list(compress(_state(slots), self.present))
+        return list(map(id, tensors)), list(map(Tensor.data_ptr, chain(slots.weights, tensors)))
+
+
+def _state(slots: Slots) -> Iterator[Any]:
+    return chain(slots.remainders, slots.firsts, slots.seconds, slots.scales, slots.steps)
 
 
 def check(slots: Slots) -> None:
