@@ -10,6 +10,8 @@ from gradbook_reference.pieces import ceil_div
 from gradbook_reference.tiled_mlp import TILE
 
 USABLE = 0.9  # of the free memory; the rest is for the allocator's fragments and libraries' workspaces
+CUDA_BYTES = 2**30  # of the card, outside the allocator
+FRAGMENT_BYTES = 2**29  # beside USABLE's share, which is too little on a small card
 DEQUANTISED_BYTES = 2**28  # the most of a stack of 4-bit experts that exists as floats
 REPLAYED_TOKENS = 8192  # a larger step is not replayed
 TRAININGS = ("bf16", "mixed", "lora", "qlora")
@@ -66,6 +68,11 @@ class Step(NamedTuple):
         lasting = self.weights + self.gradients + self.optimizer
         return lasting + self.activations + max(self.head, self.backward) + self.replay
 
+    @property
+    def card(self) -> int:
+        """The card that holds it, with room for CUDA and for the allocator's fragments."""
+        return CUDA_BYTES + FRAGMENT_BYTES + self.weights + int((self.total - self.weights) / USABLE)
+
 
 def weight_bytes(linears: Linears, run: Run, experts: int = 0) -> tuple[int, int]:
     """The bytes of those layers, or of stacks of that many, with their adapters; and of what is trained."""
@@ -99,7 +106,10 @@ def layer_cost(mixer: Block, mlp: Block, hidden: int, run: Run) -> Cost:
 def step(
     model: Decoder, run: Run, card_bytes: int, family: Family = LLAMA, scratch_bytes: int | None = None
 ) -> Step:
-    """The plan that repeats least on that card, or else the smallest. `scratch_bytes` is the head's."""
+    """The plan that repeats least, or else the smallest.
+
+    `card_bytes` is what the allocator may have, and `scratch_bytes` is the head's.
+    """
     if run.training not in TRAININGS:
         raise ValueError(f"step: training is {run.training!r}, but must be one of {TRAININGS}")
     mixers = [layer_bytes.mixer(model, family, i, run.length) for i in range(model.layers)]

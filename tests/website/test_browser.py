@@ -335,7 +335,10 @@ def test_the_calculator_totals_a_step_as_the_library_does(page):
     given = [[in_js(x) if isinstance(x, tuple) else x for x in case] for case in cases]
     found = json.loads(page.evaluate(script, json.dumps(given)))
     for case, got in zip(cases, found, strict=True):
-        assert got == (wanted := step_memory.step(*case))._asdict() | {"total": wanted.total}, case
+        assert got == (wanted := step_memory.step(*case))._asdict() | {
+            "total": wanted.total,
+            "card": wanted.card,
+        }, case
     assert len({frozenset(got["levels"]) for got in found}) >= 5, "a kind of plan was never met"
     assert any(got["replay"] for got in found)
 
@@ -345,7 +348,7 @@ def test_the_calculator_totals_a_step_as_the_library_does(page):
     expect(total := page.locator(".gb-total")).to_contain_text("It does not fit")
     page.get_by_label("Offload").check()
     expect(total).to_contain_text("It fits")
-    wanted = step_memory.step(budget.Decoder(), Run("qlora", 65536, 65536, offload=True), 31 * 2**29)
+    wanted = step_memory.step(budget.Decoder(), Run("qlora", 65536, 65536, offload=True), 15 * 2**30)
     expect(total).to_have_attribute("data-bytes", str(wanted.total))
 
 
@@ -365,7 +368,7 @@ def test_the_calculator_has_the_newer_models_and_counts_replays_pool(page, name,
     page.get_by_label("Checkpointing").check()
     (model, family), total = shapes_of(options), page.locator(".gb-total")
     run = Run("qlora", 8192, 2048, checkpointing=True, replay=True, moment_bits=16, expert_rank=4)
-    wanted = step_memory.step(model, run, 159 * 2**29, family)
+    wanted = step_memory.step(model, run, 79 * 2**30, family)
     assert wanted.replay
     expect(total).to_have_attribute("data-bytes", str(wanted.total))
     page.get_by_label("Card, GiB").fill(re.search(r"a card of (\d+) GiB", total.inner_text())[1])
@@ -378,7 +381,7 @@ def test_the_calculator_counts_each_optimizer(page):
     page.goto("explore/memory/")
     for name, bits in ("gradbook's, 8-bit moments", 8), ("PyTorch's AdamW", None), ("gradbook's AdamW", 16):
         page.get_by_role("combobox", name="Optimizer").select_option(name)
-        wanted = step_memory.step(budget.Decoder(), Run("bf16", 8192, 2048, moment_bits=bits), 159 * 2**29)
+        wanted = step_memory.step(budget.Decoder(), Run("bf16", 8192, 2048, moment_bits=bits), 79 * 2**30)
         expect(page.locator(".gb-total")).to_have_attribute("data-bytes", str(wanted.total))
         expect(page.get_by_text("rounds small updates away")).to_have_count(int(bits is None))
 

@@ -2,10 +2,9 @@
 import { LLAMA } from "./layer-bytes.js";
 import { MODELS, SIZES } from "./models.js";
 import { PARTIAL_SUMS, plan } from "./planner.js";
-import { REPLAYED_TOKENS, USABLE, step } from "./step-memory.js";
+import { CUDA_BYTES, REPLAYED_TOKENS, step } from "./step-memory.js";
 
 const MiB = 2 ** 20, GiB = 2 ** 30;
-const CUDA = 512 * MiB; // of the card, before any tensor
 const TRAININGS = { bf16: "All weights, in bf16", mixed: "All weights, mixed precision", lora: "LoRA", qlora: "QLoRA" };
 const OPTIMIZERS = { "gradbook's AdamW": 16, "gradbook's, 8-bit moments": 8, "PyTorch's AdamW": null };
 const WORKSPACES = [0.25, 1, 4, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096, 8192];
@@ -78,20 +77,17 @@ function describe(chosen, tokens, vocab, frozen) {
     ${chosen.fp32Dw ? "The scratch memory includes a float32 copy of dW." : ""}`;
 }
 
-// The card that holds a step, with room for CUDA and for the allocator's fragments.
-const cardFor = (s) => CUDA + s.weights + (s.total - s.weights) / USABLE;
-
 function verdict(s, smallest, card) {
-  const least = Math.ceil(cardFor(smallest) / GiB);
+  const least = Math.ceil(smallest.card / GiB);
   const needs = `With every layer recomputed, it needs a card of ${count(least)} GiB.`;
   if (card >= least * GiB) {
-    if (s.replay && card < cardFor(s)) return `<b>It may not fit</b> beside replay's pool. Without replay it fits. ${needs}`;
+    if (s.replay && card < s.card) return `<b>It may not fit</b> beside replay's pool. Without replay it fits. ${needs}`;
     const [kept, mlps, whole] = [0, 1, 2].map((level) => s.levels.filter((x) => x === level).length);
     return `<b>It fits.</b> Layers kept whole: ${kept}. With the MLP recomputed: ${mlps}. Recomputed whole: ${whole}. ${needs}`;
   }
   // Without accumulation, the gradients appear only as the activations go.
   const lowest = Math.max(smallest.total - smallest.gradients, s.weights + s.gradients + s.optimizer);
-  if (card >= CUDA + lowest) return `<b>It may not fit</b>: the margin is too small. ${needs}`;
+  if (card >= CUDA_BYTES + lowest) return `<b>It may not fit</b>: the margin is too small. ${needs}`;
   return `<b>It does not fit.</b> ${needs}`;
 }
 
@@ -119,7 +115,7 @@ function wholeStep(fields, tokens, scratchBytes) {
   };
   const within = (room) => step(model, run, room, family, scratchBytes);
   const card = fields.card.valueAsNumber * GiB;
-  const s = within(card - CUDA), most = Math.max(s.total, card);
+  const s = within(card - CUDA_BYTES), most = Math.max(s.total, card);
   return `${bar("Weights", s.weights, most, "gray")} ${bar("Gradients", s.gradients, most, "gray")}
     ${bar("AdamW's state", s.optimizer, most, "gray")} ${bar("Activations kept for backward", s.activations, most, "blue")}
     ${bar(`The larger of the head (${bytes(s.head)}) and one layer's backward`, Math.max(s.head, s.backward), most, "blue")}

@@ -2,7 +2,8 @@
 import { mixerOf, mlpOf, sum, weightsOf } from "./layer-bytes.js";
 
 const KEEP = 0, MLP = 1, LAYER = 2, TILE = 8192, BLOCK = 128, DEQUANTISED_BYTES = 2 ** 28;
-export const USABLE = 0.9, REPLAYED_TOKENS = 8192;
+const USABLE = 0.9, FRAGMENT_BYTES = 2 ** 29;
+export const CUDA_BYTES = 2 ** 30, REPLAYED_TOKENS = 8192;
 
 const running = (values) => values.reduce((sums, value, i) => (sums.push(sums[i] + value), sums), [0]);
 
@@ -81,5 +82,6 @@ export function step(model, run, cardBytes, family, scratchBytes) {
   const replays = run.replay && 3 * pool <= cardBytes - weights - optimizer && tokens <= REPLAYED_TOKENS && !offload;
   const replay = replays ? pool + head - eager : 0;
   const total = weights + gradients + optimizer + eager + replay;
-  return { weights, gradients, optimizer, activations, head, backward, replay, levels, total };
+  const card = CUDA_BYTES + FRAGMENT_BYTES + weights + Math.trunc((total - weights) / USABLE);
+  return { weights, gradients, optimizer, activations, head, backward, replay, levels, total, card };
 }
