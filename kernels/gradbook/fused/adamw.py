@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -18,7 +17,7 @@ from torch import Tensor
 from gradbook.fused import narrow
 from gradbook.fused.dropout import key
 from gradbook.runtime.launch import INTERPRETER, card, launch
-from gradbook.runtime.tables import Table, as_column, as_rows, stream_of, tables
+from gradbook.runtime.tables import Table, as_column, as_rows, overlapping, stream_of, tables
 from gradbook_reference import adamw as reference
 from gradbook_reference.adamw import Notes, Settings, Slots
 from gradbook_reference.narrow import BLOCK
@@ -202,7 +201,7 @@ def step(slots: Slots, settings: Settings, notes: Notes | None = None) -> None:
             return _step_with_copies(slots, settings)
         addresses = map(_addresses, (weights, remainders, firsts, seconds, scales, steps))
         known = as_rows([list(map(Tensor.numel, weights)), None, *addresses, seeds])
-        if (shared := _overlapping(known[:, WEIGHT.value], known[:, SIZE.value] * x.element_size())).any():
+        if any(shared := overlapping(known[:, WEIGHT.value], known[:, SIZE.value] * x.element_size())):
             return _step_in_turns(slots, settings, shared)
         notes.update(rows=known, tables=None)
     share = INTERPRETED if card(x) is INTERPRETER else SHARES[16 if scales[0] is None else 8]
@@ -250,18 +249,9 @@ def _step_with_copies(slots: Slots, settings: Settings) -> None:
         step(Slots.of(contiguous), settings)
 
 
-def _overlapping(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Which runs of bytes begin inside one that starts no later. The others do not overlap each other."""
-    order = np.argsort(starts, kind="stable")
-    reached = np.maximum.accumulate((starts + lengths)[order])
-    inside = np.zeros(len(order), bool)
-    inside[order[1:]] = starts[order[1:]] < reached[:-1]
-    return inside & (lengths > 0)
-
-
-def _step_in_turns(slots: Slots, settings: Settings, shared: np.ndarray) -> None:
+def _step_in_turns(slots: Slots, settings: Settings, shared: list[bool]) -> None:
     """Weights that share memory go in separate launches. In one, an update could overwrite another."""
-    step(Slots.of(list(compress(slots.each(), ~shared))), settings)
+    step(Slots.of([slot for slot, shares in zip(slots.each(), shared, strict=True) if not shares]), settings)
     for slot in compress(slots.each(), shared):
         step(Slots.of([slot]), settings)
 

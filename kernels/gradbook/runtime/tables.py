@@ -49,6 +49,15 @@ def tables(rows: np.ndarray, vectors: int, elements: int, device: torch.device) 
     return [_table(part, elements, aligned, device) for aligned, part in parts.items() if len(part)]
 
 
+def overlapping(starts: np.ndarray, lengths: np.ndarray) -> list[bool]:
+    """Which runs of bytes begin inside one that starts no later. The others do not overlap each other."""
+    order = np.argsort(starts, kind="stable")
+    reached = np.maximum.accumulate((starts + lengths)[order])
+    inside = np.zeros(len(order), bool)
+    inside[order[1:]] = starts[order[1:]] < reached[:-1]
+    return (inside & (lengths > 0)).tolist()
+
+
 def stream_of(device: torch.device) -> int | None:
     """A table may be used again on the stream that it was made on. None in a capture, which needs its own."""
     if device.type != "cuda":
