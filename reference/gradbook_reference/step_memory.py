@@ -148,7 +148,7 @@ def step(
     if can_tile and budget.is_long(run.tokens, TILE) and KEEP not in levels:
         levels, kept, backward = plan(MLP, TILE * mlp.kept)
 
-    # The pool has fragments, the head cannot use it, and its gradients are copied out.
+    # At worst the pool has fragments, the head does not fit in it, and accumulated gradients lie outside it.
     pool = ends + kept + 2 * backward + trained_layers
     has_room = 3 * pool <= card_bytes - weights - state
     replays = run.replay and has_room and run.tokens <= REPLAYED_TOKENS and not run.offload
