@@ -62,6 +62,11 @@ def has_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def is_capturing() -> bool:
+    """Whether anyone is capturing a graph on the current stream."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def pool_for(device: torch.device) -> Pool:
     """A new pool."""
     return CudaPool(device)

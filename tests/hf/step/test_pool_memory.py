@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradbook as gb
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.step import gather, loan
+from gradbook.hf.step.captured import Captured
 from gradbook.runtime import graphs, spare
 from padded import DEVICE, finding, padded, pair, with_lora
 from tiny_models import assert_same, batch, error, step, tiny
@@ -26,7 +27,19 @@ LARGE = {"lengths": (40, 39, 9), "width": 40}
 
 @pytest.fixture
 def lent():
-    with mock.patch.object(loan, "LEAST_BYTES", 0), mock.patch.object(gather, "_BLOCK", 2**13):
+    """A GPU's forward writes over the pool's gradients. A tape's would not, so they are spoiled first."""
+    forward = Captured.forward
+
+    def spoiling(captured, *args):
+        for x in captured.weight_grads if DEVICE == "cpu" else ():
+            x.data.fill_(torch.nan)
+        forward(captured, *args)
+
+    with (
+        mock.patch.object(loan, "LEAST_BYTES", 0),
+        mock.patch.object(gather, "_BLOCK", 2**13),
+        mock.patch.object(Captured, "forward", spoiling),
+    ):
         yield
 
 
@@ -172,6 +185,50 @@ def test_an_optimizer_that_steps_in_a_hook():
             each(**padded(seed=seed)).loss.backward()
     assert_same(dict(model.named_parameters()), dict(stock.named_parameters()))
     assert replay_of(model).captures == 2
+
+
+@pytest.mark.parametrize("make", [torch.optim.SGD, gb.optim.AdamW])
+def test_gradients_stay_where_a_captured_optimizer_reads_them(make):
+    model, stock, patch = replayed()
+    optimizer = make(model.parameters(), 0.0)
+    model(**padded(seed=1)).loss.backward()
+    optimizer.step()
+    assert is_in_the_pool(model)
+    addresses = [p.grad.data_ptr() for p in model.parameters()]
+    if DEVICE == "cuda":
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            optimizer.step()
+    else:
+        with mock.patch.object(graphs, "is_capturing", lambda: True):
+            optimizer.step()
+    for seed in range(3):
+        optimizer.zero_grad(set_to_none=False)
+        model(**padded(seed=seed, **LARGE)).loss.backward()
+    assert [p.grad.data_ptr() for p in model.parameters()] == addresses
+    stock(**padded(seed=2, **LARGE)).loss.backward()
+    assert_same(grads(model), grads(stock))
+    assert finding(patch, "replay").fused
+
+
+def test_a_compiled_optimizer_steps_on_lent_gradients():
+    model, stock, _ = replayed()
+    for each in model, stock:
+        each(**padded()).loss.backward()
+        torch.compile(torch.optim.SGD([weight_of(each)], 0.1).step, backend="eager")()
+    assert is_in_the_pool(model)
+    assert_same({"weight": weight_of(model)}, {"weight": weight_of(stock)})
+
+
+def test_graphs_that_were_dropped_after_a_forward_lend_nothing():
+    """Nothing would recall the gradients, and they would keep the whole pool."""
+    model, stock, patch = replayed()
+    losses = [each(**padded()).loss for each in (model, stock)]
+    places = {x.data_ptr() for captured in replay_of(model)._graphs.values() for x in captured.weight_grads}
+    patch.undo()
+    for loss in losses:
+        loss.backward()
+    assert weight_of(model).grad.data_ptr() not in places
+    assert_same(grads(model), grads(stock))
 
 
 @pytest.mark.parametrize("as_views", [False, True])

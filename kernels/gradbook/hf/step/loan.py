@@ -1,25 +1,34 @@
 """Gradients that stay where a graph wrote them, so that they are not held twice."""
 
+import functools
 import sys
+import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradbook.runtime.graphs import Pool
+from gradbook.runtime import graphs
 
 LEAST_BYTES = 2**25  # smaller gradients are copied, which spares the next step a wait
 
 
 class Loan:
-    """The weights' gradients of one backward pass. They must be recalled before the pool is written again."""
+    """The weights' gradients of one backward pass. They must be recalled before the pool is written again.
 
-    def __init__(self, pool: Pool, weights: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+    Attributes:
+        pins: Tensors that keep them in place, for a holder of their bare addresses.
+    """
+
+    def __init__(self, pool: graphs.Pool, weights: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         self._pool = pool
         self._weights = weights
         self._grads = grads
         self._storages = [x.untyped_storage() for x in grads]
         self._own_references = self._references()
+        self.pins: list[Tensor] = []
+        _watched_loans().add(self)
 
     def tensors(self) -> list[Tensor]:
         """New tensors on the gradients' memory, which autograd can keep as `.grad`."""
@@ -46,6 +55,20 @@ class Loan:
     def _references(self) -> list[int]:
         """To each storage, from tensors and from Python."""
         return [torch._C._storage_Use_Count(x._cdata) + sys.getrefcount(x) for x in self._storages]
+
+
+@functools.cache
+def _watched_loans() -> weakref.WeakSet[Loan]:
+    """An optimizer's step in the user's own graph reads the same addresses for good, so it pins these."""
+    loans: weakref.WeakSet[Loan] = weakref.WeakSet()
+
+    def pin(*_: object) -> None:
+        if not torch.compiler.is_compiling() and graphs.is_capturing():
+            for loan in loans:
+                loan.pins = loan.tensors()
+
+    register_optimizer_step_pre_hook(pin)
+    return loans
 
 
 def copies(tensors: Sequence[Tensor]) -> list[Tensor]:

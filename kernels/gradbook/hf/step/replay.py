@@ -72,6 +72,7 @@ class Replay:
         held = bool(self._graphs)
         if self._shared is not None:
             self._shared.recall()  # or `.grad` would keep the whole pool
+            self._shared.lends = False  # a backward may still follow
         self._graphs = {}
         self._shared = None
         self._replays = 0
