@@ -27,10 +27,6 @@ LARGEST = 448.0
 TINY = 2.0**-100  # stands in for the largest magnitude of a row of zeros
 LEAST = 2.0**-126  # float32's smallest normal number
 ALIGNMENT = 16
-# The tensor cores keep about 14 bits of a running sum, and drop the rest of each term. Moving the sum to
-# float32 now and then is up to a fifth slower. Without that, this many terms of either sign lose 0.2%, and
-# this many of one sign about as much as one rounding to E4M3 can. Longer sums would lose far more.
-FAST_DEPTH = 4096
 
 
 class Scaled(NamedTuple):
@@ -142,7 +138,7 @@ def product(
     """out = a · bᵀ + bias + thin, or with `add`, out += that. It is summed in the compute dtype.
 
     Args:
-        may_be_fast: The terms have either sign, so the twin may keep a short sum in the tensor cores.
+        may_be_fast: The terms have either sign, so the twin may sum them with fewer bits.
     """
     wide = compute_dtype(out.dtype)
     finish(a.values.to(wide) @ b.values.to(wide).T, a, b, out, bias, thin, add)  # (eq: sum)

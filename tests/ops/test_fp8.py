@@ -93,6 +93,26 @@ def test_long_sums_of_one_sign_are_not_cut_short(device, format, depth):
         assert max(map(relative_error, got, exact(inputs, dy))) < 0.02
 
 
+@pytest.mark.parametrize("extra", ["none", "thin", "add"])
+@pytest.mark.parametrize("depth", [5120, 5136])
+def test_a_long_sums_carry_loses_little(kernel_device, depth, extra):
+    x, weight, left, right, out = (
+        each.detach()
+        for each in draw(kernel_device, (130, depth), (272, depth), (130, 8), (272, 8), (130, 272))
+    )
+    a, b = cast([x], False), cast([weight / 32], False)
+    thin = fp8.Thin(left, right, 0.5) if extra == "thin" else None
+    wanted = out.float()
+    fp8.product(a, b, wanted, None, thin, extra == "add")
+    casts(True, x).product(a, b, out, None, thin, extra == "add", may_be_fast=True)
+    assert relative_error(out, wanted) < TWO / 8
+
+
+def test_many_tokens_share_one_scale(kernel_device):
+    scales, others = torch.rand(2, 40_001, device=kernel_device) ** 8
+    same_bits(casts(True, scales).share(scales, others), fp8.share(scales, others))
+
+
 def test_rows_of_zeros(device):
     *inputs, dy = draw(device, (20, 32), (48, 32), (20, 48))
     with torch.no_grad():

@@ -12,14 +12,11 @@ from gradbook.fused.matrix import Matrix
 from gradbook.runtime.launch import INTERPRETER, Tile, card, launch, next_power_of_2
 from gradbook_reference import fp8 as reference
 from gradbook_reference.four_bit import FourBit
-from gradbook_reference.fp8 import ALIGNMENT, E4M3, FAST_DEPTH, Scaled, Shared, Thin
+from gradbook_reference.fp8 import ALIGNMENT, E4M3, Scaled, Shared, Thin
 from gradbook_reference.pieces import ceil_div
 
 HELD = 16384  # the widest row that a program holds
-TRANSPOSED = Tile(128, 64, 4)
-FOUR_BIT_TRANSPOSED = Tile(128, 128, 4)
-FOUR_BIT_PER_THREAD = 64
-BOTH_WAYS = Tile(128, 128, 8)
+TRANSPOSED = Tile(128, 128, 4)
 
 
 def serves(x: Tensor) -> bool:
@@ -66,8 +63,9 @@ def cast(parts: Sequence[Tensor], out: Scaled) -> None:
 def share(scales: Tensor, others: Tensor) -> tuple[Shared, Shared]:
     first = Shared(torch.empty_like(scales), scales.new_empty(1))
     second = Shared(torch.empty_like(scales), scales.new_empty(1))
-    launch(kernels.share_kernel, (1,), scales)(
-        scales, others, *first, *second, len(scales), 8192, num_warps=32
+    programs = min(max(ceil_div(len(scales), 1024), 1), 32)
+    launch(kernels.share_kernel, (programs,), scales)(
+        scales, others, *first, *second, len(scales), 16384, 1024, num_warps=32
     )
     return first, second
 
@@ -83,7 +81,7 @@ def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
 
 def cast_both_ways(x: Tensor, factors: Tensor, out: Tensor, transposed: Tensor) -> None:
     n_rows, n_cols = x.shape
-    rows, cols, warps = BOTH_WAYS
+    rows, cols, warps = TRANSPOSED
     launch(kernels.both_ways_kernel, _tiles(x.shape, rows, cols), factors)(
         matrix(x), factors, matrix(out), matrix(transposed), n_rows, n_cols, transposed.shape[1],
         out.shape[1], rows, cols, num_warps=warps,
@@ -105,7 +103,7 @@ def cast_four_bit(w: FourBit, out: Scaled) -> None:
     if not _has_whole_blocks(w) or n_cols > HELD:
         return cast([four_bit.dequantise(w, torch.float32)], out)
     tensors, group = _unpacked(w)
-    rows, cols, warps = whole_rows(out.scales, n_cols, FOUR_BIT_PER_THREAD)
+    rows, cols, warps = whole_rows(out.scales, n_cols, per_thread=128)
     launch(fp8_four_bit.cast_four_bit_kernel, (ceil_div(n_rows, rows),), out.scales)(
         tensors, matrix(out.values), out.scales, n_rows, n_cols, group, w.block, rows, cols,
         num_warps=warps, enable_fp_fusion=False,
@@ -117,7 +115,7 @@ def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:
     if not _has_whole_blocks(w):
         return transpose(four_bit.dequantise(w, torch.float32), factors, out)
     tensors, group = _unpacked(w)
-    rows, cols, warps = FOUR_BIT_TRANSPOSED
+    rows, cols, warps = TRANSPOSED
     cols = max(cols, w.block)
     launch(fp8_four_bit.transpose_four_bit_kernel, _tiles(w.shape, rows, cols), factors)(
         tensors, factors, int(len(factors) > 1), matrix(out), n_rows, n_cols, out.shape[1], group, w.block,
@@ -130,14 +128,14 @@ def product(
     add: bool = False, may_be_fast: bool = False,
 ) -> None:  # fmt: skip
     is_possible = a.values.numel() > 0 and b.values.numel() > 0 and out.dtype != torch.float64
-    is_fast = may_be_fast and a.values.shape[1] <= FAST_DEPTH
+    is_fast = may_be_fast and a.values.shape[1] <= fp8_product.FAST_DEPTH
     is_gradient = len(a.scales) == len(b.scales) == 1
     is_aligned = out.shape[1] % ALIGNMENT == 0 and out.is_contiguous()
     is_e4m3 = a.values.dtype == E4M3
     has_dtype = (is_e4m3 and out.dtype == torch.bfloat16) or (is_gradient and bias is None)
     cublas_serves = out.is_cuda and is_aligned and has_dtype
-    kernel_serves = is_possible and is_fast and fp8_product.fits(out, thin)
-    if kernel_serves and (thin is not None or add or not cublas_serves):
+    kernel_serves = is_possible and may_be_fast and fp8_product.fits(out, thin)
+    if kernel_serves and (thin is not None or add or not (cublas_serves and is_fast)):
         fp8_product.product(a, b, out, bias, thin, add)
     elif not (is_possible and out.is_cuda):
         reference.product(a, b, out, bias, thin, add)

@@ -78,15 +78,17 @@ def weights_at(SCALES, OTHERS, rows, n_rows):
 
 
 @triton.jit(do_not_specialize=["n_rows"])
-def share_kernel(SCALES, OTHERS, ROOTS, ONE, FACTORS, HEAVIEST, n_rows, ROWS: tl.constexpr):
-    """One program: there is only a number for each token."""
-    seen = tl.full((ROWS,), LEAST, tl.float32)
-    for first in range(0, n_rows, ROWS):
-        seen = larger(weights_at(SCALES, OTHERS, first + tl.arange(0, ROWS), n_rows), seen)
+def share_kernel(
+    SCALES, OTHERS, ROOTS, ONE, FACTORS, HEAVIEST, n_rows, MANY: tl.constexpr, ROWS: tl.constexpr
+):
+    """There is only a number for each token, so each program finds the heaviest for itself."""
+    seen = tl.full((MANY,), LEAST, tl.float32)
+    for first in range(0, n_rows, MANY):
+        seen = larger(weights_at(SCALES, OTHERS, first + tl.arange(0, MANY), n_rows), seen)
     heaviest = tl.max(seen, 0)  # (eq: heaviest)
-    tl.store(HEAVIEST, heaviest)
-    tl.store(ONE, 1.0)
-    for first in range(0, n_rows, ROWS):
+    tl.store(HEAVIEST, heaviest, tl.program_id(0) == 0)
+    tl.store(ONE, 1.0, tl.program_id(0) == 0)
+    for first in range(tl.program_id(0) * ROWS, n_rows, tl.num_programs(0) * ROWS):
         rows = first + tl.arange(0, ROWS)
         ratios = larger(tl.div_rn(weights_at(SCALES, OTHERS, rows, n_rows), heaviest), LEAST)  # (eq: ratio)
         exponents = (ratios.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23

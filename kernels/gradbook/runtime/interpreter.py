@@ -80,7 +80,6 @@ def interpret(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: 
             _mend_comparisons(patches)
             _mend_bfloat16(patches)
             _mend_fp8(patches)
-            _allow_adding_tiles(patches)
             _allow_picking_bytes(patches)
             if _poisons:
                 _poison_masked_lanes(patches, _poisons[-1])
@@ -211,16 +210,6 @@ def _mend_fp8(patches: Any) -> None:
     patches.set_attr(
         Builder, "create_dot", lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
     )
-
-
-def _allow_adding_tiles(patches: Any) -> None:
-    """A descriptor's `atomic_add`, which the interpreter lacks."""
-
-    def add(descriptor: Any, offsets: Any, value: Any) -> None:
-        total = descriptor.load(offsets).to(tl.float32) + value.to(tl.float32)
-        descriptor.store(offsets, total.to(value.dtype))
-
-    patches.set_attr(tl.core.tensor_descriptor_base, "atomic_add", add)
 
 
 def _allow_picking_bytes(patches: Any) -> None:

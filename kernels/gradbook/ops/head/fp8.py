@@ -16,9 +16,8 @@ from gradbook.head import loops
 from gradbook.head.loops import Head, Needs, Objective, Piece
 from gradbook.head.selection import Selection
 from gradbook.ops.linear.fp8 import cast, casts
-from gradbook_reference.fp8 import E4M3, E5M2, FAST_DEPTH, LARGEST, TINY, Scaled, padded
+from gradbook_reference.fp8 import E4M3, E5M2, LARGEST, TINY, Scaled, padded
 from gradbook_reference.linear_cross_entropy import Gradients
-from gradbook_reference.pieces import spans
 from gradbook_reference.planner import Plan
 from gradbook_reference.statistics import Statistics
 
@@ -89,11 +88,8 @@ class _Multiplying:
         del g, sums
         # dW sums over the tokens, so their scales go into x. Each feature then has a scale of its own.
         x_t = cast([scale_rows(x, scales, x.new_empty(x.shape)).T.contiguous()], self.fused)
-        for run in spans(g_t.shape[1], FAST_DEPTH):
-            a = Scaled(g_t[:, run], self.one)
-            b = Scaled(x_t.values[:, run], x_t.scales)
-            self.code.product(a, b, self.dw, add=self.is_started, may_be_fast=True)
-            self.is_started = True
+        self.code.product(Scaled(g_t, self.one), x_t, self.dw, add=self.is_started, may_be_fast=True)
+        self.is_started = True
 
 
 def precompute(
