@@ -66,8 +66,8 @@ def patch(
             heads wider than 256, and rows that hold several sequences. `pack` needs it.
         linear_attention: Fuse gated delta-rule layers and short convolutions.
         adapter: Fuse PEFT's LoRA layers, on float or 4-bit weights, whether added before or after this call.
-        fp8: Do the matmuls of the layers' projections in FP8 while training, where they are large enough
-            to gain. That changes the loss and the gradients by much more than bfloat16's rounding does.
+        fp8: Multiply in FP8 where that gains: in the layers' projections, and a trained head's gradients.
+            That changes the loss and the gradients by much more than bfloat16's rounding does.
         fuse_evaluation: Fuse the head in evaluation too, which then has a loss but no logits.
         fuse_compiled: Use the ops in norms, RoPE and MLPs under `torch.compile` too. By default those run the
             model's own code there, which the compiler fuses with its neighbours, and only the head is ours.

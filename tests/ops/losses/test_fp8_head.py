@@ -66,6 +66,14 @@ def test_a_rare_class_gets_its_gradient(device):
     assert relative_error(dw[-8:], wanted[-8:]) < 0.08
 
 
+def test_the_compiler_gives_the_same_bits():
+    (x, weight), target = problem("cpu")
+    compiled = torch.compile(gb.linear_cross_entropy, backend="aot_eager", fullgraph=True)
+    loss = compiled(x.requires_grad_(), weight.requires_grad_(), target, fp8_gradients=True)
+    wanted = results((x, weight), target, fp8_gradients=True)
+    torch.testing.assert_close((loss, *torch.autograd.grad(loss, (x, weight))), wanted, rtol=0, atol=0)
+
+
 def test_no_counted_token(device):
     operands, target = problem(device)
     _, dx, dw = results(operands, target.fill_(-100), fp8_gradients=True, reduction="sum")
