@@ -58,6 +58,8 @@ def as_a_gpu(monkeypatch):
     monkeypatch.setattr(fp8_rule, "FEWEST_FEATURES", 32)
     monkeypatch.setattr(fp8_rule, "FEWEST_TOKENS", 8)
     monkeypatch.setattr(fp8_rule, "FEWEST_VALUES", 16 * 32)
+    monkeypatch.setattr(fp8_rule, "HEAD_FEWEST_ROWS", 16)
+    monkeypatch.setattr(fp8_rule, "HEAD_FEWEST_PRODUCTS", 0)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -248,6 +250,7 @@ def test_narrow_layers_and_short_batches_stay_in_16_bits_and_the_report_says_so(
     same_bits(step(model, batch(length=7)), step(plain, batch(length=7)))
     assert patch.calls["fp8"] == 14 and "the batch is too small to gain" in str(patch)
     monkeypatch.setattr(fp8_rule, "FEWEST_FEATURES", 33)
+    monkeypatch.setattr(fp8_rule, "HEAD_FEWEST_ROWS", 33)
     model, patch = patched(strict=True)
     assert "it is too small to gain" in str(patch)
     same_bits(step(model, batch()), step(plain, batch()))

@@ -104,8 +104,14 @@ def test_a_long_sums_carry_loses_little(kernel_device, depth, extra):
     thin = fp8.Thin(left, right, 0.5) if extra == "thin" else None
     wanted = out.float()
     fp8.product(a, b, wanted, None, thin, extra == "add")
-    casts(True, x).product(a, b, out, None, thin, extra == "add", may_be_fast=True)
+    if kernel_device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the kernel is for the H100")
+    from gradbook.fused.fp8_product import product
+
+    product(a, b, out, None, thin, extra == "add")
     assert relative_error(out, wanted) < TWO / 8
+    product(cast([x.abs()], False), cast([weight.abs()], False), out, None, None, False)
+    assert relative_error(out, x.abs().float() @ weight.abs().float().T) < 0.02
 
 
 def test_many_tokens_share_one_scale(kernel_device):

@@ -135,7 +135,9 @@ def product(
     has_dtype = (is_e4m3 and out.dtype == torch.bfloat16) or (is_gradient and bias is None)
     cublas_serves = out.is_cuda and is_aligned and has_dtype
     kernel_serves = is_possible and may_be_fast and fp8_product.fits(out, thin)
-    if kernel_serves and (thin is not None or add or not (cublas_serves and is_fast)):
+    if kernel_serves and cublas_serves:  # it gains by its epilogue, or by its carry
+        kernel_serves = (thin is not None or add) if is_fast else fp8_product.fills_the_card(out)
+    if kernel_serves:
         fp8_product.product(a, b, out, bias, thin, add)
     elif not (is_possible and out.is_cuda):
         reference.product(a, b, out, bias, thin, add)

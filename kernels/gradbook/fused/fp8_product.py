@@ -81,6 +81,13 @@ def fits(out: Tensor, thin: Thin | None) -> bool:
     return is_tuned(out) and is_aligned and (thin is None or 0 < thin.left.shape[1] <= MAX_RANK)
 
 
+def fills_the_card(out: Tensor) -> bool:
+    """Whether few SMs would idle while the last tiles are made. cuBLAS has tiles of half the size."""
+    processors = card(out).processors
+    turns, rest = divmod(ceil_div(out.shape[0], ROWS) * ceil_div(out.shape[1], 2 * TILE), processors)
+    return turns >= 8 or rest == 0 or 2 * rest > processors
+
+
 def product(a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin | None, add: bool) -> None:
     n_rows, width = out.shape
     programs = min(ceil_div(n_rows, ROWS) * ceil_div(width, 2 * TILE), card(out).processors)

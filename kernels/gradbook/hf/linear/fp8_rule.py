@@ -21,6 +21,9 @@ from gradbook.ops.linear.fp8 import Fp8
 FEWEST_FEATURES = 1024  # of the input, and of the outputs together
 FEWEST_TOKENS = 1024
 FEWEST_VALUES = 2**22  # tokens × features, or the casts' many launches outweigh the gain
+# A head's casts move more bytes for each product, and the host must launch more kernels for each chunk.
+HEAD_FEWEST_ROWS = 2048  # tokens, classes and features
+HEAD_FEWEST_PRODUCTS = 8e11  # the three multiplied
 
 _NO_FP8 = Decline("FP8 needs Triton and an NVIDIA GPU of compute capability 8.9 or more, so it has 16 bits")
 _NARROW = Decline(f"it is too small to gain, with under {FEWEST_FEATURES:,} features in or out", warns=False)
@@ -68,7 +71,13 @@ def is_likely(module: nn.Module, x: Tensor) -> bool:
 def head_gains(head: Any, labels: object) -> bool:
     """Whether a head's two gradients gain from FP8, for a batch with those labels."""
     weight = head.weight
-    return isinstance(labels, Tensor) and obstacle(weight.device, min(weight.shape), labels.numel()) is None
+    if not isinstance(labels, Tensor):
+        return False
+    tokens = labels.numel()
+    is_large = (
+        min(tokens, *weight.shape) >= HEAD_FEWEST_ROWS and tokens * weight.numel() >= HEAD_FEWEST_PRODUCTS
+    )
+    return is_large or emulates(weight.device)
 
 
 def chosen(
