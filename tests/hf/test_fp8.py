@@ -266,6 +266,18 @@ def test_the_fewest_tokens_for_each_width(monkeypatch, features, tokens):
     assert "features" in fp8_rule.obstacle(gpu, 1023, 2**20).text
 
 
+@pytest.mark.parametrize(
+    ("tokens", "features", "classes", "gains"),
+    [(4096, 2048, 128256, True), (2048, 2048, 128256, False), (1024, 8192, 128256, False),
+     (16384, 1024, 128256, False), (4096, 4096, 32000, False), (8192, 4096, 32000, True)],
+)  # fmt: skip
+def test_the_least_head(monkeypatch, tokens, features, classes, gains):
+    monkeypatch.setattr(fp8_rule, "emulates", lambda device: False)
+    monkeypatch.setattr(fp8_rule, "has_fp8", lambda device: True)
+    head = torch.nn.Linear(features, classes, device="meta")
+    assert fp8_rule.head_gains(head, torch.empty(tokens)) == gains
+
+
 def test_a_card_without_fp8_warns_once_and_runs_in_16_bits(as_a_gpu, monkeypatch):
     monkeypatch.setattr(fp8_rule, "has_fp8", lambda device: False)
     plain = tiny("llama")

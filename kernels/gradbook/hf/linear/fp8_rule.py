@@ -77,7 +77,7 @@ def head_gains(head: Any, labels: object) -> bool:
     is_large = (
         min(tokens, *weight.shape) >= HEAD_FEWEST_ROWS and tokens * weight.numel() >= HEAD_FEWEST_PRODUCTS
     )
-    return is_large or emulates(weight.device)
+    return emulates(weight.device) or (is_large and has_fp8(weight.device))
 
 
 def chosen(
