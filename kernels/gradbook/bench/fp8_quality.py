@@ -99,6 +99,7 @@ class Fp8Quality(quality.Quality):
         if in_fp8 and patch.calls["fp8"] != len(rows) * 7 * model.config.num_hidden_layers:
             raise RuntimeError("some layers stayed in 16 bits, as small ones do on a GPU; run it on a CPU")
         patch.undo()
+        del optimizer  # scoring needs the memory
         loss = quality._score(model.eval(), self.settings)
         return {"loss": loss, "gain": before - loss}
 
