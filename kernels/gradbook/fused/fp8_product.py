@@ -37,6 +37,8 @@ def product_kernel(
     n_rows, width, depth, rank, ADD: tl.constexpr, RANK: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
+    if ADD and RUN is not None:  # without a path around the loop, the registers suffice
+        tl.assume(depth > 0)
     pairs = pair_count(n_rows, width, ROWS, TILE)
     # With a second product or a carry in a flattened loop, ptxas makes every product wait for the last.
     for p in tl.range(tl.program_id(0), pairs, tl.num_programs(0), flatten=LEFT is None and RUN is None):
