@@ -58,6 +58,8 @@ def as_a_gpu(monkeypatch):
     monkeypatch.setattr(fp8_rule, "FEWEST_FEATURES", 32)
     monkeypatch.setattr(fp8_rule, "FEWEST_TOKENS", 8)
     monkeypatch.setattr(fp8_rule, "FEWEST_VALUES", 16 * 32)
+    monkeypatch.setattr(fp8_rule, "HEAD_FEWEST_ROWS", 16)
+    monkeypatch.setattr(fp8_rule, "HEAD_FEWEST_PRODUCTS", 0)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -248,6 +250,7 @@ def test_narrow_layers_and_short_batches_stay_in_16_bits_and_the_report_says_so(
     same_bits(step(model, batch(length=7)), step(plain, batch(length=7)))
     assert patch.calls["fp8"] == 14 and "the batch is too small to gain" in str(patch)
     monkeypatch.setattr(fp8_rule, "FEWEST_FEATURES", 33)
+    monkeypatch.setattr(fp8_rule, "HEAD_FEWEST_ROWS", 33)
     model, patch = patched(strict=True)
     assert "it is too small to gain" in str(patch)
     same_bits(step(model, batch()), step(plain, batch()))
@@ -261,6 +264,18 @@ def test_the_fewest_tokens_for_each_width(monkeypatch, features, tokens):
     assert fp8_rule.obstacle(gpu, features, tokens) is None
     assert "batch" in fp8_rule.obstacle(gpu, features, tokens - 1).text
     assert "features" in fp8_rule.obstacle(gpu, 1023, 2**20).text
+
+
+@pytest.mark.parametrize(
+    ("tokens", "features", "classes", "gains"),
+    [(4096, 2048, 128256, True), (2048, 2048, 128256, False), (1024, 8192, 128256, False),
+     (16384, 1024, 128256, False), (4096, 4096, 32000, False), (8192, 4096, 32000, True)],
+)  # fmt: skip
+def test_the_least_head(monkeypatch, tokens, features, classes, gains):
+    monkeypatch.setattr(fp8_rule, "emulates", lambda device: False)
+    monkeypatch.setattr(fp8_rule, "has_fp8", lambda device: True)
+    head = torch.nn.Linear(features, classes, device="meta")
+    assert fp8_rule.head_gains(head, torch.empty(tokens)) == gains
 
 
 def test_a_card_without_fp8_warns_once_and_runs_in_16_bits(as_a_gpu, monkeypatch):
