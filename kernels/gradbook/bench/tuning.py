@@ -192,31 +192,38 @@ class Tuning:
         with guarded(self.names[0], {}, self.settings.device), self._strictly():
             few_layers = self.recipe.with_layers(self.recipe.kinds)
             model, _ = self.build(self.recipe if self.compiles_whole else few_layers)
-            (batch,) = self.batches(1)
-            if self.compiles_whole:
-                with compiler.build_only():
-                    self.loss(model, batch)
-                return
-            for other in self.batches(_STEPS) if self.recipe.flex else ():  # a new length can compile again
-                with self._autocast(), compiler.build_only() if self.compiles else nullcontext():
-                    _hidden(model, other).sum().backward()
-            if self.recipe.flex and self.candidate == "eager":
-                return
-            if not self.compiles:
-                for each in self._batches_to_compile():
-                    self.loss(model, each).backward()
-                return
-            with self._autocast(), compiler.build_only():
-                _hidden(model, batch)
-            with self._autocast(), compiler.build_only():
-                hidden = model.get_input_embeddings()(batch["input_ids"]).detach().requires_grad_()
-                self._compiled_loss(model.final_norm, hidden, model.lm_head.weight, batch["labels"])
+            try:
+                self._compile(model)
+            finally:
+                if self.compiles or self.candidate == "unsloth":
+                    train._free(model)  # the compiler's caches may keep it, and it would count in the peak
+
+    def _compile(self, model: Any) -> None:
+        (batch,) = self.batches(1)
+        if self.compiles_whole:
+            with compiler.build_only():
+                self.loss(model, batch)
+            return
+        for other in self.batches(_STEPS) if self.recipe.flex else ():  # a new length can compile again
+            with self._autocast(), compiler.build_only() if self.compiles else nullcontext():
+                _hidden(model, other).sum().backward()
+        if self.recipe.flex and self.candidate == "eager":
+            return
+        if not self.compiles:
+            for each in self._batches_to_compile():
+                self.loss(model, each).backward()
+            return
+        with self._autocast(), compiler.build_only():
+            _hidden(model, batch)
+        with self._autocast(), compiler.build_only():
+            hidden = model.get_input_embeddings()(batch["input_ids"]).detach().requires_grad_()
+            self._compiled_loss(model.final_norm, hidden, model.lm_head.weight, batch["labels"])
 
     def _batches_to_compile(self) -> list[Batch]:
-        """A new length can compile again. The stock model has only its libraries to load."""
+        """A peer may compile for each length. The stock model has only its libraries to load."""
         if self.candidate == "eager":
             return [{name: x[:1, :16] for name, x in self.batches(1)[0].items()}]
-        return self.batches(1 if self.recipe.lengths == "equal" else _STEPS)
+        return self.batches(1 if self.recipe.lengths == "equal" or self.candidate in OURS else _STEPS)
 
     def measure(self, failures: Failures) -> list[Row]:
         name, row = self.names[0], Row(self.suite, self.name, self.shape, self.candidate)
