@@ -252,3 +252,19 @@ def test_code_replaced_after_patching_is_never_bypassed(monkeypatch, owner, name
     monkeypatch.setattr(owner, name, replacement)
     assert_same(step(patched), step(stock))
     assert "has been replaced" in str(patch)
+
+
+def test_probes_run_on_one_thread_and_leave_the_count_alone():
+    seen = []
+
+    def formula(x, weight, training):
+        seen.append(torch.get_num_threads())
+        return unit(x) * weight
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        gb.hf.patch(nn.Sequential(RMSNorm(formula)))
+        assert set(seen) == {1} and torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)

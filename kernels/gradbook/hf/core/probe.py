@@ -44,9 +44,21 @@ class _OnlySmooth(TorchDispatchMode):
 
 
 @contextmanager
+def _one_thread() -> Iterator[None]:
+    """A probe is thousands of tiny ops. On a busy host, waking many threads for each can take a minute."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextmanager
 def isolated() -> Iterator[None]:
     """Plain CPU arithmetic with gradients, whatever the caller has switched on. The CPU's RNG is put back."""
     with (
+        _one_thread(),
         _disable_current_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
