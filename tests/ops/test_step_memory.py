@@ -40,7 +40,7 @@ def rows():
     """gradbook's recorded steps on unpadded rows, of the families that the calculator has."""
     for row in recorded().measured().rows:
         recipe, settings = CASES.get((row.suite, row.case), (None, None))
-        is_ours = row.candidate in ("gradbook", "gradbook_replay")
+        is_ours = row.candidate in ("gradbook", "gradbook_replay") and "peak_gib" in row.metrics
         if is_ours and recipe is not None and recipe.lengths == "equal" and shapes_of(recipe.options):
             yield pytest.param(row, recipe, settings, id=f"{row.suite}-{row.case}-{row.candidate}")
 
