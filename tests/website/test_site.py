@@ -101,11 +101,12 @@ def test_a_lesson_has_its_download_and_every_cell_picture_and_equation(site, not
     assert len(article.select(".gb-picture > svg")) == pictures
     prose = "".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
     assert len(article.select(".gb-equation[id]")) == prose.count(r"\tag{")
-    tied = article.select(".gb-equation[id][data-eq]")
-    assert len(tied) == prose.count("<!-- eq")
-    assert {f"#{equation['id']}" for equation in tied} == {
-        badge["href"] for badge in article.select(".gb-eq")
-    }
+    names = {f"#{x['id']}": x["data-eq"].split() for x in article.select(".gb-equation[id][data-eq]")}
+    of_cells = {name for line in article.select(".gb-cell-line") for name in line["data-eq"].split()}
+    assert of_cells == {name for each in names.values() for name in each if name.startswith("cell-")}
+    tied_to_source = {anchor for anchor, each in names.items() if set(each) - of_cells}
+    assert len(tied_to_source) == prose.count("<!-- eq")
+    assert tied_to_source == {badge["href"] for badge in article.select(".gb-eq")}
     assert not article.select('[data-tag="solution"] > :not(details)'), "a solution is given away"
 
 

@@ -24,14 +24,14 @@ class _Loss(nn.Module):
                 self.register_parameter(name, arguments[name])
             else:
                 self.register_buffer(name, arguments[name], persistent=name == "class_weights")
-        self._names = tuple(self._defaults())
-        for name in self._names:
+        for name in self._defaults():
             if name not in self._TENSORS:
                 setattr(self, name, arguments[name])
 
     @property
     def options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._names}
+        # A module that an earlier release pickled lacks the newer keywords.
+        return {name: getattr(self, name, default) for name, default in self._defaults().items()}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "weight" in state_dict:  # torch.nn.CrossEntropyLoss's name
