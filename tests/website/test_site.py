@@ -102,7 +102,8 @@ def test_a_lesson_has_its_download_and_every_cell_picture_and_equation(site, not
     prose = "".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
     assert len(article.select(".gb-equation[id]")) == prose.count(r"\tag{")
     names = {f"#{x['id']}": x["data-eq"].split() for x in article.select(".gb-equation[id][data-eq]")}
-    of_cells = {name for line in article.select(".gb-cell-line") for name in line["data-eq"].split()}
+    lines = re.findall(r'class="gb-cell-line" data-eq="([^"]+)"', read(folder / "index.html"))
+    of_cells = {name for line in lines for name in line.split()}
     assert of_cells == {name for each in names.values() for name in each if name.startswith("cell-")}
     tied_to_source = {anchor for anchor, each in names.items() if set(each) - of_cells}
     assert len(tied_to_source) == prose.count("<!-- eq")
