@@ -72,7 +72,8 @@ def trains_alike(mesh, family, layout, tied, order):
         got = train(model, mesh)
     assert_same(got, wanted)
     assert counts["head"] == 4, counts
-    assert counts["rope"] == counts["mlp"] + counts["experts"] == 8, counts
+    mlp = "glu" if layout == "every module" else "mlp"  # a projection with FSDP's hooks must itself be called
+    assert counts["rope"] == counts[mlp] + counts["experts"] == 8, counts
     assert counts["norm"] >= 20, counts
 
 
