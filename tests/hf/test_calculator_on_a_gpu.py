@@ -8,7 +8,7 @@ import torch
 import gradbook as gb
 import gradbook.hf
 from gradbook.bench import recipes
-from gradbook.bench.tuning import GIB, capped
+from gradbook.bench.allocator import GIB, capped
 from gradbook_reference import step_memory
 from step_shapes import GEMMA4_12B, run_of, shapes_of
 

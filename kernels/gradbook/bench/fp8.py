@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from gradbook.bench import peers, recipes, train
-from gradbook.bench.job import Failures, Job, Name, Settings, guarded, release_memory
+from gradbook.bench.job import Failures, Job, Name, Settings, guarded
 from gradbook.bench.recipes import LARGE, SMALL, Recipe
-from gradbook.bench.tuning import GRAPHS, Loop, Tuning
+from gradbook.bench.tuning import GRAPHS, Tuning
 from gradbook.measure import timing
 from gradbook.measure.accuracy import relative_error
 from gradbook.measure.results import Row
@@ -68,12 +68,8 @@ class Step(Tuning):
     """A `Tuning` whose steps are long and all alike, so a few are enough, and none is profiled."""
 
     def run(self, row: Row) -> Row:
-        loop = Loop(self)
         (batch,) = self.batches(1)
-        for _ in range(self.steps_to_check):
-            metrics = loop.probed_step(batch)
-        loop.update()
-        release_memory(self.settings.device)
+        loop, metrics = self.start(batch)
         loop.step(batch)  # the allocator grows
         return self.timed(row, loop, [batch] * _TIMED_STEPS, metrics)
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from gradbook.bench import train
+from gradbook.bench.allocator import GIB
 from gradbook.bench.job import Settings
 from gradbook.bench.recipes import SMALL, Recipe
-from gradbook.bench.tuning import GIB, GRAPHS, OURS, Loop, Tuning, with_their_stock
+from gradbook.bench.tuning import GRAPHS, OURS, Loop, Tuning, with_their_stock
 from gradbook.hf.core.subclass import override_of
 from gradbook.measure.results import Row
 from gradbook.measure.timing import synchronize

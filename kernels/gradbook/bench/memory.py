@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from gradbook.bench import peers, train
+from gradbook.bench.allocator import GIB, capped
 from gradbook.bench.job import Settings
 from gradbook.bench.recipes import LARGE, SMALL, Recipe
-from gradbook.bench.tuning import GIB, GRAPHS, Loop, Tuning, capped, with_their_stock
+from gradbook.bench.tuning import GRAPHS, Loop, Tuning, with_their_stock
 from gradbook.measure.results import Row
 
 METHOD = (

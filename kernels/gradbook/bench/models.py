@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from gradbook.bench import peers, train
+from gradbook.bench.allocator import GIB, capped
 from gradbook.bench.job import Settings
 from gradbook.bench.recipes import ATTENTION, PROJECTIONS, Recipe
-from gradbook.bench.tuning import GIB, OURS, Loop, Tuning, capped, with_their_stock
+from gradbook.bench.tuning import OURS, Loop, Tuning, with_their_stock
 from gradbook.measure.results import Row
 from gradbook.measure.timing import synchronize
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from gradbook.bench import compiler, plain_model, train
+from gradbook.bench.allocator import GIB
 from gradbook.bench.job import Failures, Name, Settings, guarded, release_memory
 from gradbook.bench.peers import Unavailable
-from gradbook.bench.tuning import GIB, GRAPHS
+from gradbook.bench.tuning import GRAPHS
 from gradbook.measure import timing
 from gradbook.measure.results import CHECKOUT, Row
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import gradbook as gb
 from gradbook.bench import peers, recipes
-from gradbook.bench.job import Failures, Name, Settings, guarded
+from gradbook.bench.job import Failures, Name, Settings, untimed_rows
 from gradbook.measure.results import Row
 from gradbook_reference import adamw
 
@@ -125,12 +125,11 @@ class Quality:
         """Nothing is timed, so nothing need be compiled beforehand."""
 
     def measure(self, failures: Failures) -> list[Row]:
-        name, metrics = self.names[0], {}
-        if name not in failures:
-            with guarded(name, failures, self.settings.device), self._quickly():
-                metrics = self._run()
-        failure = failures.get(name)
-        return [Row(self.suite, self.case, self.shape, self.candidate, metrics=metrics, failure=failure)]
+        def figures(case: str, candidate: str) -> dict[str, float]:
+            with self._quickly():
+                return self._run()
+
+        return untimed_rows(self, failures, self.settings.device, figures)
 
     def _quickly(self) -> AbstractContextManager[object]:
         """What makes the reference quick enough for this suite's runs on a CPU."""

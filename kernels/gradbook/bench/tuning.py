@@ -1,8 +1,8 @@
 """A job that times whole AdamW steps of one recipe, for one candidate."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradbook.bench import compiler, peers, recipes, train
+from gradbook.bench.allocator import GIB, peak_bytes
 from gradbook.bench.job import Failures, Name, Settings, guarded, release_memory
 from gradbook.bench.recipes import Recipe
 from gradbook.measure import timing
@@ -18,7 +19,6 @@ from gradbook.measure.results import Row
 
 OURS = ("gradbook", "gradbook_replay")
 GRAPHS = "compile_graphs"
-GIB = 2**30
 Batch = dict[str, Tensor]
 _STEPS = 12
 _PACKAGES = {"liger": "liger_kernel", "unsloth": "unsloth"}  # they change transformers for the whole process
@@ -232,13 +232,19 @@ class Tuning:
                 row = self.run(row)
         return [replace(row, failure=failures.get(name))]
 
-    def run(self, row: Row) -> Row:
-        loop, is_equal = Loop(self), self.recipe.lengths == "equal"
-        batches = self.batches(5 if self.recipe.checkpointing and is_equal else _STEPS)
+    def start(self, batch: Batch) -> tuple[Loop, dict[str, float]]:
+        """A loop after its first update, and the figures that are checked against the stock model's."""
+        loop = Loop(self)
         for _ in range(self.steps_to_check):
-            metrics = loop.probed_step(batches[0])
+            metrics = loop.probed_step(batch)
         loop.update()
         release_memory(self.settings.device)
+        return loop, metrics
+
+    def run(self, row: Row) -> Row:
+        is_equal = self.recipe.lengths == "equal"
+        batches = self.batches(5 if self.recipe.checkpointing and is_equal else _STEPS)
+        loop, metrics = self.start(batches[0])
         for batch in batches[:1] if is_equal else batches * (1 + loop.is_replaying()):
             loop.step(batch)  # libraries plan each new shape, and the allocator grows
         row = self.timed(row, loop, batches, metrics)
@@ -272,7 +278,7 @@ class Tuning:
             summary = summary._replace(ms=sum(times) / len(times))
         metrics["tokens_per_s"] = sum(tokens) / len(tokens) / summary.ms * 1e3
         if device == "cuda":
-            metrics["peak_gib"] = (torch.cuda.max_memory_allocated() + _idle_pool_bytes()) / GIB
+            metrics["peak_gib"] = peak_bytes() / GIB
             metrics["reserved_gib"] = torch.cuda.max_memory_reserved() / GIB
         if self.candidate == "gradbook_replay":
             metrics["replayed"] = float(loop.is_replaying())
@@ -285,22 +291,6 @@ def with_their_stock(jobs: Sequence[Tuning], stock: Mapping[str, str | None]) ->
     wanted = [job for job in jobs if job.settings.wants(job.name, job.shape, job.candidate)]
     needed = {(stock.get(job.name), "eager") for job in wanted}
     return [job for job in jobs if job in wanted or job.names[0] in needed]
-
-
-@contextmanager
-def capped(limit: int | None, device: str) -> Iterator[None]:
-    """In the block, the GPU's allocator may reserve at most that many bytes."""
-    if limit is None or device != "cuda":
-        yield
-        return
-    release_memory(device)
-    if torch.cuda.memory_reserved() > limit:
-        raise torch.OutOfMemoryError(f"the model alone reserves {torch.cuda.memory_reserved() / GIB:.1f} GiB")
-    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def real_tokens(batch: Batch) -> int:
@@ -319,12 +309,6 @@ def _model_and_loss(body: Any, weight: Tensor, ids: Tensor, labels: Tensor) -> T
     for layer in body.layers:
         hidden = layer(hidden, position_embeddings=angles)
     return train._final_norm_and_loss(body.norm, hidden, weight, labels)
-
-
-def _idle_pool_bytes() -> int:
-    """What graphs use when they run, which the allocator counts as free."""
-    pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
-    return sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
 
 
 def _kernels_ms(loop: Loop, batches: list[Batch]) -> float:
