@@ -354,6 +354,18 @@ def test_a_large_batch_runs_eagerly_and_takes_the_pools_memory_if_it_must():
     assert "more than 64 tokens" in str(patch) and override_of(model.model).replay._shared is None
 
 
+def test_graphs_that_large_batches_keep_dropping_stop_being_captured():
+    model, _, _ = replayed()
+    graphs = override_of(model.model).replay
+    with mock.patch.object(replay, "MOST_TOKENS", 64):
+        for _ in range(12):
+            if graphs._graphs:
+                graphs._shared.pool.free_bytes = lambda: -1
+            step(model, padded((40, 39, 9), 40))
+            step(model, padded())
+    assert captures(model) == 3  # after 1, 2 and 4 eager steps
+
+
 def test_a_rare_large_size_does_not_grow_the_pool():
     model, _, patch = replayed()
     with mock.patch.object(replay, "_RARE", 2):

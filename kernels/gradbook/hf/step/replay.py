@@ -144,7 +144,7 @@ class Replay:
         if self._graphs and self._shared is not None:
             pool = self._shared.pool
             if 2 * pool.nbytes * tokens / self._largest > pool.free_bytes():
-                self._release()
+                self.forget()
             elif tokens <= MOST_TOKENS:  # or its blocks add to those that the last eager step left cached
                 torch.cuda.empty_cache()
 
