@@ -37,7 +37,7 @@ def whole_rows(x: Tensor, n_cols: int, per_thread: int = 32) -> Tile:
     return Tile(rows, cols, min(max(rows * cols // per_thread, 128), 1024) // gpu.warp)
 
 
-def _tiles(shape: Sequence[int], rows: int, cols: int) -> tuple[int]:
+def tile_grid(shape: Sequence[int], rows: int, cols: int) -> tuple[int]:
     """A grid with a program for each tile of that matrix."""
     return (ceil_div(shape[0], rows) * ceil_div(shape[1], cols),)
 
@@ -73,7 +73,7 @@ def share(scales: Tensor, others: Tensor) -> tuple[Shared, Shared]:
 def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
     n_rows, n_cols = x.shape
     rows, cols, warps = TRANSPOSED
-    launch(kernels.transpose_kernel, _tiles(x.shape, rows, cols), factors)(
+    launch(kernels.transpose_kernel, tile_grid(x.shape, rows, cols), factors)(
         matrix(x), factors, int(len(factors) > 1), matrix(out), n_rows, n_cols, out.shape[1], rows, cols,
         num_warps=warps,
     )  # fmt: skip
@@ -82,7 +82,7 @@ def transpose(x: Tensor, factors: Tensor, out: Tensor) -> None:
 def cast_both_ways(x: Tensor, factors: Tensor, out: Tensor, transposed: Tensor) -> None:
     n_rows, n_cols = x.shape
     rows, cols, warps = TRANSPOSED
-    launch(kernels.both_ways_kernel, _tiles(x.shape, rows, cols), factors)(
+    launch(kernels.both_ways_kernel, tile_grid(x.shape, rows, cols), factors)(
         matrix(x), factors, matrix(out), matrix(transposed), n_rows, n_cols, transposed.shape[1],
         out.shape[1], rows, cols, num_warps=warps,
     )  # fmt: skip
@@ -117,7 +117,7 @@ def transpose_four_bit(w: FourBit, factors: Tensor, out: Tensor) -> None:
     tensors, group = _unpacked(w)
     rows, cols, warps = TRANSPOSED
     cols = max(cols, w.block)
-    launch(fp8_four_bit.transpose_four_bit_kernel, _tiles(w.shape, rows, cols), factors)(
+    launch(fp8_four_bit.transpose_four_bit_kernel, tile_grid(w.shape, rows, cols), factors)(
         tensors, factors, int(len(factors) > 1), matrix(out), n_rows, n_cols, out.shape[1], group, w.block,
         rows, cols, num_warps=warps, enable_fp_fusion=False,
     )  # fmt: skip

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Size, Tensor
 
-from gradbook.fused.fp8 import matrix, whole_rows
+from gradbook.fused.fp8 import matrix, tile_grid, whole_rows
 from gradbook.fused.fp8_kernels import my_corner, read, row_largest, store_scales, store_values
 from gradbook.fused.glu import branches
 from gradbook.fused.matrix import block, count_blocks, rounded
@@ -110,9 +110,9 @@ def forward(packed: Tensor, unit: Unit, h: Scaled, kept: Halves | None) -> None:
 
 
 def transpose(kept: Halves, unit: Unit, scales: Tensor, factors: Tensor, out: Tensor) -> None:
-    n_rows, n_cols = shape = kept.gate.values.shape
+    shape = kept.gate.values.shape
     rows, cols, warps = TRANSPOSED
-    launch(transpose_kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), scales)(
+    launch(transpose_kernel, tile_grid(shape, rows, cols), scales)(
         *_arguments(out, kept, shape, unit), scales, factors, out.shape[1], rows, cols, num_warps=warps
     )
 
