@@ -27,6 +27,7 @@ LARGEST = 448.0
 TINY = 2.0**-100  # stands in for the largest magnitude of a row of zeros
 LEAST = 2.0**-126  # float32's smallest normal number
 ALIGNMENT = 16
+THIN_RANK = 64  # the highest rank of a `Thin` that the twin adds without a pass of its own
 
 
 class Scaled(NamedTuple):

@@ -297,6 +297,29 @@ def test_adapters_stay_in_16_bits(device, dtype, rank, dropout):
     assert 5e-3 < y < TWO and 5e-3 < dx < TWO and da == db == 0
 
 
+@pytest.mark.parametrize(("rank", "used"), [(8, (0, 1, 2)), (16, (0, 1)), (40, (0, 1, 2))], ids=str)
+def test_the_matmul_of_dx_adds_the_adapters_term(kernel_device, rank, used):
+    x, *weights = draw(kernel_device, (2, 70, 272), (48, 272), (16, 272), (32, 272))
+    thin = draw(kernel_device, (rank, 272), (48, rank), (rank, 272), (32, rank), dtype=torch.float32)
+    adapters = (Adapter(*thin[:2], 0.25),), (), (Adapter(*thin[2:], 2.0),)
+    found = []
+    code = casts(True, x)
+    with mock.patch.object(code, "product", wraps=code.product) as product:
+        for format in DENSE, FP8:
+            layers = [
+                Projection(format, w.detach(), None, each) for w, each in zip(weights, adapters, strict=True)
+            ]
+            ys = project(layers, BF16, x)
+            torch.manual_seed(1)
+            dys = [torch.randn_like(ys[i]) for i in used]
+            found.append(torch.autograd.grad([ys[i] for i in used], [x, *thin[:2]], dys))
+    (wanted_dx, *wanted), (dx, *got) = found
+    assert relative_error(dx, wanted_dx) < TWO
+    same_bits(got, wanted)
+    _, _, _, _, term, add, _ = product.call_args.args
+    assert add == (term is None) == (2 * rank > fp8.THIN_RANK)
+
+
 @pytest.mark.parametrize("trained", [(0, 1, 2, 3), (0,), (3,), (1,)], ids=str)
 @pytest.mark.parametrize("width", [48, 40])
 def test_a_whole_mlp(device, trained, width):

@@ -9,12 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gradbook.fused.lora import MAX_RANK
 from gradbook.fused.lora_kernels import read
 from gradbook.fused.matrix import at
 from gradbook.fused.tiled_product import _describe, is_tuned, pair_corner, pair_count
 from gradbook.runtime.launch import card, launch, next_power_of_2
-from gradbook_reference.fp8 import Scaled, Thin
+from gradbook_reference.fp8 import THIN_RANK, Scaled, Thin
 from gradbook_reference.pieces import ceil_div
 
 ROWS, TILE, DEPTH = 128, 128, 128  # a program multiplies a pair of tiles at once
@@ -23,12 +22,22 @@ ROWS, TILE, DEPTH = 128, 128, 128  # a program multiplies a pair of tiles at onc
 # this many of one sign about as much as one rounding to E4M3 can. Longer sums would lose far more.
 FAST_DEPTH = 4096
 RUN = 1024  # so a longer sum leaves them after every so many terms
+STAGES = 3
 
 
 @triton.jit
 def added(carry, y):
     """carry + y in bfloat16. It compiles to one conversion and one addition for each pair of values."""
     return (carry.to(tl.float32) + y.to(tl.bfloat16).to(tl.float32)).to(tl.bfloat16)
+
+
+@triton.jit
+def dot_by_warps(left, right, y):
+    """y + left · right, as a batch with 16 rows for each warp. Triton gives a batch to mma, not to wgmma."""
+    warps: tl.constexpr = y.shape[0] // 16
+    lefts = tl.reshape(left, (warps, 16, left.shape[1]))
+    rights = tl.broadcast_to(right[None], (warps, right.shape[0], right.shape[1]))
+    return tl.reshape(tl.dot(lefts, rights, tl.reshape(y, (warps, 16, y.shape[1]))), y.shape)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -40,8 +49,10 @@ def product_kernel(
     if ADD and RUN is not None:  # without a path around the loop, the registers suffice
         tl.assume(depth > 0)
     pairs = pair_count(n_rows, width, ROWS, TILE)
-    # With a second product or a carry in a flattened loop, ptxas makes every product wait for the last.
-    for p in tl.range(tl.program_id(0), pairs, tl.num_programs(0), flatten=LEFT is None and RUN is None):
+    # A flattened loop fetches the next pair's operands during the epilogue. But with a second wgmma or a
+    # carry in it, ptxas makes every product wait for the last. The registers allow mma a rank of only 16.
+    FLAT: tl.constexpr = RUN is None and RANK == 16
+    for p in tl.range(tl.program_id(0), pairs, tl.num_programs(0), flatten=FLAT):
         m, n = pair_corner(p, n_rows, width, ROWS, TILE)
         y = tl.zeros((ROWS, 2 * TILE), tl.float32)
         carry = y.to(tl.bfloat16)
@@ -65,7 +76,9 @@ def product_kernel(
             mask = (cols < width) & (ranks[:, None] < rank)
             right = tl.load(at(RIGHT, cols.to(tl.int64), ranks[:, None], right_strides), mask, other=0.0)
             left, right = (thin_scale * left).to(OUT.dtype), right.to(OUT.dtype)
-            if RUN is None:
+            if FLAT:  # without the `where`, each warp would fetch and round all of a float32 `right`
+                y = dot_by_warps(left, tl.where(cols < width, right, 0.0), y)
+            elif RUN is None:
                 y = tl.dot(left, right, y)
             else:  # the line above would make the loop's products wait for each other
                 y = added(y.to(tl.bfloat16), tl.dot(left, right)).to(tl.float32)
@@ -80,7 +93,7 @@ def product_kernel(
 def fits(out: Tensor, thin: Thin | None) -> bool:
     """Whether the kernel is as fast as cuBLAS on that card, and can write that result."""
     is_aligned = out.stride(1) == 1 and out.stride(0) % 8 == 0 and int(out.storage_offset()) % 8 == 0
-    return is_tuned(out) and is_aligned and (thin is None or 0 < thin.left.shape[1] <= MAX_RANK)
+    return is_tuned(out) and is_aligned and (thin is None or 0 < thin.left.shape[1] <= THIN_RANK)
 
 
 def fills_the_card(out: Tensor) -> bool:
@@ -102,5 +115,5 @@ def product(a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin |
         None if bias is None else bias.contiguous(), left, right,
         None if left is None else left.stride(0), None if right is None else right.stride(), scale,
         n_rows, width, depth, rank, add, max(next_power_of_2(rank), 16), ROWS, TILE, DEPTH,
-        RUN if depth > FAST_DEPTH else None, num_warps=8, num_stages=3,
+        RUN if depth > FAST_DEPTH else None, num_warps=8, num_stages=STAGES,
     )  # fmt: skip

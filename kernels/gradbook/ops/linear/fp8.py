@@ -16,7 +16,7 @@ from gradbook.backends import implementation
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.format import AnyFormat, Format
 from gradbook.ops.linear.four_bit import FourBitFormat
-from gradbook_reference.fp8 import E4M3, Scaled, empty, padded
+from gradbook_reference.fp8 import E4M3, Scaled, Thin, empty, padded
 from gradbook_reference.protocols import Fp8Casts
 
 
@@ -152,7 +152,9 @@ class Weights:
             format.cast(weight, part, code)
         return joined
 
-    def input_gradient(self, dy: Scaled, scales: Tensor | None, out: Tensor, add: bool = False) -> None:
+    def input_gradient(
+        self, dy: Scaled, scales: Tensor | None, out: Tensor, add: bool = False, thin: Thin | None = None
+    ) -> None:
         """dx = dy · W. It sums over W's rows, so they all take the largest of their `scales` from `cast`."""
         code = casts(self.fused, out)
         scales = self.cast(out).scales if scales is None else scales
@@ -162,7 +164,7 @@ class Weights:
         parts = transposed.split_with_sizes([padded(width) for width in self.widths], 1)
         for (format, weight), part in zip(self.layers, parts, strict=True):
             format.transpose(weight, factor, part, code)
-        code.product(dy, Scaled(transposed, common), out, add=add, may_be_fast=self.may_be_fast)
+        code.product(dy, Scaled(transposed, common), out, None, thin, add, self.may_be_fast)
 
 
 class Wanted(NamedTuple):

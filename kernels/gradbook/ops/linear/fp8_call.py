@@ -15,7 +15,7 @@ from gradbook.ops.linear.fp8 import Input, Wanted, Weights, cast, casts, weight_
 from gradbook.ops.linear.fp8_norm import cast_of
 from gradbook.ops.linear.operands import Gradients, Inputs, Operands, ThroughWeights
 from gradbook.ops.linear.work import Begun
-from gradbook_reference.fp8 import Scaled, Thin
+from gradbook_reference.fp8 import THIN_RANK, Scaled, Thin
 from gradbook_reference.lora import runs
 from gradbook_reference.pieces import as_rows
 
@@ -99,11 +99,13 @@ class Fp8Call(Call):
         parts = [dy for dy in dys if dy is not None]
         dy_cast = cast(parts, self.fused) if is_trained else None
 
-        def through(_: Operands, __: object, dh: Tensor | None, add: bool) -> Tensor:
+        def through(
+            _: Operands, __: object, dh: Tensor | None, add: bool, thin: Thin | None = None
+        ) -> Tensor:
             if dh is None:
                 dh = parts[0].new_empty((parts[0].shape[0], weights.features), dtype=self.dtype)
             scales = self.weight_scales if len(used) == len(dys) else None
-            weights.input_gradient(dy_cast or cast(parts, self.fused), scales, dh, add)
+            weights.input_gradient(dy_cast or cast(parts, self.fused), scales, dh, add, thin)
             return dh
 
         dws: Gradients = [None] * len(dys)
@@ -117,7 +119,21 @@ class Fp8Call(Call):
                 dws[i] = dw
             del h
         others = needs._replace(weights=[False] * len(dys))
-        return super().gradients(others, kept, s, dys, totals, through)._replace(weights=dws)
+        if s is None or not needs.x or not self._term_fits_the_matmul(kept.a):
+            return super().gradients(others, kept, s, dys, totals, through)._replace(weights=dws)
+        ds, dbs = self._through_bs(needs, kept, s, dys)
+        assert ds is not None
+        lora = implementation(self.fused).lora
+        da = lora.shrink_backward(ds, self._h(kept), kept.a, None, None) if needs.a else None
+        with_term = functools.partial(through, thin=Thin(ds, kept.a.T, 1.0))
+        return (
+            super().gradients(others, kept, None, dys, totals, with_term)._replace(a=da, weights=dws, bs=dbs)
+        )
+
+    def _term_fits_the_matmul(self, a: Tensor) -> bool:
+        """Whether the twin's epilogue can add the adapters' term of dx, which then never reaches memory."""
+        is_plain = self.unit is None and self.masks is None
+        return self.fused and is_plain and a.dtype == self.dtype and len(a) <= THIN_RANK
 
 
 def joined_in_fp8(call: Call, layers: Sequence[Projection] | None = None) -> Call:
