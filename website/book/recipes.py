@@ -33,12 +33,13 @@ class Recipe(NamedTuple):
 
 def _recipe(model: str, step: Step, suite: str, *cases: str, ours: str = _REPLAY) -> Recipe:
     """With the title read from the step that the suite times."""
-    method = "all weights" if step.full else "QLoRA" if step.four_bit else "LoRA"
+    trains_all = step.rank == 0
+    method = "all weights" if trains_all else "QLoRA" if step.four_bit else "LoRA"
     batch = f"{step.batch} × {step.length:,}" if step.lengths == "equal" else f"{step.batch} padded chats"
     words = [model, f"{method} on {batch}"]
     if step.checkpointing:
         words.append("checkpointed")
-    return Recipe(", ".join(words), suite, cases, ours, rounds_updates=step.full)
+    return Recipe(", ".join(words), suite, cases, ours, rounds_updates=trains_all)
 
 
 def _of_models(case: str, model: str) -> Recipe:
