@@ -64,7 +64,7 @@ class Kept(NamedTuple):
 
     z: Tensor  # [rows, 2 * width]
     gate_up_thin: Tensor | None  # [rows, rank]: the adapter's scale * x @ a.T
-    down_thin: Tensor | None
+    down_thin: Tensor | None  # backward computes it again if it is missing
 
 
 class Steps(NamedTuple):
@@ -118,28 +118,30 @@ def forward(
     steps: Steps = REFERENCE,
 ) -> tuple[Tensor, Kept]:  # fmt: skip
     """y, in the shape and dtype of x."""
-    m, kept = first_half(x, routes, gate_up, down, unit, interleaved, steps)
+    kept = first_half(x, routes, gate_up, steps)
     y = x.new_empty(x.shape)
-    second_half(m, kept, routes, down, y, steps)
-    return y, kept
+    thin = second_half(kept.z, routes, down, unit, interleaved, y, steps)
+    return y, kept._replace(down_thin=thin)
 
 
-def first_half(
-    x: Tensor, routes: Routes, gate_up: Layer, down: Layer, unit: Unit, interleaved: bool, steps: Steps
-) -> tuple[Tensor, Kept]:
-    """Down's input, and all that backward needs."""
+def first_half(x: Tensor, routes: Routes, gate_up: Layer, steps: Steps) -> Kept:
+    """Gate and up. Backward can do with these alone."""
     rows = Rows(as_rows(x), routes.tokens)
     thin = thin_output(rows, gate_up, routes, steps)
     z = steps.grouped.product(rows, gate_up.weight, routes, Extras(thin, gate_up.b, gate_up.bias))  # (eq: z)
-    m = steps.scored_glu.forward(z, routes, unit, interleaved)  # (eq: scored)
-    return m, Kept(z, thin, thin_output(Rows(m), down, routes, steps))
+    return Kept(z, thin, None)
 
 
-def second_half(m: Tensor, kept: Kept, routes: Routes, down: Layer, y: Tensor, steps: Steps) -> None:
-    """Fill y. The score is in m already, but must still multiply down's bias."""
-    extras = Extras(kept.down_thin, down.b, down.bias, routes.scores)  # (eq: down)
-    rows = steps.grouped.product(Rows(m), down.weight, routes, extras)  # (eq: down, combine)
+def second_half(
+    z: Tensor, routes: Routes, down: Layer, unit: Unit, interleaved: bool, y: Tensor, steps: Steps
+) -> Tensor | None:
+    """Fill y, and return down's `thin_output`. The score is in m, but must multiply down's bias too."""
+    m = Rows(steps.scored_glu.forward(z, routes, unit, interleaved))  # (eq: scored)
+    thin = thin_output(m, down, routes, steps)
+    extras = Extras(thin, down.b, down.bias, routes.scores)  # (eq: down)
+    rows = steps.grouped.product(m, down.weight, routes, extras)  # (eq: down, combine)
     steps.routing.combine(rows, routes, y)  # (eq: combine)
+    return thin
 
 
 def backward(
@@ -147,10 +149,11 @@ def backward(
     unit: Unit, interleaved: bool, needs: Needs, steps: Steps = REFERENCE,
 ) -> tuple[Tensor | None, Tensor | None, Gradients, Gradients]:  # fmt: skip
     """The gradients of x, the scores and the two layers."""
-    z = kept.z
+    z, _, thin = kept
     x_rows, dy_rows = Rows(as_rows(x), routes.tokens), Rows(as_rows(dy), routes.tokens)
     needs_dz = needs.x or any(needs.gate_up)
-    needs_m = needs.down.weight or needs.down.a
+    needs_thin = needs.down.b and thin is None
+    needs_m = needs.down.weight or needs.down.a or needs_thin
     dx = dscores = dz = m = from_bias = None
 
     dthin = thin_gradient(dy_rows, down, routes, steps)
@@ -166,7 +169,9 @@ def backward(
         del dm
     elif needs_m:
         m = steps.scored_glu.forward(z, routes, unit, interleaved)
-    inputs = LayerInputs(None if m is None else Rows(m), kept.down_thin, routes.scores)
+    if needs_thin and m is not None:
+        thin = thin_output(Rows(m), down, routes, steps)
+    inputs = LayerInputs(None if m is None else Rows(m), thin, routes.scores)
     ddown = layer_gradients(dy_rows, dthin, inputs, down, needs.down, routes, steps)
     del m, inputs
     if dz is None:

@@ -274,13 +274,21 @@ def test_what_is_kept_and_what_frozen_experts_cost(monkeypatch):
     assert z < sum(x.nbytes for x in kept if x.data_ptr() not in inputs) < z + 18 * ids.numel()
 
 
-def test_a_checkpoint_does_not_repeat_down(monkeypatch):
-    ids, t = draw("cpu", rank=2)
-    want, calls = results(ours, ids, t), []
-    monkeypatch.setattr(experts, "second_half", lambda *xs, f=experts.second_half: calls.append(f(*xs)))
+def test_a_checkpoint_repeats_only_gate_and_up(device, monkeypatch):
+    ids, t = draw(device, BF16, rank=2, bias=True)
+    want, calls, second_half = results(ours, ids, t), [], experts.second_half
+    monkeypatch.setattr(experts, "second_half", lambda *xs: calls.append(second_half(*xs)))
     got = results(lambda *xs: checkpoint(ours, *xs, use_reentrant=False), ids, t)
     torch.testing.assert_close(got, want, rtol=0, atol=0)
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("name", ["down_a", "down_b"])
+def test_half_of_an_adapter_trains_alone_under_a_checkpoint(device, name):
+    ids, t = draw(device, rank=2)
+    want = results(theirs, ids, t)[name]
+    got = results(lambda ids, one: checkpoint(ours, ids, t | one, use_reentrant=False), ids, {name: t[name]})
+    torch.testing.assert_close(got[name], want)
 
 
 @pytest.mark.parametrize(

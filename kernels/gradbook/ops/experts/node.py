@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradbook.backends import implementation
 from gradbook.ops.core.autocast import AutocastOff
-from gradbook.ops.core.binding import Flags, Op, Tensors, as_stored, is_tracing
+from gradbook.ops.core.binding import Flags, Op, Tensors, as_stored, is_tracing, top_hooks
 from gradbook_reference import experts
 from gradbook_reference.experts import Kept, Layer, LayerNeeds, Needs, Steps
 from gradbook_reference.four_bit import FourBitStack
@@ -18,7 +18,7 @@ from gradbook_reference.routing import Routes, empty_routes
 
 class Settings(NamedTuple):
     fused: bool
-    halfway: bool  # forward leaves y unwritten, and returns m
+    halfway: bool  # forward stops after gate and up, and leaves y unwritten
     unit: Unit
     interleaved: bool
     gate_up_kind: str | None  # of a 4-bit stack
@@ -45,7 +45,6 @@ class Inputs(NamedTuple):
 
 class Outputs(NamedTuple):
     y: Tensor
-    m: Tensor | None
     kept: Kept
     routes: Routes
 
@@ -63,24 +62,23 @@ def run(
     """y, from checked arguments.
 
     A checkpoint's recomputation stops once its last tensor is saved, and a `Function` saves after its
-    forward. So an eager call leaves autograd halfway, and a recomputation never reaches down's matmul.
+    forward. So under saved-tensor hooks a call leaves autograd halfway, and a recomputation never reaches the
+    unit or down.
     """
     gate_up_weight, gate_up_scales, gate_up_kind = _parts(gate_up.weight)
     down_weight, down_scales, down_kind = _parts(down.weight)
-    settings = Settings(
-        fused, not is_tracing(), unit, interleaved, gate_up_kind, gate_up.scale, down_kind, down.scale
-    )
+    halfway = not is_tracing() and top_hooks() is not None
+    settings = Settings(fused, halfway, unit, interleaved, gate_up_kind, gate_up.scale, down_kind, down.scale)
     inputs = Inputs(
         x, scores, gate_up_weight, gate_up.bias, gate_up.a, gate_up.b, down_weight, down.bias, down.a, down.b,
         gate_up_scales, down_scales, ids,
     )  # fmt: skip
-    if not settings.halfway:
+    if not halfway:
         return EXPERTS(settings, inputs).y
     inputs = Inputs(*as_stored(inputs))
-    y, m, kept, routes = EXPERTS(settings, inputs)
-    assert m is not None
+    y, kept, routes = EXPERTS(settings, inputs)
     with torch.no_grad(), AutocastOff():
-        experts.second_half(m, kept, routes, _layers(settings, inputs)[1], y, _steps(fused))
+        experts.second_half(kept.z, routes, _layers(settings, inputs)[1], unit, interleaved, y, _steps(fused))
     return y
 
 
@@ -126,12 +124,11 @@ class _Experts(Op[Settings, Inputs, Outputs, Saved]):
         steps, count = _steps(s.fused), inputs.down.shape[0]
         routes, valid = steps.routing.route(as_rows(inputs.ids), as_rows(inputs.scores), count)
         _check_ids(inputs.ids, valid, count)
-        arguments = inputs.x, routes, *_layers(s, inputs), s.unit, s.interleaved, steps
+        x, (gate_up, down) = inputs.x, _layers(s, inputs)
         with AutocastOff():
             if s.halfway:
-                return Outputs(inputs.x.new_empty(inputs.x.shape), *experts.first_half(*arguments), routes)
-            y, kept = experts.forward(*arguments)
-        return Outputs(y, None, kept, routes)
+                return Outputs(x.new_empty(x.shape), experts.first_half(x, routes, gate_up, steps), routes)
+            return Outputs(*experts.forward(x, routes, gate_up, down, s.unit, s.interleaved, steps), routes)
 
     def save(self, inputs: Inputs, outputs: Outputs) -> Saved:
         return Saved(inputs._replace(ids=None), outputs.kept, outputs.routes)
@@ -155,7 +152,7 @@ class _Experts(Op[Settings, Inputs, Outputs, Saved]):
         ]
         kept = Kept(x.new_empty(rows, inputs.gate_up.shape[1]), *thin)
         routes = empty_routes(as_rows(inputs.scores), inputs.down.shape[0])
-        return Outputs(x.new_empty(x.shape), None, kept, routes)
+        return Outputs(x.new_empty(x.shape), kept, routes)
 
     def fake_backward(self, s: Any, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
         x, scores, *stacks = saved.inputs[:10]
