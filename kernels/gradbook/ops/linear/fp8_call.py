@@ -123,12 +123,11 @@ class Fp8Call(Call):
             return super().gradients(others, kept, s, dys, totals, through)._replace(weights=dws)
         ds, dbs = self._through_bs(needs, kept, s, dys)
         assert ds is not None
+        with_term = functools.partial(through, thin=Thin(ds, kept.a.T, 1.0))
+        gradients = super().gradients(others, kept, None, dys, totals, with_term)
         lora = implementation(self.fused).lora
         da = lora.shrink_backward(ds, self._h(kept), kept.a, None, None) if needs.a else None
-        with_term = functools.partial(through, thin=Thin(ds, kept.a.T, 1.0))
-        return (
-            super().gradients(others, kept, None, dys, totals, with_term)._replace(a=da, weights=dws, bs=dbs)
-        )
+        return gradients._replace(a=da, weights=dws, bs=dbs)
 
     def _term_fits_the_matmul(self, a: Tensor) -> bool:
         """Whether the twin's epilogue can add the adapters' term of dx, which then never reaches memory."""
