@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Size, Tensor
 
 from gradbook.backends import implementation, use_triton
@@ -115,7 +116,7 @@ def rope(
         interleaved: Pair feature `2i` with `2i + 1`, instead of `i` with `i + rotary_dim / 2`.
         heads_dim: 1 or 2: the dimension that counts the heads.
         rotary_dim: How many features turn, from the first; the others are copied. It defaults to `w`, so
-            tables with a column for each pair need it spelled out.
+            tables with a column for each pair need it.
 
     Returns:
         New tensors with the shapes, dtypes and memory order of `q` and `k`.
@@ -124,6 +125,8 @@ def rope(
         TypeError: for an argument of the wrong type or dtype.
         ValueError: for shapes or devices that do not match, an odd `rotary_dim`, or a table that requires
             grad.
+        RuntimeError: without `rotary_dim`, if the tables are half as wide as a head and do not hold each
+            angle twice. On a GPU this trips a device-side assert.
 
     Examples:
         >>> q = torch.tensor([[[[1.0, 2.0]]]])
@@ -131,8 +134,7 @@ def rope(
         >>> gb.rope(q, q, cos, sin)[0]
         tensor([[[[-2.,  1.]]]])
 
-        A complex table, such as torchtitan's `freqs_cis`, has a column for each pair of neighbours. Without
-        `rotary_dim`, only the first half of each head would turn.
+        A complex table, such as torchtitan's `freqs_cis`, has a column for each pair of neighbours.
 
         >>> q, freqs_cis = torch.tensor([[[[1.0, 2.0, 3.0, 4.0]]]]), torch.tensor([[1j, 1j]])
         >>> gb.rope(q, q, freqs_cis.real, freqs_cis.imag, interleaved=True, heads_dim=2, rotary_dim=4)[0]
@@ -151,7 +153,18 @@ def rope(
         raise ValueError(f"rope: {name} is {n}, but must be even, and from 2 to the head size, {dim}")
     if width != n and 2 * width != n:
         raise ValueError(f"rope: cos is {width} wide, but must be {n} or {n // 2} wide for rotary_dim={n}")
+    if rotary_dim is None and 2 * width == dim:
+        _check_columns_are_features(sin, interleaved)
     swapped = True if strides[1] < strides[2] else False  # noqa: SIM210 (settles a symbolic comparison)
     settings = Settings(use_triton(q), check_flag("rope", "interleaved", interleaved), heads_dim, n, swapped)
     q_out, k_out = ROPE(settings, Inputs(q, k, cos, sin))
     return q_out, k_out
+
+
+def _check_columns_are_features(sin: Tensor, interleaved: bool) -> None:
+    """Tables with a column for each pair of a whole head have the shape of those that turn half of it."""
+    first, second = sin.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else sin.chunk(2, -1)
+    torch._assert_async(
+        (first == second).all(),
+        "rope: the tables seem to have a column for each pair of features; pass rotary_dim",
+    )
