@@ -318,9 +318,11 @@ def messages(mesh):
             return func(*args, **(kwargs or {}))
 
     hidden, weight, _, target = batch(vocab=500)
+    weight += mesh.get_local_rank()
     with Listen():
         spread(mesh, "vocab")(hidden.requires_grad_(), weight.requires_grad_(), target).backward()
-    assert sent == [1, 4 * target.numel(), hidden.numel()]  # a width; a label and three statistics; dX
+    # A width; two rows of the weight; a label and three statistics; dX.
+    assert sent == [1, weight[:2].numel(), 4 * target.numel(), hidden.numel()]
 
 
 def test_no_message_grows_with_the_vocabulary(pair):
@@ -344,8 +346,12 @@ def refusals(mesh):
         parallelize_module(gb.nn.LinearCrossEntropyLoss(), mesh, VocabParallelLoss(vocab_size=11))(
             hidden, weight, target
         )
+    with pytest.raises(ValueError, match=r"every rank has the same weight.*vocab_size=22"):
+        spread(mesh, "vocab")(hidden, weight, target)
+    zeros = spread(mesh, "vocab")(hidden, weight * 0, target)
+    torch.testing.assert_close(zeros.exp().item(), 22.0)
     with pytest.raises(RuntimeError, match="target differs between ranks"):
-        spread(mesh, "vocab")(hidden, weight, target.roll(rank))
+        spread(mesh, "vocab")(hidden, weight + rank, target.roll(rank))
     with pytest.raises(RuntimeError, match="the shards of weight"):
         spread(mesh, "vocab")(hidden, DTensor.from_local(weight.chunk(2)[rank], mesh, [Shard(0)]), target)
     grid = dist.init_device_mesh("cpu", (1, 2))
@@ -354,7 +360,7 @@ def refusals(mesh):
             spread(mesh, style)(hidden, distribute_tensor(weight, grid, [Replicate(), Shard(0)]), target)
         with pytest.raises(ValueError, match="the label 99"):
             spread(mesh, style, class_weights=torch.ones(11 * (1 + (style == "vocab"))))(
-                hidden, weight, target * 0 + 99
+                hidden, weight + rank, target * 0 + 99
             )
         with pytest.raises(ValueError, match="l2warp needs a scalar loss"):
             spread(mesh, style, l2warp=0.1, reduction="none")(hidden, weight, target)

@@ -48,13 +48,13 @@ class VocabParallelLoss(LossStyle):
     on every rank. Labels and `excluded_class` count from the start of the whole vocabulary.
 
     Args:
-        vocab_size: If given, each call checks that the ranks' rows add up to it. That catches a whole plain
-            weight on every rank, which would otherwise pass for shards of a larger vocabulary.
+        vocab_size: If given, each call checks that the ranks' rows add up to it. Without it, a plain weight
+            that is the same on every rank is refused, since it may be the whole weight.
 
     Raises:
         TypeError: if it is applied to another kind of module.
-        ValueError: from a call, for `schedule="precompute"`, rows that do not add up to `vocab_size`, or a
-            DTensor on another mesh; and as in `linear_cross_entropy`.
+        ValueError: from a call, for `schedule="precompute"`, rows that do not add up to `vocab_size` or
+            that need it, or a DTensor on another mesh; and as in `linear_cross_entropy`.
         RuntimeError: if the ranks' targets differ, or a DTensor's shards do not have the sizes that its shape
             implies. On a GPU these trip a device-side assert.
 
@@ -95,6 +95,12 @@ class VocabParallelLoss(LossStyle):
         choices = options["workspace_bytes"], options["skip_ignored"], options["path"]
         s = check_settings(op, head, given, *choices, options["accumulate_fp32"])
         planner.choose(problem(s, head, len(labels), False), s.workspace_bytes, "recompute")
+        is_even = on.ranks > 1 and len(set(widths)) == 1
+        if self.vocab_size is None and is_even and not isinstance(weight, DTensor) and _is_copied(on, rows):
+            raise ValueError(
+                f"{op}: every rank has the same weight, but a plain weight is that rank's own rows; shard "
+                f"it, or pass vocab_size={vocab} if these are shards"
+            )
         share = _Share(on.group, on.ranks, sum(widths[: on.rank]), vocab)
         outputs = _SHARDED_LOSS(_Settings(s, given, share), Inputs(head, labels, weights))
         return result(outputs.loss, outputs.report, given, target.shape)
@@ -114,6 +120,12 @@ def _widths(on: Spread, weight: Tensor, rows: Tensor) -> list[int]:
         "pass `shape` to DTensor.from_local, or pass each rank's rows as a plain tensor",
     )
     return [min(max(vocab - most * rank, 0), most) for rank in range(on.ranks)]
+
+
+def _is_copied(on: Spread, rows: Tensor) -> bool:
+    """Whether the ranks' first and last rows agree. Shards that start as one constant do not count."""
+    ends = gather(torch.stack([rows[0], rows[-1]]).detach(), on.group, on.ranks)
+    return bool((ends == ends[0]).all() & (ends != ends[0, 0, 0]).any())
 
 
 class _Share(NamedTuple):
