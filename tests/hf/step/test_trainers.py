@@ -1,6 +1,7 @@
 """Packing and replay along a user's path: `Trainer`, TRL, DDP, and a long run on real text."""
 
 import copy
+import math
 import os
 from unittest import mock
 
@@ -238,3 +239,22 @@ def test_each_of_300_steps_is_the_stock_models_step_from_the_same_weights():
     losses = curve(model, *data, False, compare)
     assert losses[275:300].mean() < 0.9 * losses[:25].mean()
     assert_packed_and_replayed(patch)
+
+
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_fp8_is_left_off_where_a_policy_is_compared_with_its_reference(has_adapters, tmp_path):
+    import trl
+
+    trainer = build("DPO", tmp_path)
+    if not has_adapters:
+        data = {"train_dataset": trainer.train_dataset, "eval_dataset": trainer.eval_dataset}
+        models = tiny("llama"), tiny("llama")
+        trainer = trl.DPOTrainer(*models, trainer.args, processing_class=tiny_tokenizer(), **data)
+    with pytest.raises(gradbook.hf.FusionLostError, match="fp8 is left off"):
+        gradbook.hf.patch_trainer(trainer, fp8=True, strict=True)
+    with pytest.warns(gradbook.hf.FusionLostWarning, match="fp8 is left off"):
+        patch = gradbook.hf.patch_trainer(trainer, fp8=True)
+    trainer.train()
+    assert patch.calls["head"] and "fp8" not in str(patch)
+    if not has_adapters:
+        assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), rel=1e-3)

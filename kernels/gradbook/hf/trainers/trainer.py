@@ -21,6 +21,9 @@ from gradbook.hf.trainers import trl_distil, trl_head
 from gradbook.hf.trainers.trl_probe import distillation_obstacle, head_obstacle
 
 _OTHER_MODELS = ("ref_model", "teacher_model")
+_FP8_IS_NOISE = (
+    "fp8 is left off, since this trainer would take its rounding for a difference between two models"
+)
 
 
 def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
@@ -38,7 +41,8 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
 
     Raises:
         TypeError: if `trainer` is no `Trainer`, and as in `patch`.
-        FusionLostError: with `strict=True`, if this version of TRL must keep its own head, or as in `patch`.
+        FusionLostError: with `strict=True`, if this version of TRL must keep its own head, if `fp8` is set
+            for a trainer that compares two models, or as in `patch`.
 
     Examples:
         >>> import gradbook.hf
@@ -55,6 +59,9 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
         raise TypeError(f"patch_trainer: {min(unknown)} is no keyword of patch; those are {Settings._fields}")
     settings = Settings(**{"pack": True, "replay": True, **keywords})
     settings.check("patch_trainer")
+    if settings.fp8 and _compares_models(trainer):
+        _tell(_FP8_IS_NOISE, settings.strict, stacklevel=3)
+        settings = settings._replace(fp8=False)
     earlier = vars(trainer).get("_gradbook_patch")
     if earlier is not None:
         earlier.undo()
@@ -70,6 +77,18 @@ def patch_trainer(trainer: Any, **keywords: Any) -> Patch:
     if patch._undo_trainer:  # so that patching again can undo it, even if the caller has dropped it
         _set_until_undo(patch, trainer, "_gradbook_patch", patch)
     return patch
+
+
+def _compares_models(trainer: Any) -> bool:
+    """A trainer whose reference is the policy without its adapters has a `ref_model` too, which is None."""
+    return any(hasattr(trainer, name) for name in _OTHER_MODELS) or trl_distil.is_distiller(trainer)
+
+
+def _tell(reason: str, strict: bool, stacklevel: int) -> None:
+    message = f"gradbook.hf.patch_trainer: {reason}"
+    if strict:
+        raise FusionLostError(message)
+    warnings.warn(message, FusionLostWarning, stacklevel=stacklevel)
 
 
 def _fuse_models(patch: Patch, trainer: Any, policy: nn.Module, settings: Settings) -> None:
@@ -102,9 +121,7 @@ def _seam(trainer: Any, policy: nn.Module, strict: bool) -> trl_head.Seam | None
     device = trainer.args.device
     obstacle = distillation_obstacle(device) if distils else head_obstacle(device)
     if obstacle is not None:
-        if strict:
-            raise FusionLostError(f"gradbook.hf.patch_trainer: {obstacle}")
-        warnings.warn(f"gradbook.hf.patch_trainer: {obstacle}", FusionLostWarning, stacklevel=4)
+        _tell(str(obstacle), strict, stacklevel=5)
     if distils:
         return trl_distil.DivergenceSeam(summed=False, obstacle=obstacle)
     is_sft = any(kind.__name__ == "SFTTrainer" for kind in type(trainer).__mro__)
