@@ -65,6 +65,12 @@ def test_pytorch_keeps_plain_causal_rows():
     assert patch.calls["attention"] == 0 and not attention_findings(patch)
 
 
+def test_the_report_says_that_padding_keeps_a_window_in_pytorch():
+    model, _, patch = pair(family("mistral"))
+    step(model, padded(left=True))
+    assert {fused for fused, _ in attention_findings(patch)} == {False} and "see pack" in str(patch)
+
+
 def test_the_report_names_the_options():
     model, _, patch = pair(family("gpt_oss"))
     step(model)

@@ -99,8 +99,11 @@ def _fused(
     window = None if mask is None else _window(q, kwargs)
     layout = _layout(mask, q, window, getattr(module, "layer_idx", None) or 0)
     is_plain_causal = layout.cu_seqlens is None and window is None
-    if is_sdpa and q.shape[3] <= attention_op.WIDEST_FOR_PYTORCH and (is_plain_causal or layout.others):
-        return None
+    if is_sdpa and q.shape[3] <= attention_op.WIDEST_FOR_PYTORCH:
+        if is_plain_causal:
+            return None
+        if layout.others:
+            raise Decline("the batch is padded, or its mask is not causal; see pack", warns=False)
     if layout.others == slice(0, q.shape[2]):
         raise Decline("its mask hides keys from queries at every position; see pack", warns=False)
     if not is_sdpa:
