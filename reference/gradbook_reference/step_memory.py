@@ -11,7 +11,7 @@ from gradbook_reference.tiled_mlp import TILE
 
 USABLE = 0.9  # of the free memory; the rest is for the allocator's fragments and libraries' workspaces
 CUDA_BYTES = 2**30  # of the card, outside the allocator
-FRAGMENT_BYTES = 2**29  # beside USABLE's share, which is too little on a small card
+FRAGMENT_BYTES = 2**30  # more for fragments, since a tenth is too little on a small card
 DEQUANTISED_BYTES = 2**28  # the most of a stack of 4-bit experts that exists as floats
 REPLAYED_TOKENS = 8192  # a larger step is not replayed
 TRAININGS = ("bf16", "mixed", "lora", "qlora")
@@ -71,7 +71,12 @@ class Step(NamedTuple):
     @property
     def card(self) -> int:
         """The card that holds it, with room for CUDA and for the allocator's fragments."""
-        return CUDA_BYTES + FRAGMENT_BYTES + self.weights + int((self.total - self.weights) / USABLE)
+        return CUDA_BYTES + self.weights + int((self.total - self.weights + FRAGMENT_BYTES) / USABLE)
+
+
+def usable(free_bytes: int) -> int:
+    """How much of that free memory a step can count on."""
+    return int(USABLE * free_bytes) - FRAGMENT_BYTES
 
 
 def weight_bytes(linears: Linears, run: Run, experts: int = 0) -> tuple[int, int]:
@@ -131,7 +136,7 @@ def step(
     scratch = run.tokens * max(block.scratch for block in [*mixers, mlp])
     if family.experts:  # their gradient is whole before it is added to an earlier one
         scratch += trained_mlp + DEQUANTISED_BYTES * (run.training == "qlora")
-    room = int(USABLE * (card_bytes - weights)) - trained - state - ends
+    room = usable(card_bytes - weights) - trained - state - ends
 
     def plan(least: int, tile_bytes: int) -> tuple[list[int], int, int]:
         """The levels, from `least` on; what they keep; and one layer's backward."""

@@ -7,7 +7,7 @@ import torch
 
 import gradbook as gb
 import gradbook.hf
-from gradbook.bench import recipes
+from gradbook.bench import models, recipes
 from gradbook.bench.allocator import GIB, capped
 from gradbook_reference import step_memory
 from step_shapes import GEMMA4_12B, run_of, shapes_of
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def train(recipe, folder, device):
-    """Two steps of QLoRA. The second has the gradients beside its activations, as when accumulating."""
+    """Four steps of QLoRA. From the second on, the gradients lie beside the activations."""
     peft = pytest.importorskip("peft")
     recipes.save_zeros(recipe, folder)
     model = gb.hf.load_in_4bit(str(folder), dtype=torch.bfloat16, device_map={"": device})
@@ -24,7 +24,7 @@ def train(recipe, folder, device):
     gb.hf.patch(model, activation_bytes="auto", pack=True, replay=True)
     optimizer = gb.optim.AdamW([x for x in model.parameters() if x.requires_grad])
     batch = {name: x.to(device) for name, x in recipes.batches(recipe, 1)[0].items()}
-    for _ in range(2):
+    for _ in range(4):
         with torch.autocast(device, torch.bfloat16):
             loss = model(**batch).loss
         loss.backward()
@@ -33,7 +33,9 @@ def train(recipe, folder, device):
 
 
 @pytest.mark.parametrize(
-    ("options", "tokens"), [(recipes.LARGE, 3072), (GEMMA4_12B, 4608)], ids=["llama-8b", "gemma-12b"]
+    ("options", "tokens"),
+    [(recipes.LARGE, 3072), (GEMMA4_12B, 4608), (models.QWEN3_5, 12288)],
+    ids=["llama-8b", "gemma-12b", "qwen3.5-4b"],
 )
 def test_the_least_card_is_enough(options, tokens, tmp_path):
     pytest.importorskip("bitsandbytes")

@@ -2,7 +2,7 @@
 import { mixerOf, mlpOf, sum, weightsOf } from "./layer-bytes.js";
 
 const KEEP = 0, MLP = 1, LAYER = 2, TILE = 8192, BLOCK = 128, DEQUANTISED_BYTES = 2 ** 28;
-const USABLE = 0.9, FRAGMENT_BYTES = 2 ** 29;
+const USABLE = 0.9, FRAGMENT_BYTES = 2 ** 30;
 export const CUDA_BYTES = 2 ** 30, REPLAYED_TOKENS = 8192;
 
 const running = (values) => values.reduce((sums, value, i) => (sums.push(sums[i] + value), sums), [0]);
@@ -63,7 +63,7 @@ export function step(model, run, cardBytes, family, scratchBytes) {
   const costs = mixers.map((mixer) => layerCost(mixer, mlp, x, run));
   const scratch = tokens * Math.max(...[...mixers, mlp].map((block) => block.scratch))
     + (family.experts ? trainedMlp + DEQUANTISED_BYTES * (training === "qlora") : 0);
-  const room = Math.trunc(USABLE * (cardBytes - weights)) - gradients - optimizer - ends;
+  const room = Math.trunc(USABLE * (cardBytes - weights)) - FRAGMENT_BYTES - gradients - optimizer - ends;
 
   function plan(least, tileBytes) {
     const backward = 2 * Math.max(...costs.map((cost) => cost.kept[least])) + 3 * tileBytes + scratch;
@@ -82,6 +82,6 @@ export function step(model, run, cardBytes, family, scratchBytes) {
   const replays = run.replay && 3 * pool <= cardBytes - weights - optimizer && tokens <= REPLAYED_TOKENS && !offload;
   const replay = replays ? pool + head - eager : 0;
   const total = weights + gradients + optimizer + eager + replay;
-  const card = CUDA_BYTES + FRAGMENT_BYTES + weights + Math.trunc((total - weights) / USABLE);
+  const card = CUDA_BYTES + weights + Math.trunc((total - weights + FRAGMENT_BYTES) / USABLE);
   return { weights, gradients, optimizer, activations, head, backward, replay, levels, total, card };
 }

@@ -11,7 +11,7 @@ from gradbook.hf.core.subclass import override_of
 from gradbook.ops.core.autocast import product_dtype
 from gradbook.optim.adamw import state_to_come
 from gradbook_reference import planner
-from gradbook_reference.step_memory import USABLE
+from gradbook_reference.step_memory import usable
 
 
 @functools.cache
@@ -86,5 +86,4 @@ def head_bytes(model: nn.Module, x: Tensor) -> int:
 
 def room(model: nn.Module, x: Tensor, trained: list[Tensor]) -> tuple[int, int]:
     """The bytes left for a step whose first layer has the input `x`, and how many of them the head takes."""
-    usable = int(USABLE * free_bytes(x.device))
-    return usable - unallocated_bytes(trained), head_bytes(model, x)
+    return usable(free_bytes(x.device)) - unallocated_bytes(trained), head_bytes(model, x)
