@@ -370,3 +370,13 @@ def test_ever_more_labels_do_not_each_add_a_workspace():
     with mock.patch("gradbook.hf.head.call.reserve_workspace"):
         unreserved = growth()
     assert growth() < unreserved / 2
+
+
+@pytest.mark.parametrize("head", [{"fuse_evaluation": True}, {"head": False}], ids=str)
+@pytest.mark.parametrize("option", [{"pack": True}, {"activation_bytes": 2**20}], ids=str)
+def test_training_in_evaluation_mode_does_not_lose_an_option_silently(option, head):
+    model, _, patch = pair("llama", strict=True, **option, **head)
+    loss = model.eval()(**padded()).loss  # a look loses nothing
+    with pytest.raises(gradbook.hf.FusionLostError, match=r"call model.train\(\)$"):
+        loss.backward()
+    assert "evaluation mode" in str(patch)

@@ -26,6 +26,9 @@ class Decline(Exception):
 
 
 REPLACED = Decline("another library has replaced its forward")
+EVALUATING = Decline(
+    "the model is trained in evaluation mode, as from_pretrained leaves it; call model.train()"
+)
 MORE_INPUTS = Decline("it is given more than one input", warns=False)
 
 

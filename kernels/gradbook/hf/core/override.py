@@ -7,7 +7,8 @@ from types import MethodType
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from gradbook.hf.core import code, hub
 from gradbook.hf.core.decline import REPLACED, Decline
@@ -38,6 +39,15 @@ def is_named(module: nn.Module, *words: str) -> bool:
 def is_training(module: nn.Module) -> bool:
     """Whether a call of `module` is part of a training step."""
     return module.training and torch.is_grad_enabled()
+
+
+def on_backward(output: object, action: Callable[[], None]) -> None:
+    """Run `action` if a gradient ever reaches the first tensor in `output`."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return
+    x = next((x for x in tree_leaves(output) if isinstance(x, Tensor)), None)
+    if x is not None and x.requires_grad:
+        x.register_hook(lambda _: action())
 
 
 class Override:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.hf.core.context import context
-from gradbook.hf.core.decline import REPLACED, Decline
+from gradbook.hf.core.decline import EVALUATING, REPLACED, Decline
 from gradbook.hf.core.facts import Path, follow
-from gradbook.hf.core.override import Arguments, Keywords, Stock, is_training
+from gradbook.hf.core.override import Arguments, Keywords, Stock, is_training, on_backward
 from gradbook.hf.core.reader import Reader
 from gradbook.hf.core.subclass import stock_class
 from gradbook.hf.core.view import view
@@ -33,10 +33,7 @@ _NO_LABELS = Decline(
     "training calls the model without labels, and takes a loss from its logits; see "
     "gradbook.hf.patch_trainer and gradbook.hf.model_head, or patch with head=False"
 )
-_EVALUATING = Decline(
-    "the model is trained in evaluation mode, as from_pretrained leaves it; call model.train(), or patch "
-    "with fuse_evaluation=True"
-)
+_EVALUATING = Decline(f"{EVALUATING}, or patch with fuse_evaluation=True")
 _UNDER_TRL = Decline("TRL brings a head of its own; use gradbook.hf.patch_trainer")
 _NEEDED_LOGITS = Decline("the last step with labels needed its logits")
 
@@ -138,9 +135,8 @@ class FusedHead(ModelOverride):
 
     def _watch(self, output: Any, name: str, reason: Decline) -> Any:
         """A look at that field of an unfused output loses nothing, but training through it does."""
-        x = output.get(name) if isinstance(output, dict) else None
-        if not torch.compiler.is_compiling() and isinstance(x, Tensor) and x.requires_grad:
-            x.register_hook(lambda _: self.lose(reason))
+        if isinstance(output, dict):
+            on_backward(output.get(name), lambda: self.lose(reason))
         return output
 
     def obstacle(self, module: nn.Module) -> Decline | None:

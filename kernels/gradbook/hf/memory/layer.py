@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from gradbook.hf.core.context import context
-from gradbook.hf.core.decline import Decline
-from gradbook.hf.core.override import Arguments, Keywords, Override, Stock
+from gradbook.hf.core.decline import EVALUATING, Decline
+from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, on_backward
 from gradbook.hf.core.record import note_compiled, tell_compiled
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.core.view import view
@@ -73,7 +73,9 @@ class BudgetedLayer(Override):
         caches.refuse_unfilled(args, kwargs, context.forward_pass if trains else None)
         if trains:
             return self.call(module, stock, args, kwargs)
-        return stock(module, *args, **kwargs)
+        output = stock(module, *args, **kwargs)
+        on_backward(output, lambda: self.lose(EVALUATING))
+        return output
 
     def _compiled_call(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         """The compiler cannot trace a recording, so this is a plain checkpoint."""

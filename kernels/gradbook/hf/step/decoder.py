@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from gradbook.hf.core.context import context
-from gradbook.hf.core.decline import REPLACED, Decline
-from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, is_training
+from gradbook.hf.core.decline import EVALUATING, REPLACED, Decline
+from gradbook.hf.core.override import Arguments, Keywords, Override, Stock, is_training, on_backward
 from gradbook.hf.core.reader import Reader
 from gradbook.hf.core.record import History, note_compiled, tell_compiled
 from gradbook.hf.core.subclass import stock_class
@@ -123,7 +123,9 @@ class DecoderOverride(Override):
     def call(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         reader = context.reader or _ALONE
         if not (is_training(module) or reader.is_scoring):  # a reference pass must round as its policy does
-            return stock(module, *args, **kwargs)
+            output = stock(module, *args, **kwargs)
+            on_backward(output, lambda: self._record([*self.steps], EVALUATING))
+            return output
         with context.having("reader", None):  # it reads this call, and no decoder that a hook may call
             output = self._step(module, stock, reader, dict(zip(self._names, args, strict=False)) | kwargs)
             return stock(module, *args, **kwargs) if output is None else output
@@ -167,8 +169,10 @@ class DecoderOverride(Override):
 
     def _note(self, module: nn.Module, options: list[str], reason: Decline | None) -> None:
         """Note that a training step uses those options, or why it does not."""
-        if not is_training(module):
-            return
+        if is_training(module):
+            self._record(options, reason)
+
+    def _record(self, options: list[str], reason: Decline | None) -> None:
         for option in options:
             self.steps[option].note(reason)
         if "pack" in options:
