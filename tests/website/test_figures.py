@@ -102,6 +102,11 @@ def test_the_headline_has_the_recorded_recipes_beside_their_fastest_peers_and_th
     assert notes[0].startswith("¹ Does not train as float32 does") and notes[1].startswith("² A timing only")
 
 
+def test_a_step_without_adapters_is_said_to_train_all_weights_and_to_round_its_updates():
+    drawn = recipes.steps(of_steps(step("memory", "full", "gradbook_replay", 9, peak_gib=4)), "full")
+    assert "all weights on 8 × 2,048 ¹" in drawn and "¹ Does not train as float32 does" in drawn
+
+
 def test_a_step_in_fp8_is_compared_with_those_in_fp8():
     speeds = {"gradbook": 70, "compile": 69, "gradbook_fp8": 75, "torchao_fp8_rowwise": 79}
     results = of_steps(*(step("fp8", "full", who, speed) for who, speed in speeds.items()))
