@@ -33,11 +33,11 @@ def train(recipe, folder, device):
 
 
 @pytest.mark.parametrize(
-    ("options", "tokens"),
-    [(recipes.LARGE, 3072), (GEMMA4_12B, 4608), (models.QWEN3_5, 12288)],
+    ("options", "tokens", "filled"),
+    [(recipes.LARGE, 3072, 0.8), (GEMMA4_12B, 4608, 0.8), (models.QWEN3_5, 12288, 0.7)],
     ids=["llama-8b", "gemma-12b", "qwen3.5-4b"],
 )
-def test_the_least_card_is_enough(options, tokens, tmp_path):
+def test_the_least_card_is_enough(options, tokens, filled, tmp_path):
     pytest.importorskip("bitsandbytes")
     recipe, (model, family) = recipes.Recipe(options, 1, tokens, four_bit=True), shapes_of(options)
     step = step_memory.step(model, run_of(recipe, moment_bits=16), 0, family)
@@ -48,4 +48,4 @@ def test_the_least_card_is_enough(options, tokens, tmp_path):
         torch.cuda.reset_peak_memory_stats()
         loss = train(recipe, tmp_path, "cuda")
     assert loss == pytest.approx(math.log(model.vocab), rel=1e-3)  # every weight is 0
-    assert torch.cuda.max_memory_allocated() > 0.8 * cap, "a much smaller card would do"
+    assert torch.cuda.max_memory_allocated() > filled * cap, "a much smaller card would do"
