@@ -22,7 +22,6 @@ ROWS, TILE, DEPTH = 128, 128, 128  # a program multiplies a pair of tiles at onc
 # this many of one sign about as much as one rounding to E4M3 can. Longer sums would lose far more.
 FAST_DEPTH = 4096
 RUN = 1024  # so a longer sum leaves them after every so many terms
-STAGES = 3
 
 
 @triton.jit
@@ -34,10 +33,9 @@ def added(carry, y):
 @triton.jit
 def dot_by_warps(left, right, y):
     """y + left · right, as a batch with 16 rows for each warp. Triton gives a batch to mma, not to wgmma."""
-    warps: tl.constexpr = y.shape[0] // 16
-    lefts = tl.reshape(left, (warps, 16, left.shape[1]))
-    rights = tl.broadcast_to(right[None], (warps, right.shape[0], right.shape[1]))
-    return tl.reshape(tl.dot(lefts, rights, tl.reshape(y, (warps, 16, y.shape[1]))), y.shape)
+    lefts = tl.reshape(left, (y.shape[0] // 16, 16, left.shape[1]))
+    rights = tl.broadcast_to(right[None], (lefts.shape[0], right.shape[0], right.shape[1]))
+    return tl.reshape(tl.dot(lefts, rights, tl.reshape(y, (lefts.shape[0], 16, y.shape[1]))), y.shape)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -115,5 +113,5 @@ def product(a: Scaled, b: Scaled, out: Tensor, bias: Tensor | None, thin: Thin |
         None if bias is None else bias.contiguous(), left, right,
         None if left is None else left.stride(0), None if right is None else right.stride(), scale,
         n_rows, width, depth, rank, add, max(next_power_of_2(rank), 16), ROWS, TILE, DEPTH,
-        RUN if depth > FAST_DEPTH else None, num_warps=8, num_stages=STAGES,
+        RUN if depth > FAST_DEPTH else None, num_warps=8, num_stages=3,
     )  # fmt: skip
