@@ -47,7 +47,7 @@ class Shared(NamedTuple):
     """How the rows of a matrix come to share one scale: each is multiplied by its factor."""
 
     factors: Tensor  # one for each row, or one for all
-    scale: Tensor  # [1], or copies of it
+    scale: Tensor  # [1]
 
 
 class Thin(NamedTuple):
@@ -98,12 +98,6 @@ def cast(parts: Sequence[Tensor], out: Scaled) -> None:
 def cast_four_bit(w: FourBit, out: Scaled) -> None:
     """`cast` for a 4-bit matrix, which is never rounded to 16 bits on the way."""
     cast([four_bit.dequantise(w, torch.float32)], out)
-
-
-def share_largest(scales: Tensor, copies: int) -> Shared:
-    """The largest of a weight's scales, for all its rows. It comes once for each row of the transpose."""
-    largest = F.pad(scales, (0, 1), value=LEAST).amax(0, keepdim=True)
-    return Shared(1 / largest, largest.repeat(copies))
 
 
 def share(scales: Tensor, others: Tensor) -> tuple[Shared, Shared]:

@@ -117,7 +117,6 @@ def test_a_long_sums_carry_loses_little(kernel_device, depth, extra):
 def test_many_tokens_share_one_scale(kernel_device):
     scales, others = torch.rand(2, 40_001, device=kernel_device) ** 8
     same_bits(casts(True, scales).share(scales, others), fp8.share(scales, others))
-    same_bits(casts(True, scales).share_largest(scales, 16385), fp8.share_largest(scales, 16385))
 
 
 def test_rows_of_zeros(device):

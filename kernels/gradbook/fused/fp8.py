@@ -60,14 +60,6 @@ def cast(parts: Sequence[Tensor], out: Scaled) -> None:
     )  # fmt: skip
 
 
-def share_largest(scales: Tensor, copies: int) -> Shared:
-    shared = Shared(scales.new_empty(1), scales.new_empty(copies))
-    launch(kernels.share_largest_kernel, (1,), scales)(
-        scales, *shared, len(scales), copies, 16384, num_warps=32
-    )
-    return shared
-
-
 def share(scales: Tensor, others: Tensor) -> tuple[Shared, Shared]:
     first = Shared(torch.empty_like(scales), scales.new_empty(1))
     second = Shared(torch.empty_like(scales), scales.new_empty(1))

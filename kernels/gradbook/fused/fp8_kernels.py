@@ -73,18 +73,6 @@ def cast_parts_kernel(PARTS, WIDTHS, VALUES, SCALES, n_rows, ROWS: tl.constexpr,
 
 
 @triton.jit
-def share_largest_kernel(SCALES, FACTOR, COPIES, n_rows, copies, MANY: tl.constexpr):
-    lanes = tl.arange(0, MANY)
-    seen = tl.full((MANY,), LEAST, tl.float32)
-    for first in range(0, n_rows, MANY):
-        seen = larger(tl.load(SCALES + first + lanes, first + lanes < n_rows, other=0.0), seen)
-    largest = tl.max(seen, 0)
-    tl.store(FACTOR, tl.div_rn(1.0, largest))
-    for first in range(0, copies, MANY):
-        tl.store(COPIES + first + lanes, largest, first + lanes < copies)
-
-
-@triton.jit
 def weights_at(SCALES, OTHERS, rows, n_rows):
     return tl.load(SCALES + rows, rows < n_rows, other=0.0) * tl.load(OTHERS + rows, rows < n_rows, other=0.0)
 

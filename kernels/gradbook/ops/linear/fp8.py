@@ -158,7 +158,8 @@ class Weights:
         """dx = dy · W. It sums over W's rows, so they all take the largest of their `scales` from `cast`."""
         code = casts(self.fused, out)
         scales = self.cast(out).scales if scales is None else scales
-        factor, common = code.share_largest(scales, self.features)
+        common = scales.amax(0, keepdim=True) if len(scales) else scales.new_ones(1)
+        factor = common.reciprocal()
         transposed = out.new_empty((self.features, dy.values.shape[1]), dtype=E4M3)
         parts = transposed.split_with_sizes([padded(width) for width in self.widths], 1)
         for (format, weight), part in zip(self.layers, parts, strict=True):
