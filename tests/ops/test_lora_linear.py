@@ -169,3 +169,43 @@ def test_a_replayed_graph_draws_a_new_mask():
             y = gb.lora_linear(x, w, a, b, dropout=0.5)
     first, second = ((graph.replay(), y.clone())[1] for _ in range(2))
     assert not torch.equal(first, second)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The widths of the matmuls that take their adapter's term inside. Here even small ones do."""
+    from gradbook.fused import lora_product
+
+    widths = []
+    real = lora_product.product
+
+    def product(*arguments):
+        widths.append(arguments[-1].shape[1])
+        real(*arguments)
+
+    monkeypatch.setattr(lora_product, "product", product)
+    monkeypatch.setattr(lora_product, "_gains", lambda *shapes: True)
+    return widths
+
+
+@pytest.mark.parametrize("p", [0.0, 0.3])
+@pytest.mark.parametrize("n_in", [136, 132])
+def test_the_term_inside_the_wide_matmul(kernel_device, products, n_in, p):
+    sizes = (520, 16), (40, 8), (264, 40)
+    leaves = [x for n, rank in sizes for x in layer(n_in, n, rank, BF16, F32, kernel_device)]
+    scales = 1.5, 2.0, 0.3
+
+    def ours(x, *xs):
+        layers = [Projection(DENSE, xs[0])]
+        for i, scale in enumerate(scales):
+            w, a, b, bias = xs[4 * i : 4 * i + 4]
+            layers.append(Projection(DENSE, w, bias, [Adapter(a, b, scale, p)]))
+        return project(layers, BF16, x)
+
+    def exact(x, *xs):
+        pairs = enumerate(zip(scales, next_masks(x, p, p, p), strict=True))
+        return [x @ xs[0].T] + [lora_linear.definition(x, *xs[4 * i : 4 * i + 4], *pair) for i, pair in pairs]
+
+    check(ours, exact, [leaf(1, 150, n_in, dtype=BF16, device=kernel_device), *leaves], BF16)
+    is_tuned = kernel_device.type == "cpu" or torch.cuda.get_device_capability() == (9, 0)
+    assert products == ([520, 40, 264] if is_tuned and n_in % 8 == 0 else [])

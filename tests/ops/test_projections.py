@@ -10,9 +10,11 @@ from torch.testing import assert_close
 from torch.utils import checkpoint
 
 from gradbook.ops.core import rebuilt
+from gradbook.ops.linear.call import Call
 from gradbook.ops.linear.dense import DENSE
 from gradbook.ops.linear.description import Adapter, Projection
 from gradbook.ops.linear.projection import matmul_dtype, project
+from gradbook_reference.glu import Unit
 from layer_checks import assert_only_needed_gradients, random, saved_by
 
 
@@ -136,3 +138,34 @@ def test_a_selective_checkpoint_notices_a_changed_output():
     y = checkpoint.checkpoint(layer, *inputs, use_reentrant=False, context_fn=contexts)
     with pytest.raises(RuntimeError, match="has been mutated"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("backwards", [1, 2])
+@pytest.mark.parametrize(("rank", "passes"), [(2, 1), (3, 2)])
+def test_a_checkpoint_does_not_repeat_the_unit_for_a_thin_adapter(
+    device, monkeypatch, rank, passes, backwards
+):
+    shapes = (2, 3, 8), (64, 4), (64,), (rank, 4), (64, rank)
+    inputs = [nn.Parameter(random(shape, torch.float64, device)) for shape in shapes]
+    x, weight, bias, a, b = inputs
+    layers = [Projection(DENSE, weight, bias, (Adapter(a, b, 2.0, 0.3),))]
+    shrunk = []
+    shrink = Call.shrink
+
+    def watched(call, operands):
+        h, s = shrink(call, operands)
+        shrunk.append(weakref.ref(s))
+        return h, s
+
+    def layer(x):
+        return project(layers, x.dtype, x.exp(), None, Unit("swiglu"))[0]
+
+    torch.manual_seed(0)
+    expected = torch.autograd.grad(layer(x).square().sum(), inputs)
+    monkeypatch.setattr(Call, "shrink", watched)
+    torch.manual_seed(0)
+    loss = checkpoint.checkpoint(layer, x, use_reentrant=False).square().sum()
+    for left in reversed(range(backwards)):
+        assert_close(torch.autograd.grad(loss, inputs, retain_graph=left > 0), expected, rtol=0, atol=0)
+    assert len(shrunk) == 1 + (passes - 1) * backwards
+    assert all(s() is None for s in shrunk)

@@ -13,6 +13,7 @@ from torch import Tensor
 from gradbook.fused import glu
 from gradbook.fused import lora_cublas as cublas
 from gradbook.fused import lora_kernels as kernels
+from gradbook.fused.shares import add_shares
 from gradbook.runtime.launch import PIPELINED, Card, card, launch, next_power_of_2
 from gradbook_reference.dropout import gain, threshold
 from gradbook_reference.glu import Pair, Unit, empty_gradients, unpack
@@ -95,7 +96,7 @@ def _shrink(x: Tensor, up: Tensor | None, h: Tensor | None, unit: Unit, a: Tenso
         x, up, h, a.contiguous(), s, *dropout, x.stride(0), unit.gate_cap, unit.up_cap, unit.activation,
         n_rows, n_cols, rank, *last, num_warps=warps,
     )  # fmt: skip
-    return s.sum(0)
+    return add_shares(s, None, a.dtype)[0]
 
 
 def shrink(x: Tensor, a: Tensor, masks: Masks | None) -> Tensor:
@@ -143,11 +144,11 @@ def expand_backward(
         tuple(map(_contiguous, dys)), s.contiguous(), tuple(map(_contiguous, bs)), ds, db, tuple(scales),
         widths, ends, most_strips, sum(sizes), n_rows, stack, *last, num_warps=warps,
     )  # fmt: skip
+    ds, db = add_shares(ds, db)
     dbs: Sequence[Tensor | None] = [None] * len(bs)
     if db is not None:
-        db = db[0] if shares == 1 else db.sum(0)
         dbs = [db] if len(bs) == 1 else list(map(Tensor.view_as, db.split_with_sizes(sizes), bs))
-    return None if ds is None else ds.sum(0), dbs
+    return ds, dbs
 
 
 def shrink_backward(
@@ -165,7 +166,7 @@ def shrink_backward(
     launch(kernels.shrink_backward_kernel, grid, a)(
         x, ds, a.contiguous(), dx, da, *dropout, n_rows, n_cols, rank, *last, num_warps=warps
     )
-    return None if da is None else da.sum(0)
+    return add_shares(da, None)[0]
 
 
 def glu_shrink(
@@ -202,4 +203,4 @@ def glu_shrink_backward(
         gate, up, dh, *outputs, ds, a.contiguous(), da, *dropout, gate.stride(0), unit.gate_cap,
         unit.up_cap, unit.activation, n_rows, n_cols, rank, *last, num_warps=warps,
     )  # fmt: skip
-    return gradients, da.sum(0)
+    return gradients, add_shares(da, None)[0]

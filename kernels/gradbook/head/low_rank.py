@@ -11,6 +11,8 @@ from gradbook.head.second import SecondHead
 from gradbook.runtime.matmul import logits, matmul, product
 from gradbook_reference.statistics import Statistics, Terms
 
+ONE_PASS = True
+
 
 class LowRank(GeneralPath):
     """`loops.Objective` documents its methods.
@@ -22,9 +24,10 @@ class LowRank(GeneralPath):
     ds: Tensor | None = None
     db: Tensor | None = None
 
-    def __init__(self, plain: GeneralPath, term: SecondHead) -> None:
+    def __init__(self, plain: GeneralPath, term: SecondHead, fused: bool) -> None:
         super().__init__(plain.code, plain.dtype, plain.classes, plain.wanted)
         self.term = term
+        self.fused = fused
 
     def start(self, piece: Piece, z: Tensor | None, live: Tensor | None) -> Statistics:
         assert z is not None
@@ -46,11 +49,22 @@ class LowRank(GeneralPath):
         self._s, self._b, _ = self.term.of(piece)
         self._rows = piece.rows or slice(None)
         self._cols = piece.cols or slice(None)
-        logits(self._s, self._b, piece.head.bias, out=z)
-        product(piece.head.hidden, piece.head.weight, z, add=True)
+        x, weight, bias = piece.head
+        if self.fused and z.dtype == x.dtype:
+            from gradbook.fused import lora_product
+
+            if lora_product.serves(x, self._s, [self._b], [weight, z]):
+                return lora_product.product(x, weight, bias, self._s, self._b, 1.0, z)
+        logits(self._s, self._b, bias, out=z)
+        product(x, weight, z, add=True)
 
     def _add_gradients(self, g: Tensor) -> None:
         """For the piece whose logits were made last."""
+        if ONE_PASS and self.fused and self.ds is not None and self.db is not None and g.is_contiguous():
+            ds, (db,) = self.code.lora.expand_backward([g], self._s, [self._b], [1.0], True, True)
+            self.ds[self._rows] += ds
+            self.db[self._cols] += db
+            return
         if self.ds is not None:
             matmul(g, self._b, self.ds[self._rows], add=True)
         if self.db is not None:

@@ -70,6 +70,13 @@ def _even_part(x: Tensor) -> int:
     return x.shape[1] - x.shape[1] % 64 if ragged else 0
 
 
+def is_aligned(x: Tensor) -> bool:
+    """Whether a tensor descriptor can address this matrix."""
+    start = x.data_ptr() if has_values(x) else 0
+    in_bytes = (x.shape[1] * x.element_size(), x.stride(0) * x.element_size(), start)
+    return x.stride(1) == 1 and x.stride(0) >= x.shape[1] > 0 and all(n % 16 == 0 for n in in_bytes)
+
+
 def torch_serves(a: Tensor, b: Tensor) -> bool:
     """16-bit matrices are multiplied into float32 on GPUs alone, and bfloat16 ones from sm80 on."""
     if a.dtype != b.dtype or a.numel() == 0 or not has_values(a):

@@ -70,7 +70,7 @@ class LowRankRun(Run):
     def objective(self, classes: Classes, wanted: Wanted = PLAIN) -> Objective[Statistics, Any]:
         plain = super().objective(classes, wanted)
         assert isinstance(plain, GeneralPath)
-        return LowRank(plain, self.term)
+        return LowRank(plain, self.term, self.s.fused)
 
     def precompute(
         self, objective: Any, terms_of: Callable[[Stats, slice | Tensor], Terms], needs: Needs

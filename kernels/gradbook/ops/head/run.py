@@ -17,11 +17,11 @@ from gradbook.ops.core.autocast import is_autocasting, no_autocast, product_dtyp
 from gradbook.ops.core.checks import check_choice, check_flag, check_float, check_integer
 from gradbook.ops.head import fp8
 from gradbook.runtime import spare
+from gradbook.runtime.matmul import is_aligned
 from gradbook_reference import planner
 from gradbook_reference.labels import Labels
 from gradbook_reference.linear_cross_entropy import Gradients
 from gradbook_reference.loss import Options, unsupported
-from gradbook_reference.pieces import has_values
 from gradbook_reference.precision import compute_dtype
 from gradbook_reference.statistics import Classes, Statistics, Wanted
 
@@ -226,8 +226,8 @@ def _takes_fast_path(s: HeadSettings, head: Head) -> bool:
     if s.path == "auto":
         from gradbook.fused.tiled_product import is_tuned
 
-        return is_tuned(head.weight) and _is_aligned(head.weight)
-    if not _is_aligned(head.weight):
+        return is_tuned(head.weight) and is_aligned(head.weight)
+    if not is_aligned(head.weight):
         raise ValueError(
             f"path is 'fast', but weight has shape {tuple(head.weight.shape)} and strides "
             f"{head.weight.stride()}; it needs contiguous rows that start and end on 16-byte boundaries"
@@ -235,12 +235,5 @@ def _takes_fast_path(s: HeadSettings, head: Head) -> bool:
     return True
 
 
-def _is_aligned(x: Tensor) -> bool:
-    """Whether a tensor descriptor can address this matrix."""
-    start = x.data_ptr() if has_values(x) else 0
-    in_bytes = (x.shape[1] * x.element_size(), x.stride(0) * x.element_size(), start)
-    return x.stride(1) == 1 and x.stride(0) >= x.shape[1] > 0 and all(n % 16 == 0 for n in in_bytes)
-
-
 def _aligned(x: Tensor) -> Tensor:
-    return x if _is_aligned(x) else x.new_empty(x.shape).copy_(x)
+    return x if is_aligned(x) else x.new_empty(x.shape).copy_(x)

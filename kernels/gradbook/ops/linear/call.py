@@ -19,7 +19,7 @@ from gradbook.ops.linear.format import AnyFormat
 from gradbook.ops.linear.operands import Gradients, Inputs, Operands, T, ThroughWeights, splitter
 from gradbook.ops.linear.work import Begun
 from gradbook_reference.glu import Unit
-from gradbook_reference.lora import Masks, operand_dtype
+from gradbook_reference.lora import Masks, operand_dtype, runs
 from gradbook_reference.pieces import as_rows
 
 
@@ -124,12 +124,14 @@ class Call(Record):
     ) -> list[Tensor]:
         """Fill the outputs, or new ones, from what `shrink` gave. Returns them as matrices.
 
-        An adapter's term and the bias are written first, and the wide matmul adds to them.
+        An adapter's term and the bias are written first, and the wide matmul adds to them, unless one kernel
+        can do both.
         """
         h = self._h(operands) if h is None else h
         ys: list[Any] = [None] * len(self.formats) if outputs is None else list(map(as_rows, outputs))
         biases = operands.biases
-        if s is not None:
+        is_whole = s is not None and self.fused and self._with_terms_inside(operands, h, s, ys)
+        if s is not None and not is_whole:
             their_biases = []
             their_ys = []
             for i in self.adapted:
@@ -138,13 +140,31 @@ class Call(Record):
             implementation(self.fused).lora.expand(s, operands.bs, self.scales, their_biases, their_ys)
         prepared = {}
         for i, format in enumerate(self.formats):
+            add = i in self.adapted
+            if add and is_whole:
+                continue
             kind = type(format)
             if kind not in prepared:
                 prepared[kind] = format.prepare(h, self.fused)
-            add = i in self.adapted
             bias = None if add else biases[i]
             ys[i] = format.output(prepared[kind], operands.weights[i], bias, ys[i], add, self.fused)
         return ys
+
+    def _with_terms_inside(self, operands: Operands, h: Tensor, s: Tensor, ys: Sequence[Tensor]) -> bool:
+        """Fill the outputs of the layers with adapters by `lora_product`. False if it does not serve them."""
+        from gradbook.fused import lora_product
+
+        _, _, _, weights, biases, bs = operands
+        if not lora_product.serves(h, s, bs, (*weights, *ys)):
+            return False
+        if not all(self.formats[i].has_matrix for i in self.adapted):
+            return False
+        ranks = runs([b.shape[1] for b in bs])
+        for i, run, b, scale in zip(self.adapted, ranks, bs, self.scales, strict=True):
+            weight = self.formats[i].float_matrix(weights[i], self.dtype, self.fused)
+            lora_product.product(h, weight, biases[i], s[:, run], b, scale, ys[i])
+            del weight  # before the next is dequantised
+        return True
 
     # Backward
 

@@ -14,6 +14,7 @@ class Dense(Format[Tensor, Tensor]):
     """The matmuls of `F.linear`."""
 
     is_dense = True
+    has_matrix = True
     casts_weight = True
     shape = staticmethod(Tensor.size)  # type: ignore[assignment]  # asked often, and this runs no Python
 
@@ -23,6 +24,9 @@ class Dense(Format[Tensor, Tensor]):
         if autocast is not None and weight.dtype != torch.float64:
             return autocast
         return x.dtype if weight.dtype == x.dtype else None
+
+    def float_matrix(self, weight: Tensor, dtype: torch.dtype, fused: bool) -> Tensor:
+        return weight
 
     def prepare(self, x: Tensor, fused: bool) -> Tensor:
         return x

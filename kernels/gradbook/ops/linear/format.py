@@ -25,6 +25,7 @@ class Format(Record, ABC, Generic[Weight, Prepared]):
         is_dense: The matmuls are PyTorch's own, on the weight as it is. So the head's ops can take the
             weight, and selective checkpointing can cache a product.
         is_fp8: It is an `Fp8`. Layers of one input that all are share their casts and their matmuls.
+        has_matrix: Its matmuls are those of `float_matrix`, so an adapter's term can join them.
         casts_weight: The weight is cast to the matmuls' dtype first, and backward keeps the cast.
         keeps_dtype: The layer's output has the dtype of its input, even under autocast.
         generates_faster: The layer's own code is faster for a few tokens, so generation is left to it.
@@ -32,6 +33,7 @@ class Format(Record, ABC, Generic[Weight, Prepared]):
 
     is_dense: ClassVar[bool] = False
     is_fp8: ClassVar[bool] = False
+    has_matrix: ClassVar[bool] = False
     casts_weight: ClassVar[bool] = False
     keeps_dtype: ClassVar[bool] = False
     generates_faster: ClassVar[bool] = False
@@ -64,6 +66,10 @@ class Format(Record, ABC, Generic[Weight, Prepared]):
         self, dy: Tensor, weight: Weight, out: Tensor | None, add: bool, fused: bool
     ) -> Tensor:
         """dx = dy · W, of shape [tokens, in]."""
+
+    def float_matrix(self, weight: Weight, dtype: torch.dtype, fused: bool) -> Tensor:
+        """W in the matmuls' dtype: `weight` itself, or a new contiguous matrix."""
+        raise NotImplementedError(f"the format {self.label} has no float matrix")
 
     def weight_gradient(
         self, dy: Tensor, x: Prepared, total: Tensor | None, dtype: torch.dtype, fused: bool

@@ -33,6 +33,7 @@ class FourBitFormat(Format[None, Tensor]):
     kind: str = "nf4"
     compute_dtype: torch.dtype | None = None
 
+    has_matrix = True
     keeps_dtype = True
     generates_faster = True  # bitsandbytes multiplies a few tokens without dequantising
 
@@ -51,6 +52,9 @@ class FourBitFormat(Format[None, Tensor]):
     def dequantise(self, dtype: torch.dtype, fused: bool) -> Tensor:
         """W."""
         return implementation(fused).four_bit.dequantise(self.matrix(), dtype)
+
+    def float_matrix(self, weight: None, dtype: torch.dtype, fused: bool) -> Tensor:
+        return self.dequantise(dtype, fused)
 
     def shape(self, weight: None) -> tuple[int, ...]:
         return self.size

@@ -17,6 +17,7 @@ from gradbook.ops.linear.description import Projection
 from gradbook.ops.linear.fp8_call import joined_in_fp8
 from gradbook.ops.linear.fp8_mlp import Fp8Mlp
 from gradbook.ops.linear.gather import gather
+from gradbook.ops.linear.held import Held
 from gradbook.ops.linear.node import run_eagerly
 from gradbook.ops.linear.tiles import Tiles
 from gradbook.ops.linear.traced import run_traced
@@ -81,6 +82,8 @@ def project(
     tensors = (x if unit is not None or x.dtype == dtype else x.to(dtype), up, *parameters)
     if is_traced:
         return run_traced(call, tensors)
+    if unit is not None and Held.serves(call, parameters[0]):
+        return run_eagerly(Held(call), tensors)
     call.is_direct = is_watched or (not call.adapted and top_hooks() is None)
     return run_eagerly(call, tensors, x if unit is None else None)[: len(layers)]
 
