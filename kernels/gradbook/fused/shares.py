@@ -16,7 +16,7 @@ EARLY = True
 
 
 @triton.jit(do_not_specialize=["count", "other_count"])
-def sum_shares_kernel(
+def add_shares_kernel(
     SHARES, TOTAL, count, size, OTHER_SHARES, OTHER_TOTAL, other_count, other_size,
     ROWS: tl.constexpr, COLS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -55,7 +55,7 @@ def add_shares(
         other = others.new_empty(shape, dtype=dtype)
         other_size = other.numel()
     early = {"launch_pdl": True} if EARLY and card(total).arch == "sm90" else {}
-    launch(sum_shares_kernel, (ceil_div(size, cols) + ceil_div(other_size, cols),), total)(
+    launch(add_shares_kernel, (ceil_div(size, cols) + ceil_div(other_size, cols),), total)(
         shares, total, count, size, others, other, other_count, other_size, rows, cols, bool(early),
         num_warps=warps, **early,
     )  # fmt: skip
