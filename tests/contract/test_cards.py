@@ -42,6 +42,16 @@ def _qlora_mlp(x, a, b):
 QLORA_MLP = Op("qlora_mlp", _qlora_mlp, ("x", "lora_a", "lora_b"))
 
 
+def _wide_lora(x, a, b):
+    """Layers wide enough to take their adapters' terms inside the matmul, at the highest rank too."""
+    weight, b = x.new_empty(4 * len(b), x.shape[-1]), b.float().repeat(4, 1)
+    y = gb.lora_linear(x, weight, a, b)
+    return y + gb.lora_linear(x, weight, a.repeat(2, 1), b.repeat(1, 2), x.new_empty(len(b)), dropout=0.1)
+
+
+WIDE_LORA = Op("wide_lora", _wide_lora, ("x", "lora_a", "lora_b"))
+
+
 def _fp8_mlps(x, square):
     """The FP8 kernels beyond `fp8_linear`: for a norm, an MLP, joined gradients, 4 bits and the head."""
     n = x.shape[-1]
@@ -100,7 +110,7 @@ def check_fits(op, arch, **how):
 @pytest.mark.parametrize("arch", CARDS)
 @pytest.mark.parametrize(
     "op",
-    [*OPS, WIDE_NORM, *(pytest.param(op, marks=pytest.mark.slow) for op in (QLORA_MLP, FP8_MLPS))],
+    [*OPS, WIDE_NORM, WIDE_LORA, *(pytest.param(op, marks=pytest.mark.slow) for op in (QLORA_MLP, FP8_MLPS))],
     ids=lambda op: op.name,
 )
 def test_it_compiles_and_fits(op, arch):
@@ -181,7 +191,7 @@ def test_norms_whose_tiles_have_several_rows(function, hidden, rounds):
 def test_those_ops_launch_every_kernel():
     launched = set()
     with launch.redirect(offline.TARGETS["sm90"].card, lambda kernel, *args, **kwargs: launched.add(kernel)):
-        for op in (*OPS, WIDE_NORM, QLORA_MLP, FP8_MLPS):
+        for op in (*OPS, WIDE_NORM, WIDE_LORA, QLORA_MLP, FP8_MLPS):
             launch_everything(op)
         for op, size in OTHER_PATHS:
             launch_everything(op, 3, size)

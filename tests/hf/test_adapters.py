@@ -5,6 +5,7 @@ import pickle
 import sys
 from collections import Counter
 from functools import partial
+from unittest import mock
 
 import bitsandbytes as bnb
 import peft
@@ -375,3 +376,34 @@ def test_few_python_calls_serve_a_layer():
         finally:
             sys.setprofile(None)
     assert 0 < len(calls) <= 175, Counter(calls).most_common(10)
+
+
+@pytest.mark.parametrize("four_bit", [False, True])
+def test_the_ways_of_a_large_checkpointed_model_are_as_accurate_as_pefts(
+    kernel_device, monkeypatch, four_bit
+):
+    from gradbook.fused import lora, lora_product
+
+    def build(dtype):
+        base = tiny("llama", use_cache=False).to(BF16)
+        if four_bit:
+            base = quantise(base.float(), kernel_device, dtype, quant_type="nf4")
+        model = adapt(base if four_bit else base.to(dtype)).to(kernel_device)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        return model
+
+    def distance(model):
+        with torch.autocast(kernel_device.type, BF16):
+            got = step(model, inputs)
+        return torch.stack([(got[name] - x).norm() / x.norm() for name, x in exact.items()]).mean()
+
+    if not lora_product.is_tuned(torch.empty(0, dtype=BF16, device=kernel_device)):
+        pytest.skip("cuBLAS is faster on this card")
+    monkeypatch.setattr(lora_product, "_gains", lambda *shapes: True)
+    monkeypatch.setattr("gradbook.ops.linear.held._THIN", 1)
+    monkeypatch.setattr(lora_product, "product", product := mock.Mock(wraps=lora_product.product))
+    monkeypatch.setattr(lora, "glu_shrink", unit := mock.Mock(wraps=lora.glu_shrink))
+    inputs = batch(2, 32, kernel_device)
+    exact = step(build(torch.float32), inputs)
+    assert distance(gb.hf.patch(build(BF16)).model) <= 1.1 * distance(build(BF16))
+    assert (product.call_count, unit.call_count) == (2 * (7 + 6), 2)  # down_proj is not recomputed

@@ -17,7 +17,9 @@ import gradbook as gb
 import gradbook.hf
 from gradbook.hf.core.subclass import override_of
 from gradbook.hf.layers.norm import FusedNorm
+from gradbook.hf.linear import run
 from gradbook.ops.core.rebuilt import Source, remember
+from modern_families import SHARED_KEYS
 from tiny_models import assert_same, batch, step, tiny
 from watch import Watch
 
@@ -273,3 +275,15 @@ def test_a_rotation_that_regroups_its_pairs_or_takes_a_complex_table(device, fam
     patch = gb.hf.patch(model)
     assert_same(step(model), step(stock))
     assert patch.calls["rope"] == 2
+
+
+def test_projections_are_shared_though_q_is_rotated_before_k_is_made():
+    def build():
+        return tiny("gemma4_text", **SHARED_KEYS).double()
+
+    gb.hf.patch(model := build())
+    with mock.patch.object(run, "outputs", wraps=run.outputs) as outputs:
+        assert_same(step(model), step(build()))
+    together = [call.args[0] for call in outputs.call_args_list if len(call.args[0]) > 1]
+    owners = [layer.self_attn for layer in model.model.layers[:2]]  # the others reuse their keys and values
+    assert together == [[each.q_proj, each.k_proj, each.v_proj] for each in owners]

@@ -191,7 +191,7 @@ def products(monkeypatch):
 @pytest.mark.parametrize("p", [0.0, 0.3])
 @pytest.mark.parametrize("n_in", [136, 132])
 def test_the_term_inside_the_wide_matmul(kernel_device, products, n_in, p):
-    sizes = (520, 16), (40, 8), (264, 40)
+    sizes = (520, 16), (40, 3), (264, 24)
     leaves = [x for n, rank in sizes for x in layer(n_in, n, rank, BF16, F32, kernel_device)]
     scales = 1.5, 2.0, 0.3
 

@@ -145,7 +145,7 @@ def test_a_selective_checkpoint_notices_a_changed_output():
 def test_a_checkpoint_does_not_repeat_the_unit_for_a_thin_adapter(
     device, monkeypatch, rank, passes, backwards
 ):
-    shapes = (2, 3, 8), (64, 4), (64,), (rank, 4), (64, rank)
+    shapes = (2, 3, 8), (128, 4), (128,), (rank, 4), (128, rank)
     inputs = [nn.Parameter(random(shape, torch.float64, device)) for shape in shapes]
     x, weight, bias, a, b = inputs
     layers = [Projection(DENSE, weight, bias, (Adapter(a, b, 2.0, 0.3),))]

@@ -149,7 +149,7 @@ def choose_tile(n_cols: int, warp: int) -> Tile:
 
 def _run(kernel, tensors, unit: Unit) -> None:
     gate = tensors[0]
-    if TURN and gate.stride(-1) > 1:  # each element stands alone, so any dimension can be the columns
+    if gate.stride(-1) > 1:  # each element stands alone, so any dimension can be the columns
         dim = min(range(gate.ndim), key=lambda d: (gate.shape[d] == 1, gate.stride(d) != 1, -d))
         tensors = [x if x is None else x.transpose(dim, -1) for x in tensors]
         gate = tensors[0]
@@ -158,8 +158,8 @@ def _run(kernel, tensors, unit: Unit) -> None:
     rows, cols, warps = choose_tile(n_cols, card(gate).warp)
     operands = matrices(*tensors)
     for operand in operands:
-        if operand is not None and operand[1] > operand[2] == 1:  # its neighbours in memory are down a column
-            rows, cols, warps = SQUARE
+        if operand is not None and operand[1] > operand[2] == 1:  # stored by columns, unlike the gate
+            rows = cols = 32
     launch(kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), gate)(
         *operands, n_rows, n_cols, unit.gate_cap, unit.up_cap, unit.activation, rows, cols,
         unit.alpha, unit.up_offset, num_warps=warps,
@@ -184,6 +184,3 @@ def backward(
     gradients, (dgate, dup) = empty_gradients(gate, up, needs)
     _run(backward_kernel, (*unpack(gate, up), dh, dgate, dup, h_out), unit)
     return gradients
-
-
-TURN, SQUARE = True, (64, 64, 8)

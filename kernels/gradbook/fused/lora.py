@@ -13,7 +13,6 @@ from torch import Tensor
 from gradbook.fused import glu
 from gradbook.fused import lora_cublas as cublas
 from gradbook.fused import lora_kernels as kernels
-from gradbook.fused.shares import add_shares
 from gradbook.runtime.launch import PIPELINED, Card, card, launch, next_power_of_2
 from gradbook_reference.dropout import gain, threshold
 from gradbook_reference.glu import Pair, Unit, empty_gradients, unpack
@@ -27,9 +26,9 @@ _CUBLAS_ONLY = ("sm70", "sm75")  # `tl.dot` uses no tensor cores there, and thes
 # A tile's rows and columns, its warps, the loads in flight, and the programs to start for each SM.
 TILES = {
     "shrink": (64, 64, 4, 4, 3),
-    "glu_shrink": (64, 128, 4, 3, 2),
+    "glu_shrink": (64, 64, 4, 3, 6),
     "expand": (64, 128, 4, 3, 4),
-    "expand_backward": (64, 256, 4, 3, 1),
+    "expand_backward": (64, 256, 8, 3, 1),
     "shrink_backward": (64, 128, 4, 3, 2),
     "masked_shrink_backward": (32, 64, 4, 3, 4),
     "glu_shrink_backward": (16, 128, 4, 3, 6),
@@ -40,7 +39,7 @@ TILES = {
 def _plan(name: str, n_rows: int, widths: tuple[int, ...], rank: int, gpu: Card):
     """The grid, the shares of a strip, the strips of the widest matrix, the last arguments, and the warps."""
     rows, cols, warps, stages, programs = TILES[name]
-    if rank > 32 and name in ("expand_backward", "glu_shrink"):  # or registers spill
+    if rank > 32 and name == "expand_backward":  # or registers spill
         cols //= 2
     if gpu.arch not in PIPELINED:
         stages = 1
@@ -48,7 +47,10 @@ def _plan(name: str, n_rows: int, widths: tuple[int, ...], rank: int, gpu: Card)
     length = ceil_div(n_rows, rows)
     if name.endswith("shrink"):  # its strips are rows
         strips, length = length, strips
-    steps = ceil_div(length, max(programs * gpu.processors // strips, 1))
+    wave = programs * gpu.processors
+    if wave < 2 * strips < 4 * wave / 3:  # one share of each strip would leave a third of the SMs idle
+        wave *= 2
+    steps = ceil_div(length, max(wave // strips, 1))
     shares = ceil_div(length, steps)
     last = (strips, steps, max(next_power_of_2(rank), 16), rows, cols, stages)
     return (strips * shares,), shares, ceil_div(max(widths), cols), last, warps
@@ -96,7 +98,7 @@ def _shrink(x: Tensor, up: Tensor | None, h: Tensor | None, unit: Unit, a: Tenso
         x, up, h, a.contiguous(), s, *dropout, x.stride(0), unit.gate_cap, unit.up_cap, unit.activation,
         n_rows, n_cols, rank, *last, num_warps=warps,
     )  # fmt: skip
-    return add_shares(s, None, a.dtype)[0]
+    return s.sum(0)
 
 
 def shrink(x: Tensor, a: Tensor, masks: Masks | None) -> Tensor:
@@ -144,11 +146,11 @@ def expand_backward(
         tuple(map(_contiguous, dys)), s.contiguous(), tuple(map(_contiguous, bs)), ds, db, tuple(scales),
         widths, ends, most_strips, sum(sizes), n_rows, stack, *last, num_warps=warps,
     )  # fmt: skip
-    ds, db = add_shares(ds, db)
     dbs: Sequence[Tensor | None] = [None] * len(bs)
     if db is not None:
+        db = db[0] if shares == 1 else db.sum(0)
         dbs = [db] if len(bs) == 1 else list(map(Tensor.view_as, db.split_with_sizes(sizes), bs))
-    return ds, dbs
+    return None if ds is None else ds.sum(0), dbs
 
 
 def shrink_backward(
@@ -166,7 +168,7 @@ def shrink_backward(
     launch(kernels.shrink_backward_kernel, grid, a)(
         x, ds, a.contiguous(), dx, da, *dropout, n_rows, n_cols, rank, *last, num_warps=warps
     )
-    return add_shares(da, None)[0]
+    return None if da is None else da.sum(0)
 
 
 def glu_shrink(
@@ -203,4 +205,4 @@ def glu_shrink_backward(
         gate, up, dh, *outputs, ds, a.contiguous(), da, *dropout, gate.stride(0), unit.gate_cap,
         unit.up_cap, unit.activation, n_rows, n_cols, rank, *last, num_warps=warps,
     )  # fmt: skip
-    return gradients, add_shares(da, None)[0]
+    return gradients, da.sum(0)

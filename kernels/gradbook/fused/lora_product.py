@@ -1,7 +1,6 @@
-"""A layer's wide matmul with its adapter's term inside: y = [s | x] · [scale · b | W]ᵀ + bias.
+"""A layer's wide matmul with its adapter's term in the epilogue: y = x · Wᵀ + scale · s · bᵀ + bias.
 
-Beside cuBLAS, the term must be written to y first and read again. Here it is one more step of the sum, in
-which the loads come from s and b. Nothing is joined in memory, and y is written and rounded once.
+Beside cuBLAS, the term must be written to y first and read again. Here y is written and rounded once.
 """
 
 import functools
@@ -13,71 +12,77 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused import tiled_product
-from gradbook.fused.tiled_product import _describe, is_tuned, pair_corner, pair_count
-from gradbook.runtime.launch import Card, card, launch
+from gradbook.fused.lora_kernels import read
+from gradbook.fused.matrix import block
+from gradbook.fused.tiled_product import dot_by_warps, is_tuned, pair_corner, pair_count
+from gradbook.runtime.launch import Card, card, launch, next_power_of_2
 from gradbook.runtime.matmul import is_aligned
 from gradbook_reference.pieces import ceil_div
 
-ROWS, COLS, DEPTH = 128, 256, 64  # of a step, as `tiled_product` sets it
-LEAST_TURNS = 4  # tiles for each SM. A smaller matmul would wait for the host to make its descriptors
-GAIN = 200  # the term's pass over y takes as long as this much more depth
+ROWS, COLS = 128, 256  # of a pair of tiles
+MAX_RANK = 32  # or registers spill
+LEAST_TURNS = 3  # pairs for each SM. A smaller matmul saves the GPU less time than this launch costs the host
+GAIN = 200  # the term's own pass over y takes as long as this much more depth
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def product_kernel(
-    X, W, Y, n_rows, width, depth, S, B, BIAS, ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr
-):
-    for p in tl.range(
-        tl.program_id(0), pair_count(n_rows, width, ROWS, TILE), tl.num_programs(0), flatten=True
-    ):
+    X, W, Y, n_rows, width, depth, S, B, BIAS, s_stride, rank, scale,
+    RANK: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    pairs = pair_count(n_rows, width, ROWS, TILE)
+    for p in tl.range(tl.program_id(0), pairs, tl.num_programs(0), flatten=True):
         m, n = pair_corner(p, n_rows, width, ROWS, TILE)
         y = tl.zeros((ROWS, 2 * TILE), tl.float32)
-        # With a second `tl.dot` outside this loop, every product would wait for the last.
-        for step in range(-DEPTH, depth, DEPTH):
-            if step < 0:
-                LEFT, RIGHT = S, B
-            else:
-                LEFT, RIGHT = X, W
-            k = tl.maximum(step, 0)
-            y = tl.dot(LEFT.load([m, k]), RIGHT.load([n, k]).T, y)
+        for k in range(0, depth, DEPTH):
+            y = tl.dot(X.load([m, k]), W.load([n, k]).T, y)
         tiles = tl.split(tl.permute(tl.reshape(y, (ROWS, 2, TILE)), (0, 2, 1)))
+        rows, ranks = block(m // ROWS, ROWS)[:, None], tl.arange(0, RANK)
+        s = (scale * read(S, rows, ranks[None, :], n_rows, rank, s_stride).to(tl.float32)).to(Y.dtype)
         for i in tl.static_range(2):
-            tile = tiles[i]
+            cols = n + i * TILE + tl.arange(0, TILE)[None, :]
+            b = read(B, cols, ranks[:, None], width, rank, rank).to(Y.dtype)
+            # With a second wgmma in the loop, ptxas would make every product wait for the last.
+            # Without the `where`, each warp would fetch and round all of a float32 b.
+            tile = dot_by_warps(s, tl.where(cols < width, b, 0.0), tiles[i])
             if BIAS is not None:
-                cols = n + i * TILE + tl.arange(0, TILE)[None, :]
                 tile += tl.load(BIAS + cols, cols < width, other=0.0).to(tl.float32)
             Y.store([m, n + i * TILE], tile.to(Y.dtype))
 
 
 @functools.lru_cache(maxsize=4096)
 def _gains(gpu: Card, n_rows: int, depth: int, *shapes: torch.Size) -> bool:
-    """Whether the SMs that idle during the last tiles cost less than the passes that are saved."""
-    if not all(0 < rank <= DEPTH and rank % 8 == 0 for _, rank in shapes):
-        return False
-    turns = sum(
-        ceil_div(ceil_div(n_rows, ROWS) * ceil_div(width, COLS), gpu.processors) for width, _ in shapes
-    )
-    room = turns * gpu.processors * ROWS * COLS
+    """Whether the passes that are saved outweigh the SMs that idle during each matmul's last tiles."""
+    turn = gpu.processors * ROWS * COLS
     outputs = n_rows * sum(width for width, _ in shapes)
-    return turns >= LEAST_TURNS * len(shapes) and room * depth <= outputs * (depth + GAIN)
+    pairs = [ceil_div(n_rows, ROWS) * ceil_div(width, COLS) for width, _ in shapes]
+    room = turn * sum(ceil_div(n, gpu.processors) for n in pairs)
+    return outputs >= LEAST_TURNS * turn * len(shapes) and room * depth <= outputs * (depth + GAIN)
 
 
-def serves(x: Tensor, s: Tensor, bs: Sequence[Tensor], others: Sequence[Tensor | None]) -> bool:
-    """Whether `product` can take each of these layers of x, and is faster. `others` are their Ws and ys."""
-    if not (x.dtype == s.dtype == torch.bfloat16 and is_tuned(x)):  # in float16, scale · b could underflow
+def serves(x: Tensor, matrices: Sequence[Tensor | None], bs: Sequence[Tensor]) -> bool:
+    """Whether `product` can take the layers of x that have those bs, and is the faster way.
+
+    Args:
+        matrices: Their weights, and any y that is not contiguous.
+    """
+    if x.dtype != torch.bfloat16:  # in float16, scale · s could overflow
         return False
-    if not _gains(card(x), *x.shape, *map(Tensor.size, bs)):
+    if not (_gains(card(x), *x.shape, *map(Tensor.size, bs)) and is_tuned(x)):
         return False
-    return all(matrix is None or is_aligned(matrix) for matrix in (x, s, *others))
+    if not all(b.shape[0] > 0 and b.shape[0] % 8 == 0 and 0 < b.shape[1] <= MAX_RANK for b in bs):
+        return False
+    return all(matrix is None or is_aligned(matrix) for matrix in (x, *matrices))
 
 
 def product(
     x: Tensor, weight: Tensor, bias: Tensor | None, s: Tensor, b: Tensor, scale: float, y: Tensor
 ) -> None:
-    """Fill y. `s` has only this adapter's columns."""
-    b = torch.mul(b, scale, out=x.new_empty(b.shape))
+    """Fill y. `s` is this adapter's columns of a contiguous stack."""
+    rank = b.shape[1]
     grid, operands, settings = tiled_product.arguments(x, weight, y)
+    settings["num_stages"] = 3  # the term needs shared memory too
     launch(product_kernel, grid, x)(
-        *operands, _describe(s, ROWS, DEPTH), _describe(b, COLS, DEPTH),
-        None if bias is None else bias.contiguous(), **settings,
+        *operands, s, b.contiguous(), None if bias is None else bias.contiguous(), s.stride(0), rank, scale,
+        max(next_power_of_2(rank), 16), **settings,
     )  # fmt: skip

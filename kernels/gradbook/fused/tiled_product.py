@@ -91,3 +91,12 @@ def pair_of_logits(
         left += upcast(tl.load(BIAS + col, col < width, 0))  # (eq: logits)
         right += upcast(tl.load(BIAS + TILE + col, TILE + col < width, 0))  # (eq: logits)
     return left, right
+
+
+@triton.jit
+def dot_by_warps(left, right, y):
+    """y + left · right, as a batch with 16 rows for each warp. Triton gives a batch to mma, not to wgmma."""
+    warps: tl.constexpr = y.shape[0] // 16
+    lefts = tl.reshape(left, (warps, 16, left.shape[1]))
+    rights = tl.broadcast_to(right[None], (warps, right.shape[0], right.shape[1]))
+    return tl.reshape(tl.dot(lefts, rights, tl.reshape(y, (warps, 16, y.shape[1]))), y.shape)

@@ -11,8 +11,6 @@ from gradbook.head.second import SecondHead
 from gradbook.runtime.matmul import logits, matmul, product
 from gradbook_reference.statistics import Statistics, Terms
 
-ONE_PASS = True
-
 
 class LowRank(GeneralPath):
     """`loops.Objective` documents its methods.
@@ -45,26 +43,21 @@ class LowRank(GeneralPath):
         self._add_gradients(out)
 
     def _logits(self, piece: Piece, z: Tensor) -> None:
-        """The small terms come first, so that the large one is rounded only once."""
+        """Beside cuBLAS the small terms come first, so that the large one is rounded only once."""
         self._s, self._b, _ = self.term.of(piece)
         self._rows = piece.rows or slice(None)
         self._cols = piece.cols or slice(None)
         x, weight, bias = piece.head
-        if self.fused and z.dtype == x.dtype:
+        if self.fused:
             from gradbook.fused import lora_product
 
-            if lora_product.serves(x, self._s, [self._b], [weight, z]):
-                return lora_product.product(x, weight, bias, self._s, self._b, 1.0, z)
+            if lora_product.serves(x, [weight, z], [self._b]):
+                return lora_product.product(x, weight, bias, self._s.contiguous(), self._b, 1.0, z)
         logits(self._s, self._b, bias, out=z)
         product(x, weight, z, add=True)
 
     def _add_gradients(self, g: Tensor) -> None:
         """For the piece whose logits were made last."""
-        if ONE_PASS and self.fused and self.ds is not None and self.db is not None and g.is_contiguous():
-            ds, (db,) = self.code.lora.expand_backward([g], self._s, [self._b], [1.0], True, True)
-            self.ds[self._rows] += ds
-            self.db[self._cols] += db
-            return
         if self.ds is not None:
             matmul(g, self._b, self.ds[self._rows], add=True)
         if self.db is not None:

@@ -121,3 +121,18 @@ def test_a_bad_term_is_named():
     ]:
         with pytest.raises(error, match="low_rank"):
             gb.linear_cross_entropy(x, weight, target, low_rank=term)
+
+
+@pytest.mark.parametrize("schedule", ["precompute", "recompute"])
+def test_a_large_head_takes_the_term_inside_its_matmul(kernel_device, monkeypatch, schedule):
+    from gradbook.fused import lora_product
+
+    tensors, target = draw(kernel_device, ("x", "s", "b"), (200,), 304, 64, torch.bfloat16)
+    if not lora_product.is_tuned(tensors[0]):
+        pytest.skip("cuBLAS is faster on this card")
+    monkeypatch.setattr(lora_product, "_gains", lambda *shapes: True)
+    monkeypatch.setattr("gradbook.head.low_rank.product", None)  # the other way
+    exact = results(formula, [x.detach().double().requires_grad_(x.requires_grad) for x in tensors], target)
+    got, plain = results(ours, tensors, target, schedule=schedule), results(formula, tensors, target)
+    for mine, theirs, truth in zip(got[1:], plain[1:], exact[1:], strict=True):
+        assert relative_error(mine, truth) <= relative_error(theirs, truth)

@@ -33,7 +33,8 @@ class _MaybeNorm(DeferredNorm):
 class _DryRun:
     """Plays the layer's children and its rotations, and notes how they are called."""
 
-    def __init__(self) -> None:
+    def __init__(self, tables: Any) -> None:
+        self.tables = tables or ()
         self.inputs: dict[str, tuple[Tensor, int]] = {}  # of the projections, in the order of their calls
         self.norms: tuple[str, ...] = ()
         self.rotation: str | None = None
@@ -45,8 +46,10 @@ class _DryRun:
 
         return project if is_projection(child) else functools.partial(_MaybeNorm, name)
 
-    def rotate(self, name: str, /, q: Any = None, k: Any = None, *args: object, **kwargs: object) -> None:
+    def rotate(self, name: str, /, q: Any = None, k: Any = None, *args: object, **kwargs: object) -> Any:
         self.rotation = name
+        if any(k is table for table in self.tables):  # it turns q alone, and k may not be projected yet
+            return q
         if all(isinstance(x, DeferredNorm) and x.is_pending() for x in (q, k)):
             self.norms = q.norm, k.norm
         raise Decline("the run has reached the rotation")
@@ -62,7 +65,8 @@ class _DryRun:
 def probe_attention(module: nn.Module, rotations: list[str]) -> tuple[BeforeRotation, str | None]:
     """What precedes the rotation, and which of those globals is called, if the run gets that far."""
     kind = stock_class(module)
-    run = _DryRun()
+    others = _other_arguments(kind.forward)
+    run = _DryRun(others.get("position_embeddings"))
     swapped: dict[str, object] = {
         name: None for name in code.globals_read(kind.forward) if "attention" in name.lower()
     }
@@ -71,7 +75,7 @@ def probe_attention(module: nn.Module, rotations: list[str]) -> tuple[BeforeRota
     widths = [child.in_features for child in projections_of(module).values()]
     x = torch.zeros(1, 2, widths[0] if widths else 1)
     with contextlib.suppress(Decline):
-        probe.run(forward, hollow.of(module, run.child), x, **_other_arguments(kind.forward))
+        probe.run(forward, hollow.of(module, run.child), x, **others)
     asks_for_types = code.mentions(
         kind.forward, "isinstance", "is_tensor", "type"
     )  # a `DeferredNorm` is no tensor

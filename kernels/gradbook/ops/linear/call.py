@@ -155,9 +155,8 @@ class Call(Record):
         from gradbook.fused import lora_product
 
         _, _, _, weights, biases, bs = operands
-        if not lora_product.serves(h, s, bs, (*weights, *ys)):
-            return False
-        if not all(self.formats[i].has_matrix for i in self.adapted):
+        theirs = [weights[i] for i in self.adapted if self.formats[i].has_matrix]
+        if len(theirs) < len(bs) or not lora_product.serves(h, theirs, bs):
             return False
         ranks = runs([b.shape[1] for b in bs])
         for i, run, b, scale in zip(self.adapted, ranks, bs, self.scales, strict=True):

@@ -12,7 +12,7 @@ from gradbook.ops.linear.call import Call
 from gradbook.ops.linear.operands import Operands
 from gradbook.ops.linear.work import Begun
 
-_THIN = 32  # s is held if the layer's output, which has the size of a checkpoint, is this many times wider
+_THIN = 64  # s is held if the layer's output, which has the size of a checkpoint, is this many times wider
 
 
 @dataclass
