@@ -5,6 +5,7 @@ A branch returns its value and its slope. Forward ignores the slopes, and the co
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -12,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from gradbook.fused.elementary import exp, sigmoid, tanh
-from gradbook.fused.matrix import block, count_blocks, load, matrices, rounded, store
+from gradbook.fused.matrix import Matrix, block, count_blocks, load, matrices, rounded, store
 from gradbook.runtime.launch import Tile, card, launch, next_power_of_2
 from gradbook_reference.glu import PASSES_AT_LIMIT, SWIGLU, Unit, empty_gradients, unpack
 from gradbook_reference.pieces import ceil_div
@@ -141,25 +142,35 @@ def backward_kernel(
 
 
 @functools.cache
-def choose_tile(n_cols: int, warp: int) -> Tile:
-    """Eight elements, one 16-byte load of bfloat16, for each thread. Narrow rows share a program."""
-    cols = min(next_power_of_2(n_cols), 1024)
+def choose_tile(n_cols: int, warp: int, is_mixed: bool = False) -> Tile:
+    """Eight elements, one 16-byte load of bfloat16, for each thread. Narrow rows share a program.
+
+    Where some operands are stored by rows and others by columns, a square tile suits both.
+    """
+    cols = 32 if is_mixed else min(next_power_of_2(n_cols), 1024)
     return Tile(1024 // cols, cols, 128 // warp)
 
 
-def _run(kernel, tensors, unit: Unit) -> None:
+def _turned(tensors: Sequence[Any]) -> Sequence[Any]:
+    """Views whose rows run along the gate's memory. Each element stands alone, so any order will do."""
     gate = tensors[0]
-    if gate.stride(-1) > 1:  # each element stands alone, so any dimension can be the columns
-        dim = min(range(gate.ndim), key=lambda d: (gate.shape[d] == 1, gate.stride(d) != 1, -d))
-        tensors = [x if x is None else x.transpose(dim, -1) for x in tensors]
-        gate = tensors[0]
+    if gate.stride(-1) <= 1:
+        return tensors
+    dim = min(range(gate.ndim), key=lambda d: (gate.shape[d] == 1, gate.stride(d) != 1, -d))
+    return [x if x is None else x.transpose(dim, -1) for x in tensors]
+
+
+def _is_mixed(operands: Sequence[Matrix | None]) -> bool:
+    """Whether one of the matrices is stored by columns."""
+    return any(x is not None and x[1] > x[2] == 1 for x in operands)
+
+
+def _run(kernel, tensors, unit: Unit) -> None:
+    gate, *others = _turned(tensors)
     n_cols = gate.shape[-1]
     n_rows = gate.numel() // max(n_cols, 1)
-    rows, cols, warps = choose_tile(n_cols, card(gate).warp)
-    operands = matrices(*tensors)
-    for operand in operands:
-        if operand is not None and operand[1] > operand[2] == 1:  # stored by columns, unlike the gate
-            rows = cols = 32
+    operands = matrices(gate, *others)
+    rows, cols, warps = choose_tile(n_cols, card(gate).warp, _is_mixed(operands))
     launch(kernel, (ceil_div(n_rows, rows) * ceil_div(n_cols, cols),), gate)(
         *operands, n_rows, n_cols, unit.gate_cap, unit.up_cap, unit.activation, rows, cols,
         unit.alpha, unit.up_offset, num_warps=warps,

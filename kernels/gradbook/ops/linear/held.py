@@ -39,7 +39,8 @@ class Held:
     def begin(self, tensors: Tensors) -> Begun:
         operands = self.call.operands(tensors)
         outputs = self.call.empty_outputs(operands.x)
-        kept = operands._replace(biases=[None] * len(operands.biases)).flat()
+        x, up, a, weights, biases, bs = operands
+        kept = (x, up, a, *weights, *[None] * len(biases), *bs)
         return Begun(outputs, kept, None, partial(self._fill, operands, outputs))
 
     def _fill(self, operands: Operands, outputs: Sequence[Tensor]) -> None:
