@@ -44,7 +44,7 @@ QLORA_MLP = Op("qlora_mlp", _qlora_mlp, ("x", "lora_a", "lora_b"))
 
 def _wide_lora(x, a, b):
     """Layers wide enough to take their adapters' terms inside the matmul, at the highest rank too."""
-    weight, b = x.new_empty(4 * len(b), x.shape[-1]), b.float().repeat(4, 1)
+    weight, b = x.new_empty(5 * len(b), x.shape[-1]), b.float().repeat(5, 1)
     y = gb.lora_linear(x, weight, a, b)
     return y + gb.lora_linear(x, weight, a.repeat(2, 1), b.repeat(1, 2), x.new_empty(len(b)), dropout=0.1)
 

@@ -41,6 +41,7 @@ def _plan(name: str, n_rows: int, widths: tuple[int, ...], rank: int, gpu: Card)
     rows, cols, warps, stages, programs = TILES[name]
     if rank > 32 and name == "expand_backward":  # or registers spill
         cols //= 2
+        warps //= 2
     if gpu.arch not in PIPELINED:
         stages = 1
     strips = sum(ceil_div(width, cols) for width in widths)

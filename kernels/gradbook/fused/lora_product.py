@@ -21,7 +21,7 @@ from gradbook_reference.pieces import ceil_div
 
 ROWS, COLS = 128, 256  # of a pair of tiles
 MAX_RANK = 32  # or registers spill
-LEAST_TURNS = 3  # pairs for each SM. A smaller matmul saves the GPU less time than this launch costs the host
+LEAST_TURNS = 4  # pairs for each SM. A smaller matmul saves the GPU less time than this launch costs the host
 GAIN = 200  # the term's own pass over y takes as long as this much more depth
 
 
