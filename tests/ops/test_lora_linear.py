@@ -209,3 +209,26 @@ def test_the_term_inside_the_wide_matmul(kernel_device, products, n_in, p):
     check(ours, exact, [leaf(1, 150, n_in, dtype=BF16, device=kernel_device), *leaves], BF16)
     is_tuned = kernel_device.type == "cpu" or torch.cuda.get_device_capability() == (9, 0)
     assert products == ([520, 40, 264] if is_tuned and n_in % 8 == 0 else [])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "rank", "dtype", "is_served"),
+    [
+        (4096, 14336, 16, BF16, True),
+        (4096, 14336, 16, F16, False),
+        (4096, 14336, 64, BF16, False),
+        (4096, 14340, 16, BF16, False),
+        (4096, 1024, 16, BF16, False),  # the launch would cost the host more than it saves
+        (1280, 14336, 16, BF16, False),  # most SMs would idle in the last turn
+    ],
+)
+def test_which_layers_take_the_term_inside(tokens, width, rank, dtype, is_served):
+    pytest.importorskip("triton")
+    from gradbook.fused import lora_product
+    from gradbook.runtime.launch import Card, redirect
+
+    shapes = (tokens, 4096), (width, 4096), (width, rank)
+    x, weight, b = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
+    for arch in "sm90", "sm80":
+        with redirect(Card(arch, 132, 32), print):
+            assert lora_product.serves(x, [weight], [b]) == (is_served and arch == "sm90")

@@ -52,7 +52,9 @@ def product_kernel(
 
 @functools.lru_cache(maxsize=4096)
 def _gains(gpu: Card, n_rows: int, depth: int, *shapes: torch.Size) -> bool:
-    """Whether the passes that are saved outweigh the SMs that idle during each matmul's last tiles."""
+    """Whether bs of those shapes fit, and the passes saved outweigh the SMs that idle in the last turns."""
+    if not all(width > 0 and width % 8 == 0 and 0 < rank <= MAX_RANK for width, rank in shapes):
+        return False
     turn = gpu.processors * ROWS * COLS
     outputs = n_rows * sum(width for width, _ in shapes)
     pairs = [ceil_div(n_rows, ROWS) * ceil_div(width, COLS) for width, _ in shapes]
@@ -69,8 +71,6 @@ def serves(x: Tensor, matrices: Sequence[Tensor | None], bs: Sequence[Tensor]) -
     if x.dtype != torch.bfloat16:  # in float16, scale · s could overflow
         return False
     if not (_gains(card(x), *x.shape, *map(Tensor.size, bs)) and is_tuned(x)):
-        return False
-    if not all(b.shape[0] > 0 and b.shape[0] % 8 == 0 and 0 < b.shape[1] <= MAX_RANK for b in bs):
         return False
     return all(matrix is None or is_aligned(matrix) for matrix in (x, *matrices))
 

@@ -73,8 +73,10 @@ def _even_part(x: Tensor) -> int:
 def is_aligned(x: Tensor) -> bool:
     """Whether a tensor descriptor can address this matrix."""
     start = x.data_ptr() if has_values(x) else 0
-    in_bytes = (x.shape[1] * x.element_size(), x.stride(0) * x.element_size(), start)
-    return x.stride(1) == 1 and x.stride(0) >= x.shape[1] > 0 and all(n % 16 == 0 for n in in_bytes)
+    row_stride, step = x.stride()
+    width, in_16_bytes = x.shape[1], 16 // x.itemsize
+    is_even = width % in_16_bytes == 0 and row_stride % in_16_bytes == 0 and start % 16 == 0
+    return step == 1 and row_stride >= width > 0 and is_even
 
 
 def torch_serves(a: Tensor, b: Tensor) -> bool:
