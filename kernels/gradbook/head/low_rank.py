@@ -22,9 +22,10 @@ class LowRank(GeneralPath):
     ds: Tensor | None = None
     db: Tensor | None = None
 
-    def __init__(self, plain: GeneralPath, term: SecondHead) -> None:
+    def __init__(self, plain: GeneralPath, term: SecondHead, fused: bool) -> None:
         super().__init__(plain.code, plain.dtype, plain.classes, plain.wanted)
         self.term = term
+        self.fused = fused
 
     def start(self, piece: Piece, z: Tensor | None, live: Tensor | None) -> Statistics:
         assert z is not None
@@ -42,12 +43,18 @@ class LowRank(GeneralPath):
         self._add_gradients(out)
 
     def _logits(self, piece: Piece, z: Tensor) -> None:
-        """The small terms come first, so that the large one is rounded only once."""
+        """Beside cuBLAS the small terms come first, so that the large one is rounded only once."""
         self._s, self._b, _ = self.term.of(piece)
         self._rows = piece.rows or slice(None)
         self._cols = piece.cols or slice(None)
-        logits(self._s, self._b, piece.head.bias, out=z)
-        product(piece.head.hidden, piece.head.weight, z, add=True)
+        x, weight, bias = piece.head
+        if self.fused:
+            from gradbook.fused import lora_product
+
+            if lora_product.serves(x, [weight, z], [self._b]):
+                return lora_product.product(x, weight, bias, self._s.contiguous(), self._b, 1.0, z)
+        logits(self._s, self._b, bias, out=z)
+        product(x, weight, z, add=True)
 
     def _add_gradients(self, g: Tensor) -> None:
         """For the piece whose logits were made last."""
