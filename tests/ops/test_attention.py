@@ -1,5 +1,6 @@
 import itertools
 import math
+import re
 from unittest.mock import Mock
 
 import pytest
@@ -311,9 +312,16 @@ def test_an_h100_overlaps_its_products(dim):
         assert code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA") / 2, compiled.name
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "bits"), [(72, 128), (100, 64)])
+def test_heads_that_are_no_multiple_of_16_get_wide_loads(dim, bits):
+    for compiled in compile_for("sm90", torch.bfloat16, dim, dim)[-3:]:
+        assert re.search(rf"LDGSTS\S*\.{bits}\b", compiled.cuobjdump("-sass")), compiled.name
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dim", "v_dim"), [(40, 40), (64, 64), (128, 128), (192, 128), (256, 256), (512, 512)]
+    ("dim", "v_dim"), [(40, 40), (64, 64), (100, 100), (128, 128), (192, 128), (256, 256), (512, 512)]
 )
 def test_the_tuned_tiles_on_a_gpu(dim, v_dim):
     tensors = draw("cuda", 1500, 4, 2, dim, v_dim, dtype=torch.bfloat16)

@@ -4,18 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import triton.language as tl
 from torch import Tensor
 from triton import JITFunction
 
 from gradbook.fused.attention_kernels import attention_kernel, key_gradient_kernel, query_gradient_kernel
-from gradbook.fused.attention_settings import Job, Tiles, precision, tiles_for
+from gradbook.fused.attention_settings import Job, Tiles, tiles_for
 from gradbook.fused.sequences import count_sequences, count_tiles
-from gradbook.runtime.launch import card, launch, next_power_of_2
+from gradbook.runtime.launch import card, dot_precision, launch, next_power_of_2
 from gradbook_reference.attention import Inputs, Variant, reach, sink_gradient
 from gradbook_reference.pieces import ceil_div
 from gradbook_reference.precision import compute_dtype
 
 Heads = tuple[Any, ...]
+_FACTORS = {n: tl.constexpr(n) for n in (1, 2, 4, 8, 16)}
 
 
 def forward(inputs: Inputs, variant: Variant) -> tuple[Tensor, Tensor]:
@@ -89,7 +91,8 @@ def _heads(x: Tensor | None) -> Heads | None:
         return None
     if x.stride(3) != 1 or x.stride(1) >= 2**23:
         x = x.contiguous()
-    return x, *x.stride()[:3], x.shape[3]
+    sizes = *x.stride()[:3], x.shape[3]
+    return x, *sizes, _FACTORS[math.gcd(16, *sizes)]
 
 
 def _run(
@@ -110,5 +113,5 @@ def _run(
         *tensors, cu_seqlens, count_sequences(q, cu_seqlens), seq, heads, heads // k.shape[2],
         *reach(seq, variant), rate, variant.scale, variant.cap,
         ROWS=tiles.rows, STEP=tiles.step, WIDTH=width, V_WIDTH=v_width, SLICES=slices, CHUNK=tiles.chunk,
-        PRECISION=precision(q), num_warps=tiles.warps, num_stages=tiles.stages,
+        PRECISION=dot_precision(card(q), q.dtype), num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip

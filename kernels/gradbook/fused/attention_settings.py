@@ -2,10 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
-from gradbook.runtime.launch import INTERPRETER, card, next_power_of_2
+from gradbook.runtime.launch import INTERPRETER, card, dot_precision, next_power_of_2
 
 Job = Literal["out", "dq", "dk", "dv", "dk and dv"]
 
@@ -65,11 +64,4 @@ def tiles_for(q: Tensor, v: Tensor, cap: float | None) -> dict[Job, Tiles]:
         return HOPPER_CAPPED[width] if cap is not None and width in HOPPER_CAPPED else HOPPER[width]
     if q.element_size() == 2 and arch not in ("sm70", "sm75"):
         return OTHER_CARDS[width]
-    return FLOAT32 if precision(q) == "tf32x3" else NO_TENSOR_CORES
-
-
-def precision(q: Tensor) -> str:
-    """How tiles are multiplied. Three products in TF32 give float32's accuracy on the tensor cores."""
-    arch = card(q).arch
-    has_tf32 = arch.startswith("sm") and int(arch[2:]) >= 80
-    return "tf32x3" if q.dtype == torch.float32 and has_tf32 else "ieee"
+    return FLOAT32 if dot_precision(card(q), q.dtype) == "tf32x3" else NO_TENSOR_CORES

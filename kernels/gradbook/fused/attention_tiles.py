@@ -3,8 +3,9 @@
 A program owns ROWS tokens of one head of one sequence, and walks over the tokens that they meet, STEP at a
 time. Positions are counted from the start of that sequence, and nothing beyond its end is ever loaded.
 
-A tensor comes as `(tensor, row_stride, token_stride, head_stride, dim)`. A `head` of it is named by
-`(row, start, length, number)`: the sequence's row of the batch, its first token, its length, and which head.
+A tensor comes as `(tensor, row_stride, token_stride, head_stride, dim, factor)`, where the factor divides
+those four numbers. A `head` of it is named by `(row, start, length, number)`: the sequence's row of the
+batch, its first token, its length, and which head.
 """
 
 import triton
@@ -62,12 +63,18 @@ def visible(offset, at, length, behind, ahead, ROWS: tl.constexpr, STEP: tl.cons
 
 
 @triton.jit
+def _size(X, i: tl.constexpr):
+    """X[i]. Wide loads need a known factor, and Triton notes only 16, which a head of 72 or 100 lacks."""
+    return X[i] if X[5] == 16 else X[i] // X[5] * X[5]
+
+
+@triton.jit
 def _pointers(X, head, at, column, TOKENS: tl.constexpr, WIDTH: tl.constexpr):
     row, start, length, number = head
-    corner = X[0] + tl.cast(row, tl.int64) * X[1] + tl.cast(number, tl.int64) * X[3]
-    corner += tl.cast(start + at, tl.int64) * X[2]
+    corner = X[0] + tl.cast(row, tl.int64) * _size(X, 1) + tl.cast(number, tl.int64) * _size(X, 3)
+    corner += tl.cast(start + at, tl.int64) * _size(X, 2)
     tokens, columns = tl.arange(0, TOKENS)[:, None], column + tl.arange(0, WIDTH)[None, :]
-    return corner + (tokens * X[2] + columns), (tokens < length - at) & (columns < X[4])
+    return corner + (tokens * _size(X, 2) + columns), (tokens < length - at) & (columns < _size(X, 4))
 
 
 @triton.jit

@@ -63,6 +63,12 @@ def _gpu(index: int) -> Card:
     return Card(arch, gpu.multi_processor_count, gpu.warp_size)
 
 
+def dot_precision(gpu: Card, dtype: torch.dtype) -> str:
+    """How tiles are multiplied. Three products in TF32 give float32's accuracy on the tensor cores."""
+    has_tf32 = gpu.arch.startswith("sm") and int(gpu.arch[2:]) >= 80
+    return "tf32x3" if dtype == torch.float32 and has_tf32 else "ieee"
+
+
 @contextmanager
 def redirect(card: Card, run: Callable[..., None]) -> Iterator[None]:
     """Choose settings as if on `card`, and pass each launch to `run(kernel, grid, *args, **kwargs)`.
