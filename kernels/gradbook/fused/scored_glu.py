@@ -73,13 +73,16 @@ def scored_kernel(
         tl.store(DSCORES + tl.load(SLOTS + rows, rows < n_rows, 0), ds, rows < n_rows)
 
 
-def choose_tile(z: Tensor) -> Tile:
-    """A warp takes 256 columns of a row, in 16-byte loads."""
-    return Tile(64, 32, 4) if card(z) is INTERPRETER else Tile(4, 256, 128 // card(z).warp)
+def choose_tile(z: Tensor, interleaved: bool) -> Tile:
+    """A thread takes one 16-byte load of z: 8 columns, or 4 pairs. With 8 pairs, threads swap values."""
+    if card(z) is INTERPRETER:
+        return Tile(64, 32, 4)
+    warps = 128 // card(z).warp
+    return Tile(1, 512, warps) if interleaved else Tile(4, 256, warps)
 
 
 def _run(z: Tensor, routes: Routes, unit: Unit, interleaved: bool, *tensors: Tensor | None) -> None:
-    (rows, cols, warps), (n_rows, both) = choose_tile(z), z.shape
+    (rows, cols, warps), (n_rows, both) = choose_tile(z, interleaved), z.shape
     launch(scored_kernel, (ceil_div(n_rows, rows),), z)(
         z, routes.scores, routes.slots, routes.starts, *tensors, n_rows, routes.starts.numel() - 1,
         both // 2, *unit[1:], unit.activation, interleaved, rows, cols, num_warps=warps,
