@@ -234,6 +234,7 @@ class Tuning:
 
     def start(self, batch: Batch) -> tuple[Loop, dict[str, float]]:
         """A loop after its first update, and the figures that are checked against the stock model's."""
+        release_memory(self.settings.device)  # or the weights would pin the blocks of an earlier model
         loop = Loop(self)
         for _ in range(self.steps_to_check):
             metrics = loop.probed_step(batch)
