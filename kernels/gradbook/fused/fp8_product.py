@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradbook.fused.lora_kernels import read
 from gradbook.fused.matrix import at
-from gradbook.fused.tiled_product import _describe, is_tuned, pair_corner, pair_count
+from gradbook.fused.tiled_product import _describe, dot_by_warps, is_tuned, pair_corner, pair_count
 from gradbook.runtime.launch import card, launch, next_power_of_2
 from gradbook_reference.fp8 import THIN_RANK, Scaled, Thin
 from gradbook_reference.pieces import ceil_div
@@ -28,14 +28,6 @@ RUN = 1024  # so a longer sum leaves them after every so many terms
 def added(carry, y):
     """carry + y in bfloat16. It compiles to one conversion and one addition for each pair of values."""
     return (carry.to(tl.float32) + y.to(tl.bfloat16).to(tl.float32)).to(tl.bfloat16)
-
-
-@triton.jit
-def dot_by_warps(left, right, y):
-    """y + left · right, as a batch with 16 rows for each warp. Triton gives a batch to mma, not to wgmma."""
-    lefts = tl.reshape(left, (y.shape[0] // 16, 16, left.shape[1]))
-    rights = tl.broadcast_to(right[None], (lefts.shape[0], right.shape[0], right.shape[1]))
-    return tl.reshape(tl.dot(lefts, rights, tl.reshape(y, (lefts.shape[0], 16, y.shape[1]))), y.shape)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
