@@ -298,12 +298,12 @@ def test_adapters_stay_in_16_bits(device, dtype, rank, dropout):
 
 
 @pytest.mark.parametrize(("rank", "used"), [(8, (0, 1, 2)), (16, (0, 1)), (40, (0, 1, 2))], ids=str)
-def test_the_matmul_of_dx_adds_the_adapters_term(kernel_device, rank, used):
-    x, *weights = draw(kernel_device, (2, 70, 272), (48, 272), (16, 272), (32, 272))
-    thin = draw(kernel_device, (rank, 272), (48, rank), (rank, 272), (32, rank), dtype=torch.float32)
+def test_the_matmul_of_dx_adds_the_adapters_term(device, rank, used):
+    x, *weights = draw(device, (2, 70, 272), (48, 272), (16, 272), (32, 272))
+    thin = draw(device, (rank, 272), (48, rank), (rank, 272), (32, rank), dtype=torch.float32)
     adapters = (Adapter(*thin[:2], 0.25),), (), (Adapter(*thin[2:], 2.0),)
     found = []
-    code = casts(True, x)
+    code = casts(use_triton(x), x)
     with mock.patch.object(code, "product", wraps=code.product) as product:
         for format in DENSE, FP8:
             layers = [

@@ -130,9 +130,8 @@ class Fp8Call(Call):
         return gradients._replace(a=da, weights=dws, bs=dbs)
 
     def _term_fits_the_matmul(self, a: Tensor) -> bool:
-        """Whether the twin's epilogue can add the adapters' term of dx, which then never reaches memory."""
-        is_plain = self.unit is None and self.masks is None
-        return self.fused and is_plain and a.dtype == self.dtype and len(a) <= THIN_RANK
+        """Whether the wide matmul can add the adapters' term of dx, which then never reaches memory."""
+        return self.unit is None and self.masks is None and a.dtype == self.dtype and len(a) <= THIN_RANK
 
 
 def joined_in_fp8(call: Call, layers: Sequence[Projection] | None = None) -> Call:
