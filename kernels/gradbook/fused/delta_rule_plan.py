@@ -47,7 +47,7 @@ class Strip(NamedTuple):
 
 class Plan(NamedTuple):
     form: Form
-    warps: int  # of `prepare_kernel`
+    prepare: dict[str, int]  # its launch options
     scan: Strip
     reverse_scan: Strip
     pairs: Strip
@@ -104,16 +104,17 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, is_one_se
         form = _form(gpu, dtype, h, normalize, CHUNK)
         narrow = Strip(32, 2)
         reverse_scan = Strip(32, 2, 8) if has_an_sm_each else narrow
-        return Plan(form, 4, narrow, reverse_scan, narrow, narrow, Strip(16, 2))
+        return Plan(form, {"num_warps": 4}, narrow, reverse_scan, narrow, narrow, Strip(16, 2))
     if is_usual and is_bf16:
         form = _form(gpu, dtype, h, normalize, CHUNK)
         narrow = Strip(32, 3)
         # A narrow scan takes less time for a turn, but two of them take more than a wide one.
         scan = narrow if has_an_sm_each else Strip(64, 3)
-        return Plan(form, 4, scan, narrow, narrow, narrow, narrow)
+        prepare = {"num_warps": 4, "maxnreg": 168}  # three programs fit in an SM, and hide each other's waits
+        return Plan(form, prepare, scan, narrow, narrow, narrow, narrow)
     if gpu is INTERPRETER:  # a turn of a loop costs milliseconds there, whatever its size
         strip = Strip(min(_padded(h.value_width), 128))
-        return Plan(_form(gpu, dtype, h, normalize, CHUNK), 4, strip, strip, strip, strip, strip)
+        return Plan(_form(gpu, dtype, h, normalize, CHUNK), {}, strip, strip, strip, strip, strip)
     is_light = keys <= 256 if is_bf16 else keys <= 128 and _precision(gpu, dtype) == "halves"
     if is_bf16:
         chunk = 32 if is_light else 16
@@ -123,4 +124,5 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, is_one_se
     stages = 2 if is_light and gpu.arch in PIPELINED else 1
     strip = Strip(min(_padded(h.value_width), 32 if is_light else 16), stages, warps)
     by_key = strip if is_bf16 else Strip(16, stages, 8)
-    return Plan(_form(gpu, dtype, h, normalize, chunk), warps, strip, strip, strip, by_key, by_key)
+    form = _form(gpu, dtype, h, normalize, chunk)
+    return Plan(form, {"num_warps": warps}, strip, strip, strip, by_key, by_key)

@@ -13,9 +13,12 @@ from gradbook.fused.elementary import exp
 
 
 @triton.jit
-def invert(a, F: tl.constexpr):
-    """(I + a)⁻¹ for a triangular `a`, whose diagonal is left out. Each round doubles the inverted blocks."""
-    i, j = tl.arange(0, F.chunk)[:, None], tl.arange(0, F.chunk)[None, :]
+def invert(a, i, F: tl.constexpr):
+    """(I + a)⁻¹ for a triangular `a`, whose diagonal is left out. Each round doubles the inverted blocks.
+
+    `i` is a column of the rows' numbers. A row that is numbered past the chunk's end comes out as 0.
+    """
+    j = tl.arange(0, F.chunk)[None, :]
     high, low = split(tl.where(i == j, -1.0, -a), F)  # −(I + a): every product below has that minus
     inverse = tl.where(i == j, 1.0, tl.where((i ^ 1) == j, -a, 0.0))
     levels: tl.constexpr = F.levels
@@ -61,16 +64,19 @@ def prepare_kernel(
         tl.store(p.factor_at(FACTORS, p.Q_FACTOR, head, start + i, tokens), q_factor, i < length)
         tl.store(p.factor_at(FACTORS, p.K_FACTOR, head, start + i, tokens), k_factor, i < length)
 
+        # Masks made from `i` itself would be hoisted out of the loop, and hold registers throughout.
+        rows = tl.where(i < length, i, F.chunk)[:, None]
         # Each matrix is held transposed, with a row for each source: `inverse` is then always a left factor.
         decay = k_factor[:, None] * exp(summed_g[None, :] - summed_g[:, None])  # (eq: decay)
-        decay = tl.where(i[:, None] <= i[None, :], decay, 0.0)
-        scores = split(dot(k, tl.trans(q), None, F) * decay * q_factor[None, :], F)  # (eq: scores)
+        decay = tl.where(rows <= i[None, :], decay, 0.0)
+        scores = split(dot(k, tl.trans(q), None, F) * decay, F)  # (eq: scores)
         overlap = dot(k, tl.trans(k), None, F) * decay * (beta * k_factor)[None, :]  # (eq: overlap)
-        inverse = invert(overlap, F)  # (eq: inverse)
-        reads = tl.trans(fine_dot(split(inverse, F), scores, F))  # (eq: reads)
+        inverse = invert(overlap, rows, F)  # (eq: inverse)
+        if for_backward:
+            p.write_parts(UPDATES, start, length, head, i, tl.trans(beta[:, None] * inverse), F.chunk, F)
+        reads = tl.trans(fine_dot(split(inverse, F), scores, F) * q_factor[None, :])  # (eq: reads)
         if for_backward:
             p.write_parts(READS, start, length, head, i, reads, F.chunk, F)
-            p.write_parts(UPDATES, start, length, head, i, tl.trans(beta[:, None] * inverse), F.chunk, F)
         else:
             p.write_own(READS[0], start, length, head, i, reads, F.chunk, F)
         to_end = exp(tl.sum(tl.where(i == length - 1, summed_g, 0.0)) - summed_g) * k_factor  # (eq: decay)
