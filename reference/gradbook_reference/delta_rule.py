@@ -7,13 +7,14 @@
 `definition` does this a token at a time. `forward` and `backward` do it a chunk at a time, with matmuls:
 `prepare` needs no state, so it takes all chunks at once, and only `scan` and `reverse_scan` go in order.
 Backward needs the inputs alone. It scans again, which costs less than keeping a state for every chunk.
+If backward follows at once, as after a checkpoint's recomputation, forward can hand it `Prepared` in `kept`.
 
 q and k are [batch, seq, key heads, key width], v is [batch, seq, heads, value width], and g and beta are
 [batch, seq, heads]. Cut into chunks, each is [chunks, batch, heads, size, width], with a row for each token.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -109,11 +110,13 @@ def scan(k: Tensor, v: Tensor, beta: Tensor, p: Prepared, chunks: Chunks) -> tup
     return torch.stack(states), torch.stack(errors)
 
 
-def forward(x: Inputs, scale: float, normalize_qk: bool) -> Tensor:
-    """The output, contiguous, with the shape and dtype of v."""
+def forward(x: Inputs, scale: float, normalize_qk: bool, kept: list[Any] | None = None) -> Tensor:
+    """The output, contiguous, with the shape and dtype of v. An empty `kept` is filled for `backward`."""
     chunks = chunks_of(x.v, x.cu_seqlens, CHUNK)
     q, k, v, g, beta = map(chunks.cut, operands(x, scale, normalize_qk))
     p = prepare(q, k, g, beta)
+    if kept is not None:
+        kept.append(p)
     state, error = scan(k, v, beta, p, chunks)
     o = p.from_start * (q @ state) + p.reads @ (beta * error)  # (eq: output)
     return chunks.join(o).to(x.v.dtype)
@@ -159,12 +162,13 @@ def head_gradient(dy: Tensor, x: Tensor, normalize_qk: bool) -> Tensor:
 
 
 def backward(
-    do: Tensor, x: Inputs, scale: float, normalize_qk: bool, needs: Sequence[bool] = (True,) * 5
-) -> list[Tensor | None]:
+    do: Tensor, x: Inputs, scale: float, normalize_qk: bool, needs: Sequence[bool] = (True,) * 5,
+    kept: list[Any] | None = None,
+) -> list[Tensor | None]:  # fmt: skip
     """The gradients of q, k, v, g and beta, contiguous. Each is None unless `needs` asks for it."""
     chunks = chunks_of(x.v, x.cu_seqlens, CHUNK)
     q, k, v, g, beta, do = map(chunks.cut, [*operands(x, scale, normalize_qk), upcast(do)])
-    p = prepare(q, k, g, beta)
+    p = kept.pop() if kept else prepare(q, k, g, beta)
     state, error = scan(k, v, beta, p, chunks)
     dstate, dstep = reverse_scan(do, q, k, beta, p, chunks)
 

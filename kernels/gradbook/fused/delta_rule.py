@@ -86,20 +86,23 @@ class Call:
         )
 
 
-def forward(x: Inputs, scale: float, normalize_qk: bool) -> Tensor:
+def forward(x: Inputs, scale: float, normalize_qk: bool, kept: list[Any] | None = None) -> Tensor:
     c = Call(x, normalize_qk)
-    factors, reads, writes, _ = c.prepare(scale, for_backward=False)
+    factors, reads, writes, _ = prepared = c.prepare(scale, for_backward=kept is not None)
+    if kept is not None:
+        kept.append(prepared)
     o = x.v.new_empty(x.v.shape)
     c.over_sequences(scan_kernel, c.plan.scan, c.q, c.k, c.v, factors, reads[0], writes, o, None, None)
     return o
 
 
 def backward(
-    do: Tensor, x: Inputs, scale: float, normalize_qk: bool, needs: Sequence[bool] = (True,) * 5
-) -> list[Tensor | None]:
+    do: Tensor, x: Inputs, scale: float, normalize_qk: bool, needs: Sequence[bool] = (True,) * 5,
+    kept: list[Any] | None = None,
+) -> list[Tensor | None]:  # fmt: skip
     c = Call(x, normalize_qk)
     plan, f, upstream = c.plan, c.form, strided(do)
-    factors, reads, writes, updates = c.prepare(scale, for_backward=True)
+    factors, reads, writes, updates = kept.pop() if kept else c.prepare(scale, for_backward=True)
     states, errors = c.states(), c.buffer(f.value_width)
     c.over_sequences(scan_kernel, plan.scan, None, c.k, c.v, factors, None, writes, None, states, errors)
     dstates, dsteps = c.states(), c.parts(f.value_width)

@@ -5,6 +5,7 @@ their gradients side by side in the same way. As separate nodes, their gradients
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from gradbook.backends import implementation, use_triton
 from gradbook.ops.core.autocast import product_dtype
 from gradbook.ops.core.binding import Flags, Op, Tensors
 from gradbook.ops.core.checks import check_float
-from gradbook.ops.mixers import delta_rule
+from gradbook.ops.mixers import delta_rule, kept_solve
 from gradbook.ops.mixers.causal_conv1d import causal_conv1d
 from gradbook.ops.mixers.checks import check_cu_seqlens
 from gradbook.ops.mixers.delta_rule import GATED_DELTA_RULE, gated_delta_rule
@@ -126,6 +127,7 @@ class Settings(NamedTuple):
     conv_activation: str | None
     eps: float
     gate_activation: str
+    keeps_solve: bool
 
     def of_rule(self) -> delta_rule.Settings:
         return delta_rule.Settings(self.fused, None, True)
@@ -177,7 +179,13 @@ class Saved(NamedTuple):
 
 class _DeltaLayer(Op[Settings, Inputs, Outputs, Saved]):
     def forward(self, s: Settings, inputs: Inputs) -> Outputs:
-        return _forward(s, inputs, GATED_DELTA_RULE.forward)
+        if not s.keeps_solve:
+            return _forward(s, inputs, GATED_DELTA_RULE.forward)
+        kept_solve.forget()
+        solve: list[Any] = []
+        outputs = _forward(s, inputs, partial(GATED_DELTA_RULE.forward, kept=solve))
+        kept_solve.keep(outputs.rule.o, s.fused, solve)
+        return outputs
 
     def fake_forward(self, s: Settings, inputs: Inputs) -> Outputs:
         return _forward(s._replace(fused=False), inputs, GATED_DELTA_RULE.fake_forward)
@@ -190,7 +198,8 @@ class _DeltaLayer(Op[Settings, Inputs, Outputs, Saved]):
         )  # fmt: skip
 
     def backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
-        return _backward(s, needs, saved, grad.y, GATED_DELTA_RULE.backward)
+        solve = kept_solve.take(saved.rule.o, s.fused)
+        return _backward(s, needs, saved, grad.y, partial(GATED_DELTA_RULE.backward, kept=solve))
 
     def fake_backward(self, s: Settings, needs: Flags, saved: Saved, grad: Outputs) -> Tensors:
         return _backward(s._replace(fused=False), needs, saved, grad.y, GATED_DELTA_RULE.fake_backward)
@@ -282,7 +291,9 @@ def delta_layer(
         if x is not None:
             check_float(_NAME, "an operand", x, first)
     dtype = product_dtype(first)
-    settings = Settings(use_triton(first), heads, conv.activation, norm.eps, norm.activation)
+    settings = Settings(
+        use_triton(first), heads, conv.activation, norm.eps, norm.activation, kept_solve.is_recomputing()
+    )
     inputs = Inputs(
         Projected(*(x.to(dtype) for x in projected)), g, beta, conv.weight, conv.bias, norm.weight,
         conv.cu_seqlens, check_cu_seqlens(_NAME, cu_seqlens, "x", first),

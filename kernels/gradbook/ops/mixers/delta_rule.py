@@ -1,6 +1,6 @@
 """`gated_delta_rule`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,19 +34,21 @@ def _contiguous_like(x: Tensor) -> Tensor:
 
 
 class _GatedDeltaRule(Op[Settings, Inputs, Outputs, Inputs]):
-    def forward(self, s: Settings, inputs: Inputs) -> Outputs:
+    def forward(self, s: Settings, inputs: Inputs, kept: list[Any] | None = None) -> Outputs:
         check_boundaries(NAME, s.fused, inputs.cu_seqlens, inputs.q.shape[1])
         with AutocastOff():
-            o = implementation(s.fused).delta_rule.forward(inputs, _scale(s, inputs.q), s.normalize_qk)
+            o = implementation(s.fused).delta_rule.forward(inputs, _scale(s, inputs.q), s.normalize_qk, kept)
         return Outputs(o)
 
     def save(self, inputs: Inputs, outputs: Outputs) -> Inputs:
         return inputs
 
-    def backward(self, s: Settings, needs: Flags, saved: Inputs, grad: Outputs) -> Tensors:
+    def backward(
+        self, s: Settings, needs: Flags, saved: Inputs, grad: Outputs, kept: list[Any] | None = None
+    ) -> Tensors:
         rule = implementation(s.fused).delta_rule
         with AutocastOff():
-            return rule.backward(grad.o, saved, _scale(s, saved.q), s.normalize_qk, needs[:5])
+            return rule.backward(grad.o, saved, _scale(s, saved.q), s.normalize_qk, needs[:5], kept)
 
     # The reference loops over chunks, which would tie a compiled graph to one length.
     def fake_forward(self, s: Settings, inputs: Inputs) -> Outputs:
