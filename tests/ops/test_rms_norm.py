@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradbook as gb
+from gradbook_reference import gated_rms_norm
 from gradbook_reference.rms_norm import definition
 from layer_checks import (
     addresses,
@@ -88,6 +89,15 @@ def test_every_kind_of_tile(device, shape, dtype):
     x, residual, weight = (random(size, dtype, device) for size in (shape, shape, shape[1:]))
     assert_matches(partial(gb.rms_norm, weight_offset=1.0), partial(definition, weight_offset=1.0), x, weight)
     assert_matches(gb.add_rms_norm, partial(add_definition, dtype), x[:2], residual[:2])
+
+
+@pytest.mark.parametrize("shape", [(2, 200, 37), (1, 300, 130)], ids=["two parts", "three"])
+def test_column_major_rows(kernel_device, shape):
+    """Channels before positions, as after a convolution. Neither size fills its last tile."""
+    x, other = (random(shape, BF16, kernel_device).mT for _ in range(2))
+    weight = random(shape[1:2], BF16, kernel_device)
+    assert_matches(gb.add_rms_norm, partial(add_definition, BF16), x, other.contiguous(), weight)
+    assert_matches(gb.gated_rms_norm, gated_rms_norm.definition, x, other, weight)
 
 
 @pytest.mark.gpu

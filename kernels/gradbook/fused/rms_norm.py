@@ -202,6 +202,8 @@ def launch_forward(
     n_rows = rstd.numel()
     w = None if weight is None else weight.contiguous()
     rows, cols, warps = forward_tile(n_cols, normalised.itemsize, card(x))
+    if rms_norm_wide.is_column_major(x):
+        rows, cols, warps = rms_norm_wide.column_major_tile(card(x))
     kernel = forward_kernel if cols >= n_cols else rms_norm_wide.wide_forward_kernel
     operands = matrices(x, residual, total, y, rstd, gate)
     launch(kernel, (ceil_div(n_rows, rows),), rstd)(
@@ -246,7 +248,7 @@ def launch_backward(
     else:
         (rows, cols, warps), stages, most = gated_backward_tile(n_cols, x.itemsize, gpu)
     alone = 0 < ceil_div(n_rows, rows) <= gpu.processors // 8
-    if cols < n_cols:
+    if cols < n_cols or rms_norm_wide.is_column_major(x):
         partial_dw = rms_norm_wide.backward(
             x, rstd, dy, dtotal, dx, gate, dgate, w, dw is not None, weight_offset, round_before_weight,
             activation,
