@@ -91,11 +91,11 @@ def test_every_kind_of_tile(device, shape, dtype):
     assert_matches(gb.add_rms_norm, partial(add_definition, dtype), x[:2], residual[:2])
 
 
-@pytest.mark.parametrize("shape", [(2, 200, 37), (1, 300, 130)], ids=["two parts", "three"])
-def test_column_major_rows(kernel_device, shape):
+def test_column_major_rows(kernel_device):
     """Channels before positions, as after a convolution. Neither size fills its last tile."""
-    x, other = (random(shape, BF16, kernel_device).mT for _ in range(2))
-    weight = random(shape[1:2], BF16, kernel_device)
+    x, other = (random((2, 130, 515), BF16, kernel_device).mT for _ in range(2))
+    weight = random((130,), BF16, kernel_device)
+    assert pytest.importorskip("gradbook.fused.rms_norm_wide").is_column_major(x)
     assert_matches(gb.add_rms_norm, partial(add_definition, BF16), x, other.contiguous(), weight)
     assert_matches(gb.gated_rms_norm, gated_rms_norm.definition, x, other, weight)
 

@@ -156,12 +156,12 @@ def wide_backward_kernel(
 
 
 def is_column_major(x: Tensor) -> bool:
-    """Whether a column of x lies in one piece, and a tile of whole rows would hold too little of it."""
-    return x.stride(-1) > 1 and x.shape[-1] > 128 and 1 in x.squeeze().stride()
+    """Whether x has its rows side by side, and is large enough to gain from tiles of many rows."""
+    return x.stride(-1) >= 16 and 128 < x.shape[-1] <= x.numel() // 1024 and 1 in x.squeeze().stride()
 
 
 def column_major_tile(gpu: Card) -> Tile:
-    return Tile(32, 128, 256 // gpu.warp)
+    return Tile(64, 64, 256 // gpu.warp)
 
 
 def backward(
