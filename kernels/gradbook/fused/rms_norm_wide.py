@@ -157,7 +157,9 @@ def wide_backward_kernel(
 
 def is_column_major(x: Tensor) -> bool:
     """Whether x has its rows side by side, and is large enough to gain from tiles of many rows."""
-    return x.stride(-1) >= 16 and 128 < x.shape[-1] <= x.numel() // 1024 and 1 in x.squeeze().stride()
+    if x.stride(-1) < 16 or 1 not in x.squeeze().stride():
+        return False
+    return x.shape[-1] > 128 and x.shape[:-1].numel() >= 1024
 
 
 def column_major_tile(gpu: Card) -> Tile:
