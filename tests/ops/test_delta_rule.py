@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import gradbook as gb
+from gradbook.backends import implementation
 from gradbook.measure.delta_rule import REGIMES, Regime, draw, errors, exact, results
 from gradbook.measure.memory import measure, shapes_only
-from gradbook_reference.delta_rule import definition
+from gradbook_reference.delta_rule import Inputs, definition
 
 BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
 USUAL = Regime(decay=0.05)
@@ -137,6 +138,16 @@ def test_slices_of_one_tensor_give_the_same_bits(device):
     slices = [x.view(like.shape) for x, like in zip(joined.split([6, 6, 10], 2), (q, k, v), strict=True)]
     got = ours([*slices, *rest], normalize_qk=True)
     assert all(map(torch.equal, got, ours(tensors, normalize_qk=True)))
+
+
+def test_a_forward_that_keeps_its_solve_has_the_same_bits(kernel_device):
+    """A checkpoint runs one of each. This score lies halfway between two bfloat16 numbers."""
+    rule = implementation(True).delta_rule
+    q, k, v = (torch.tensor([[[x]]], dtype=BF16, device=kernel_device) for x in ([1, 2**-8], [1, 1], [1]))
+    x = Inputs(q, k, v, torch.zeros_like(v[0]), torch.ones_like(v[0]))
+    o = rule.forward(x, 1.0, False, None).item()
+    assert o in (1, 1 + 2**-7)
+    assert rule.forward(x, 1.0, False, []).item() == o
 
 
 def launched(run):

@@ -125,9 +125,9 @@ def dq_kernel(
 def state_times_gradient(STATES, DSTATES, start, head, F: tl.constexpr, STAGES: tl.constexpr):
     """The sum of their products. Each lies in one piece, which is read as a vector."""
     size: tl.constexpr = F.key_width * F.value_width
-    at = tl.arange(0, 2048)
+    at = tl.arange(0, 4096)
     total = tl.zeros_like(at).to(F.wide)
-    for first in tl.range(0, size, 2048, num_stages=2 * STAGES - 1, disable_licm=True):
+    for first in tl.range(0, size, 4096, num_stages=2 * STAGES - 1, disable_licm=True):
         state = tl.load(p.state_view(STATES, start, head, F)[0] + first + at, first + at < size, other=0.0)
         dstate = tl.load(p.state_view(DSTATES, start, head, F)[0] + first + at, first + at < size, other=0.0)
         total += state.to(F.wide) * dstate.to(F.wide)

@@ -77,8 +77,8 @@ def prepare_kernel(
         reads = tl.trans(fine_dot(split(inverse, F), scores, F) * q_factor[None, :])  # (eq: reads)
         if for_backward:
             p.write_parts(READS, start, length, head, i, reads, F.chunk, F)
-        else:
-            p.write_own(READS[0], start, length, head, i, reads, F.chunk, F)
+        else:  # rounded in the same way, so that both passes of a checkpoint give the same bits
+            p.write_own(READS[0], start, length, head, i, split(reads, F)[0], F.chunk, F)
         to_end = exp(tl.sum(tl.where(i == length - 1, summed_g, 0.0)) - summed_g) * k_factor  # (eq: decay)
         writes = parts_dot(split(inverse * to_end[None, :], F), k, None, F)  # (eq: writes)
         p.write_own(WRITES, start, length, head, keys, writes, F.key_width, F)

@@ -122,8 +122,8 @@ def forward_tile(n_cols: int, itemsize: int, gpu: Card) -> Tile:
         return Tile(1, 8192, 1024 // gpu.warp)
     rows = max(1024 // cols, 1)
     threads = 512 if cols * itemsize > 16384 else min(rows * cols // 8, 256)
-    if n_cols % 16 and itemsize == 2 and cols <= 1024:  # loads are narrow, so a thread starts more of them
-        threads = gpu.warp
+    if n_cols % 16 and itemsize == 2 and cols <= 2048:  # loads are narrow, so a thread starts more of them
+        threads = max(rows * cols // 32, gpu.warp)
     return Tile(rows, cols, threads // gpu.warp)
 
 
@@ -142,7 +142,7 @@ def backward_tile(n_cols: int, itemsize: int, inputs: int, gpu: Card) -> tuple[T
     cols = min(cols, size if itemsize == 8 else 2 * size)
     rows = max(size // cols, 1)
     threads = 256 * rows * cols // size
-    if itemsize == 2 and cols <= size and gpu.arch == "sm90":
+    if (aligned or inputs == 2) and itemsize == 2 and cols <= size and gpu.arch == "sm90":
         rows *= 2  # the registers allow it, and half as many turns wait for their sums
     tile, column_bytes = Tile(rows, cols, threads // gpu.warp), rows * itemsize * inputs
     room = 128 * 1024 // (cols * column_bytes)
