@@ -66,7 +66,7 @@ class Call:
         p = Prepared(factors, reads, self.buffer(f.key_width), updates)
         launch(prepare_kernel, (self.windows * f.heads,), x.v)(
             self.q, self.k, x.g.contiguous(), x.beta.contiguous(), *p, scale, int(for_backward),
-            self.bounds, self.seq, self.tokens, f, **self.plan.prepare, num_stages=1,
+            self.bounds, self.seq, self.tokens, f, **self.plan.options, num_stages=1,
         )  # fmt: skip
         return p
 

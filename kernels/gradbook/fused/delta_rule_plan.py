@@ -47,7 +47,7 @@ class Strip(NamedTuple):
 
 class Plan(NamedTuple):
     form: Form
-    prepare: dict[str, int]  # its launch options
+    options: dict[str, int]  # of the launch of `prepare_kernel`
     scan: Strip
     reverse_scan: Strip
     pairs: Strip
@@ -110,8 +110,8 @@ def plan_for(gpu: Card, dtype: torch.dtype, h: Heads, normalize: bool, is_one_se
         narrow = Strip(32, 3)
         # A narrow scan takes less time for a turn, but two of them take more than a wide one.
         scan = narrow if has_an_sm_each else Strip(64, 3)
-        prepare = {"num_warps": 4, "maxnreg": 168}  # three programs fit in an SM, and hide each other's waits
-        return Plan(form, prepare, scan, narrow, narrow, narrow, narrow)
+        options = {"num_warps": 4, "maxnreg": 168}  # three programs fit in an SM, and hide each other's waits
+        return Plan(form, options, scan, narrow, narrow, narrow, narrow)
     if gpu is INTERPRETER:  # a turn of a loop costs milliseconds there, whatever its size
         strip = Strip(min(_padded(h.value_width), 128))
         return Plan(_form(gpu, dtype, h, normalize, CHUNK), {}, strip, strip, strip, strip, strip)
