@@ -26,9 +26,9 @@ _CUBLAS_ONLY = ("sm70", "sm75")  # `tl.dot` uses no tensor cores there, and thes
 # A tile's rows and columns, its warps, the loads in flight, and the programs to start for each SM.
 TILES = {
     "shrink": (64, 64, 4, 4, 3),
-    "glu_shrink": (64, 128, 4, 3, 2),
+    "glu_shrink": (64, 64, 4, 3, 6),
     "expand": (64, 128, 4, 3, 4),
-    "expand_backward": (64, 256, 4, 3, 1),
+    "expand_backward": (64, 256, 8, 3, 1),
     "shrink_backward": (64, 128, 4, 3, 2),
     "masked_shrink_backward": (32, 64, 4, 3, 4),
     "glu_shrink_backward": (16, 128, 4, 3, 6),
@@ -39,15 +39,19 @@ TILES = {
 def _plan(name: str, n_rows: int, widths: tuple[int, ...], rank: int, gpu: Card):
     """The grid, the shares of a strip, the strips of the widest matrix, the last arguments, and the warps."""
     rows, cols, warps, stages, programs = TILES[name]
-    if rank > 32 and name in ("expand_backward", "glu_shrink"):  # or registers spill
+    if rank > 32 and name == "expand_backward":  # or registers spill
         cols //= 2
+        warps //= 2
     if gpu.arch not in PIPELINED:
         stages = 1
     strips = sum(ceil_div(width, cols) for width in widths)
     length = ceil_div(n_rows, rows)
     if name.endswith("shrink"):  # its strips are rows
         strips, length = length, strips
-    steps = ceil_div(length, max(programs * gpu.processors // strips, 1))
+    wave = programs * gpu.processors
+    if wave < 2 * strips < 4 * wave / 3:  # one share of each strip would leave a third of the SMs idle
+        wave *= 2
+    steps = ceil_div(length, max(wave // strips, 1))
     shares = ceil_div(length, steps)
     last = (strips, steps, max(next_power_of_2(rank), 16), rows, cols, stages)
     return (strips * shares,), shares, ceil_div(max(widths), cols), last, warps

@@ -70,6 +70,15 @@ def _even_part(x: Tensor) -> int:
     return x.shape[1] - x.shape[1] % 64 if ragged else 0
 
 
+def is_aligned(x: Tensor) -> bool:
+    """Whether a tensor descriptor can address this matrix."""
+    start = x.data_ptr() if has_values(x) else 0
+    row_stride, step = x.stride()
+    width, in_16_bytes = x.shape[1], 16 // x.itemsize
+    is_even = width % in_16_bytes == 0 and row_stride % in_16_bytes == 0 and start % 16 == 0
+    return step == 1 and row_stride >= width > 0 and is_even
+
+
 def torch_serves(a: Tensor, b: Tensor) -> bool:
     """16-bit matrices are multiplied into float32 on GPUs alone, and bfloat16 ones from sm80 on."""
     if a.dtype != b.dtype or a.numel() == 0 or not has_values(a):
