@@ -122,6 +122,8 @@ def forward_tile(n_cols: int, itemsize: int, gpu: Card) -> Tile:
         return Tile(1, 8192, 1024 // gpu.warp)
     rows = max(1024 // cols, 1)
     threads = 512 if cols * itemsize > 16384 else min(rows * cols // 8, 256)
+    if n_cols % 16 and itemsize == 2 and cols <= 2048:  # loads are narrow, so a thread starts more of them
+        threads = max(rows * cols // 32, gpu.warp)
     return Tile(rows, cols, threads // gpu.warp)
 
 
@@ -140,7 +142,7 @@ def backward_tile(n_cols: int, itemsize: int, inputs: int, gpu: Card) -> tuple[T
     cols = min(cols, size if itemsize == 8 else 2 * size)
     rows = max(size // cols, 1)
     threads = 256 * rows * cols // size
-    if aligned and itemsize == 2 and cols <= size and gpu.arch == "sm90":
+    if (aligned or inputs == 2) and itemsize == 2 and cols <= size and gpu.arch == "sm90":
         rows *= 2  # the registers allow it, and half as many turns wait for their sums
     tile, column_bytes = Tile(rows, cols, threads // gpu.warp), rows * itemsize * inputs
     room = 128 * 1024 // (cols * column_bytes)
@@ -202,6 +204,8 @@ def launch_forward(
     n_rows = rstd.numel()
     w = None if weight is None else weight.contiguous()
     rows, cols, warps = forward_tile(n_cols, normalised.itemsize, card(x))
+    if rms_norm_wide.is_column_major(x):
+        rows, cols, warps = rms_norm_wide.column_major_tile(card(x))
     kernel = forward_kernel if cols >= n_cols else rms_norm_wide.wide_forward_kernel
     operands = matrices(x, residual, total, y, rstd, gate)
     launch(kernel, (ceil_div(n_rows, rows),), rstd)(
@@ -246,7 +250,7 @@ def launch_backward(
     else:
         (rows, cols, warps), stages, most = gated_backward_tile(n_cols, x.itemsize, gpu)
     alone = 0 < ceil_div(n_rows, rows) <= gpu.processors // 8
-    if cols < n_cols:
+    if cols < n_cols or rms_norm_wide.is_column_major(x):
         partial_dw = rms_norm_wide.backward(
             x, rstd, dy, dtotal, dx, gate, dgate, w, dw is not None, weight_offset, round_before_weight,
             activation,
