@@ -26,7 +26,7 @@ _CUBLAS_ONLY = ("sm70", "sm75")  # `tl.dot` uses no tensor cores there, and thes
 # A tile's rows and columns, its warps, the loads in flight, and the programs to start for each SM.
 TILES = {
     "shrink": (64, 64, 4, 4, 3),
-    "glu_shrink": (64, 64, 4, 3, 6),
+    "glu_shrink": (64, 64, 4, 3, 3),
     "expand": (64, 128, 4, 3, 4),
     "expand_backward": (64, 256, 8, 3, 1),
     "shrink_backward": (64, 128, 4, 3, 2),
