@@ -1,6 +1,7 @@
 """Grouped matmuls in Triton. The twin of `gradbook_reference.grouped`.
 
-Rows are gathered as they are loaded. A 4-bit stack is dequantised a few experts at a time.
+Rows are gathered as they are loaded, or copied first for a large product. A 4-bit stack is dequantised a few
+experts at a time.
 """
 
 import functools
@@ -21,7 +22,7 @@ from gradbook.fused.grouped_kernels import (
 )
 from gradbook.fused.routing import spread
 from gradbook.fused.tiled_product import _NoMemory
-from gradbook.runtime.launch import INTERPRETER, Card, card, launch, next_power_of_2
+from gradbook.runtime.launch import INTERPRETER, Card, card, dot_precision, launch, next_power_of_2
 from gradbook_reference.four_bit import FourBitStack
 from gradbook_reference.grouped import NO_EXTRAS, Extras, Rows
 from gradbook_reference.pieces import ceil_div, has_values, spans
@@ -29,7 +30,10 @@ from gradbook_reference.routing import TILE, Routes
 
 DEQUANTISED_BYTES = 2**28  # the most that exist at a time, unless one expert is larger
 LOW_RANK = 16  # the most that is one step of the tensor cores
+LONG_RUN = 256  # an expert's rows, on average, from which the tensor cores are the limit, not the weights
+WIDE = 2560  # from this width on, the copy engine wins back more than a sorted copy of the rows costs
 THIN = 64  # the widest matrix that counts as an adapter's
+COPY_ENGINE = ("sm90", INTERPRETER.arch)
 _DTYPES = {
     torch.bfloat16: tl.bfloat16,
     torch.float16: tl.float16,
@@ -51,11 +55,13 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def product_tiling(gpu: Card, itemsize: int, width: int, rank: int) -> Tiling:
+def product_tiling(gpu: Card, dtype: torch.dtype, width: int, rank: int) -> Tiling:
     narrow = max(next_power_of_2(width), 16)
     if gpu is INTERPRETER:
         return Tiling(TILE, min(narrow, 128), 64, 128, 1, rank <= LOW_RANK)
-    if itemsize > 2 or gpu.arch == "sm75":
+    if dot_precision(gpu, dtype) == "tf32x3":
+        return Tiling(64, min(narrow, 64), 32, 128, 3)
+    if dtype.itemsize > 2 or gpu.arch == "sm75":
         return Tiling(32, min(narrow, 64), 16, 128, 2)
     if width <= THIN:
         return Tiling(64, narrow, 128, 128, 3 if gpu.arch.startswith("sm") else 2)
@@ -87,6 +93,9 @@ def product(
     out = x.values.new_empty(n_rows, n_cols, dtype=dtype)
     if n_rows * n_cols == 0:
         return out
+    is_large = n_cols >= WIDE and _has_long_runs(routes)
+    if x.tokens is not None and is_large and operands.itemsize == 2 and card(out).arch in COPY_ENGINE:
+        x = Rows(spread(x.values, routes))
     thin, b, bias, bias_scale = extras
     if b is not None:
         extras = Extras(thin, _readable(b, operands, b.shape[2]), bias, bias_scale)
@@ -99,6 +108,10 @@ def product(
         _multiply(x, dense, some.start, routes, extras, transposed, scale, out)
         del dense  # so that the next experts reuse its memory
     return out
+
+
+def _has_long_runs(routes: Routes) -> bool:
+    return routes.slots.numel() >= LONG_RUN * (routes.starts.numel() - 1)
 
 
 def _readable(stack: Tensor, dtype: torch.dtype, rank: int) -> Tensor:
@@ -139,26 +152,34 @@ def _multiply(
     if transposed:
         width, depth, across, along = depth, width, along, across
     rank = 0 if thin is None else thin.shape[1]
-    t = product_tiling(gpu, values.element_size(), width, rank)
-    x_tiles = w_tiles = dense = None
-    if width > THIN and gpu.arch in ("sm90", INTERPRETER.arch) and weight.dtype is values.dtype:
+    t = product_tiling(gpu, values.dtype, width, rank)
+    dense = "in" if along == 1 else "out"
+
+    def weight_tiles(cols: int) -> TensorDescriptor | None:
+        if dense == "in":
+            return _described(weight, (experts, width, depth), (between, across, 1), 1, cols, t.depth)
+        return _described(weight, (experts, depth, width), (between, along, across), 1, t.depth, cols)
+
+    x_tiles = w_tiles = None
+    if width > THIN and gpu.arch in COPY_ENGINE and weight.dtype is values.dtype:
+        w_tiles = weight_tiles(t.cols)
         if tokens is None:
-            x_tiles = _described(values, values.shape, values.stride(), t.rows, t.depth)
-        if along == 1:
-            dense = "in"
-            w_tiles = _described(weight, (experts, width, depth), (between, across, 1), 1, t.cols, t.depth)
-        else:
-            dense, strides = "out", (between, along, across)
-            w_tiles = _described(weight, (experts, depth, width), strides, 1, t.depth, t.cols)
+            strides = values.stride(0), *values.stride()
+            x_tiles = _described(values, (values.shape[0], t.rows, depth), strides, 1, t.rows, t.depth)
     persistent = t.persistent and w_tiles is not None  # flattened, plain loads of weights are not vectorised
-    jobs = routes.tiles.shape[0] * (TILE // t.rows) * ceil_div(width, t.cols)
+    # A job that is a quarter wider wastes no columns of some widths, such as 2,880.
+    fits_better = width % (t.cols * 5 // 4) == 0 and width % t.cols != 0
+    more = t.cols // 4 if fits_better and persistent and x_tiles and _has_long_runs(routes) else 0
+    flatten = persistent and not more  # with two sums in a flattened loop, ptxas waits after each product
+    jobs = routes.tiles.shape[0] * (TILE // t.rows) * ceil_div(width, t.cols + more)
     rank_step = 16 if rank <= LOW_RANK else min(t.depth, 32)
     launch(product_kernel, (min(jobs, gpu.processors) if persistent else jobs,), values)(
         x_tiles or (values, *values.stride()), tokens, w_tiles or (weight, between, across, along),
-        _strided(thin), _strided(b), _strided(bias), None if bias is None else bias_scale, out, routes.tiles,
-        routes.first_tiles, first_expert, first_expert + experts, scale, width, depth, rank,
-        x_tiles is not None, dense if w_tiles else None, depth % t.depth == 0, _DTYPES[values.dtype],
-        TILE, t.rows, t.cols, t.depth, rank_step, ceil_div(rank, rank_step), persistent,
+        weight_tiles(more) if more else None, _strided(thin), _strided(b), _strided(bias),
+        None if bias is None else bias_scale, out, routes.tiles, routes.first_tiles, first_expert,
+        first_expert + experts, scale, width, depth, rank, x_tiles is not None, dense if w_tiles else None,
+        depth % t.depth == 0, _DTYPES[values.dtype], dot_precision(gpu, values.dtype), TILE, t.rows, t.cols,
+        more, t.depth, rank_step, ceil_div(rank, rank_step), flatten,
         num_warps=t.threads // gpu.warp, num_stages=t.stages,
     )  # fmt: skip
 

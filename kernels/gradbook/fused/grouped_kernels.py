@@ -28,6 +28,19 @@ def weight_tile(W, expert, ks, cols, mask):
 
 
 @triton.jit
+def weight_step(W, expert, k, ks, deep, first_col, width, DESCRIBED: tl.constexpr, COLS: tl.constexpr):
+    """`weight_tile` from row k and `first_col` on. DESCRIBED is None, or the dimension of W that is dense."""
+    if DESCRIBED == "in":
+        w = W.load([expert, first_col, k]).reshape(COLS, ks.shape[0]).T
+    elif DESCRIBED == "out":
+        w = W.load([expert, k, first_col]).reshape(ks.shape[0], COLS)
+    else:
+        cols = first_col + tl.arange(0, COLS)
+        w = weight_tile(W, expert, ks, cols, deep[:, None] & (cols < width)[None, :])
+    return w
+
+
+@triton.jit
 def dot_in_bands(x, w, y):
     """y + x · w, as a batch of 16-row products, which use the older tensor-core instructions.
 
@@ -62,62 +75,90 @@ def locate(job, TILES, across, TILE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.
 
 @triton.jit(do_not_specialize=["first_expert", "stop_expert"])
 def product_kernel(
-    X, TOKENS, W, THIN, THIN_W, BIAS, BIAS_SCALE, OUT, TILES, FIRST_TILES, first_expert, stop_expert, scale,
-    width, depth, rank, X_DESCRIBED: tl.constexpr, W_DESCRIBED: tl.constexpr, WHOLE_STEPS: tl.constexpr,
-    DTYPE: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
-    RANK: tl.constexpr, RANK_STEPS: tl.constexpr, FLATTEN: tl.constexpr,
+    X, TOKENS, W, W_MORE, THIN, THIN_W, BIAS, BIAS_SCALE, OUT, TILES, FIRST_TILES, first_expert, stop_expert,
+    scale, width, depth, rank, X_DESCRIBED: tl.constexpr, W_DESCRIBED: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr, TILE: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, MORE: tl.constexpr, DEPTH: tl.constexpr, RANK: tl.constexpr,
+    RANK_STEPS: tl.constexpr, FLATTEN: tl.constexpr,
 ):  # fmt: skip
     """OUT = X · W[e]ᵀ for the tiles of the experts from `first_expert` on, whose matrices W holds.
 
-    A job is ROWS rows of a tile, by COLS columns. W_DESCRIBED is None, or the dimension of W that is dense.
+    A job is ROWS rows of a tile, by COLS + MORE columns: two blocks, since each must be a power of two wide.
+    A tile's spare rows are loaded as zeros, whose products take less power.
     """
-    early: tl.constexpr = RANK_STEPS == 1 and RANK == 16 and not FLATTEN
-    across = tl.cdiv(width, COLS)
+    if FLATTEN:
+        tl.assume(depth > 0)  # spares a second copy of the loop, and registers
+    across = tl.cdiv(width, COLS + MORE)
     first_job = tl.load(FIRST_TILES + first_expert) * (TILE // ROWS) * across
     stop_job = tl.load(FIRST_TILES + stop_expert) * (TILE // ROWS) * across
     for job in tl.range(first_job + tl.program_id(0), stop_job, tl.num_programs(0), flatten=FLATTEN):
-        expert, first_row, stop, first_col = locate(job, TILES, across, TILE, ROWS, COLS)
+        expert, first_row, stop, first_col = locate(job, TILES, across, TILE, ROWS, COLS + MORE)
         rows, cols = first_row + tl.arange(0, ROWS), first_col + tl.arange(0, COLS)
-        sources = tl.minimum(rows, stop - 1)  # past its run, a tile repeats the last row, and needs no mask
-        if not X_DESCRIBED:
+        if X_DESCRIBED:  # X[i, j] is row i + j, or zeros if j < 0. So here the spare rows come first.
+            shift = tl.minimum(stop - first_row - ROWS, 0)
+            rows += shift
+            sources = tl.maximum(rows, first_row)
+        else:
+            sources = tl.minimum(rows, stop - 1)
             x_rows = row_starts(X, TOKENS, sources, sources < stop)[:, None]
 
-        if early:  # asked for now, so that they are here by the end of the loop
-            thin, b = adapter_tiles(THIN, THIN_W, expert, sources, cols, tl.arange(0, RANK), width, rank)
+        early = None
+        if RANK_STEPS == 1 and RANK == 16 and not (FLATTEN or MORE):  # asked for now, for the loop's end
+            early = adapter_tiles(THIN, THIN_W, expert, sources, cols, tl.arange(0, RANK), width, rank)
         y = upcast(tl.zeros((ROWS, COLS), DTYPE))
+        if MORE:
+            y_more = tl.zeros((ROWS, MORE), y.dtype)
         for k in range(0, depth, DEPTH):
             ks = k + tl.arange(0, DEPTH)
             deep = tl.full((DEPTH,), True, tl.int1) if WHOLE_STEPS else ks < depth
             if X_DESCRIBED:
-                x = X.load([first_row, k])
+                x = X.load([first_row, shift, k]).reshape(ROWS, DEPTH)
             else:
-                x = tl.load(x_rows + ks[None, :].to(tl.int64) * X[2], deep[None, :], 0)
-            if W_DESCRIBED == "in":
-                w = W.load([expert - first_expert, first_col, k]).reshape(COLS, DEPTH).T
-            elif W_DESCRIBED == "out":
-                w = W.load([expert - first_expert, k, first_col]).reshape(DEPTH, COLS)
-            else:
-                w = weight_tile(W, expert - first_expert, ks, cols, deep[:, None] & (cols < width)[None, :])
-            y = tl.dot(x, w.to(DTYPE), y, "ieee", out_dtype=y.dtype)  # (eq: grouped)
+                x = tl.load(x_rows + ks[None, :].to(tl.int64) * X[2], (rows < stop)[:, None] & deep, 0)
+            held = expert - first_expert
+            w = weight_step(W, held, k, ks, deep, first_col, width, W_DESCRIBED, COLS)
+            if MORE:
+                w_more = weight_step(W_MORE, held, k, ks, deep, first_col + COLS, width, W_DESCRIBED, MORE)
+                y_more = tl.dot(x, w_more, y_more)
+            y = tl.dot(x, w.to(DTYPE), y, PRECISION, out_dtype=y.dtype)  # (eq: grouped)
 
-        if scale is not None:
-            y *= scale
-        for step in tl.static_range(RANK_STEPS):  # an adapter is one more step of the loop above
-            if not early:
-                ranks = step * RANK + tl.arange(0, RANK)
-                thin, b = adapter_tiles(THIN, THIN_W, expert, sources, cols, ranks, width, rank)
-            if FLATTEN:
-                y = dot_in_bands(thin, b.to(DTYPE), y)  # (eq: adapter)
-            else:
-                y = tl.dot(thin, b.to(DTYPE), y, "ieee", out_dtype=y.dtype)  # (eq: adapter)
-        if BIAS is not None:
-            at = BIAS[0] + expert.to(tl.int64) * BIAS[1] + cols.to(tl.int64) * BIAS[2]
-            bias = upcast(tl.load(at, cols < width, 0)).to(y.dtype)[None, :]
-            if BIAS_SCALE is not None:
-                bias = bias * tl.load(BIAS_SCALE + sources).to(y.dtype)[:, None]
-            y += bias
-        inside = (rows < stop)[:, None] & (cols < width)[None, :]
-        tl.store(OUT + rows[:, None].to(tl.int64) * width + cols[None, :], y, inside)
+        if MORE:
+            finish(
+                y_more, OUT, expert, rows, sources, first_col + COLS + tl.arange(0, MORE), width, scale, THIN,
+                THIN_W, None, rank, BIAS, BIAS_SCALE, DTYPE, RANK, RANK_STEPS, FLATTEN,
+            )  # fmt: skip
+        finish(
+            y, OUT, expert, rows, sources, cols, width, scale, THIN, THIN_W, early, rank, BIAS, BIAS_SCALE,
+            DTYPE, RANK, RANK_STEPS, FLATTEN,
+        )  # fmt: skip
+
+
+@triton.jit
+def finish(
+    y, OUT, expert, rows, sources, cols, width, scale, THIN, THIN_W, early, rank, BIAS, BIAS_SCALE,
+    DTYPE: tl.constexpr, RANK: tl.constexpr, RANK_STEPS: tl.constexpr, FLATTEN: tl.constexpr,
+):  # fmt: skip
+    """Scale a block, add the adapter and the bias, and store it. A spare row's source is another row."""
+    if scale is not None:
+        y *= scale
+    for step in tl.static_range(RANK_STEPS):  # an adapter is one more step of the product's loop
+        if early is None:
+            ranks = step * RANK + tl.arange(0, RANK)
+            thin, b = adapter_tiles(THIN, THIN_W, expert, sources, cols, ranks, width, rank)
+        else:
+            thin, b = early
+        if FLATTEN:
+            y = dot_in_bands(thin, b.to(DTYPE), y)  # (eq: adapter)
+        else:
+            y = tl.dot(thin, b.to(DTYPE), y, "ieee", out_dtype=y.dtype)  # (eq: adapter)
+    if BIAS is not None:
+        at = BIAS[0] + expert.to(tl.int64) * BIAS[1] + cols.to(tl.int64) * BIAS[2]
+        bias = upcast(tl.load(at, cols < width, 0)).to(y.dtype)[None, :]
+        if BIAS_SCALE is not None:
+            bias = bias * tl.load(BIAS_SCALE + sources).to(y.dtype)[:, None]
+        y += bias
+    inside = (rows == sources)[:, None] & (cols < width)[None, :]
+    tl.store(OUT + rows[:, None].to(tl.int64) * width + cols[None, :], y, inside)
 
 
 @triton.jit
