@@ -117,6 +117,7 @@ def test_a_long_sums_carry_loses_little(kernel_device, depth, extra):
 def test_many_tokens_share_one_scale(kernel_device):
     scales, others = torch.rand(2, 40_001, device=kernel_device) ** 8
     same_bits(casts(True, scales).share(scales, others), fp8.share(scales, others))
+    same_bits(casts(True, scales).share_largest(scales, 16385), fp8.share_largest(scales, 16385))
 
 
 def test_rows_of_zeros(device):
@@ -295,6 +296,29 @@ def test_adapters_stay_in_16_bits(device, dtype, rank, dropout):
     assert max(map(relative_error, layer(FP8, zeros), layer(DENSE, zeros))) < 5e-3
     y, dx, da, db = map(relative_error, layer(FP8, weight.detach()), layer(DENSE, weight.detach()))
     assert 5e-3 < y < TWO and 5e-3 < dx < TWO and da == db == 0
+
+
+@pytest.mark.parametrize(("rank", "used"), [(8, (0, 1, 2)), (16, (0, 1)), (40, (0, 1, 2))], ids=str)
+def test_the_matmul_of_dx_adds_the_adapters_term(kernel_device, rank, used):
+    x, *weights = draw(kernel_device, (2, 70, 272), (48, 272), (16, 272), (32, 272))
+    thin = draw(kernel_device, (rank, 272), (48, rank), (rank, 272), (32, rank), dtype=torch.float32)
+    adapters = (Adapter(*thin[:2], 0.25),), (), (Adapter(*thin[2:], 2.0),)
+    found = []
+    code = casts(True, x)
+    with mock.patch.object(code, "product", wraps=code.product) as product:
+        for format in DENSE, FP8:
+            layers = [
+                Projection(format, w.detach(), None, each) for w, each in zip(weights, adapters, strict=True)
+            ]
+            ys = project(layers, BF16, x)
+            torch.manual_seed(1)
+            dys = [torch.randn_like(ys[i]) for i in used]
+            found.append(torch.autograd.grad([ys[i] for i in used], [x, *thin[:2]], dys))
+    (wanted_dx, *wanted), (dx, *got) = found
+    assert relative_error(dx, wanted_dx) < TWO
+    same_bits(got, wanted)
+    _, _, _, _, term, add, _ = product.call_args.args
+    assert add == (term is None) == (2 * rank > fp8.THIN_RANK)
 
 
 @pytest.mark.parametrize("trained", [(0, 1, 2, 3), (0,), (3,), (1,)], ids=str)
