@@ -107,13 +107,12 @@ def test_a_run_of_more_tiles_than_a_group(kernel_device):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_long_runs_with_a_sorted_copy_and_jobs_of_two_blocks(kernel_device, transposed, monkeypatch):
+def test_long_runs_in_jobs_of_two_blocks(kernel_device, transposed, monkeypatch):
     hidden = 320 if torch.device(kernel_device).type == "cuda" else 160
     ids, t = draw(kernel_device, BF16, tokens=170, hidden=hidden, width=hidden // 2, rank=4, bias=True)
     if transposed:
         t |= {name: t[name].mT.contiguous().mT for name in ("gate_up", "down")}
     monkeypatch.setattr("gradbook.fused.grouped.LONG_RUN", 100)
-    monkeypatch.setattr("gradbook.fused.grouped.WIDE", hidden)
     check(ids, t, clamped(), True)
 
 
@@ -127,9 +126,8 @@ def test_an_h100_overlaps_the_products_of_gpt_oss(tokens):
         stacks = [torch.empty(32, 2880, out, dtype=BF16).mT for out in (5760, 2880)]
         gb.experts(x.requires_grad_(), scores.long(), scores, *stacks).backward(x.detach())
     codes = [launch.cuobjdump("-sass") for launch in launches if launch.name == "product_kernel"]
-    assert len(codes) == 4
+    assert ["HGMMA.64x64x16" in code for code in codes] == [False, tokens == 4096] * 2
     for code in codes:
-        assert ("HGMMA.64x64x16" in code) == (tokens == 4096)
         assert code.count("WARPGROUP.DEPBAR") < code.count("HGMMA")
 
 

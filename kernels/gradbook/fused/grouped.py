@@ -1,7 +1,6 @@
 """Grouped matmuls in Triton. The twin of `gradbook_reference.grouped`.
 
-Rows are gathered as they are loaded, or copied first for a large product. A 4-bit stack is dequantised a few
-experts at a time.
+Rows are gathered as they are loaded. A 4-bit stack is dequantised a few experts at a time.
 """
 
 import functools
@@ -31,9 +30,7 @@ from gradbook_reference.routing import TILE, Routes
 DEQUANTISED_BYTES = 2**28  # the most that exist at a time, unless one expert is larger
 LOW_RANK = 16  # the most that is one step of the tensor cores
 LONG_RUN = 256  # an expert's rows, on average, from which the tensor cores are the limit, not the weights
-WIDE = 2560  # from this width on, the copy engine wins back more than a sorted copy of the rows costs
 THIN = 64  # the widest matrix that counts as an adapter's
-COPY_ENGINE = ("sm90", INTERPRETER.arch)
 _DTYPES = {
     torch.bfloat16: tl.bfloat16,
     torch.float16: tl.float16,
@@ -93,9 +90,6 @@ def product(
     out = x.values.new_empty(n_rows, n_cols, dtype=dtype)
     if n_rows * n_cols == 0:
         return out
-    is_large = n_cols >= WIDE and _has_long_runs(routes)
-    if x.tokens is not None and is_large and operands.itemsize == 2 and card(out).arch in COPY_ENGINE:
-        x = Rows(spread(x.values, routes))
     thin, b, bias, bias_scale = extras
     if b is not None:
         extras = Extras(thin, _readable(b, operands, b.shape[2]), bias, bias_scale)
@@ -108,10 +102,6 @@ def product(
         _multiply(x, dense, some.start, routes, extras, transposed, scale, out)
         del dense  # so that the next experts reuse its memory
     return out
-
-
-def _has_long_runs(routes: Routes) -> bool:
-    return routes.slots.numel() >= LONG_RUN * (routes.starts.numel() - 1)
 
 
 def _readable(stack: Tensor, dtype: torch.dtype, rank: int) -> Tensor:
@@ -161,7 +151,7 @@ def _multiply(
         return _described(weight, (experts, depth, width), (between, along, across), 1, t.depth, cols)
 
     x_tiles = w_tiles = None
-    if width > THIN and gpu.arch in COPY_ENGINE and weight.dtype is values.dtype:
+    if width > THIN and gpu.arch in ("sm90", INTERPRETER.arch) and weight.dtype is values.dtype:
         w_tiles = weight_tiles(t.cols)
         if tokens is None:
             strides = values.stride(0), *values.stride()
@@ -169,7 +159,8 @@ def _multiply(
     persistent = t.persistent and w_tiles is not None  # flattened, plain loads of weights are not vectorised
     # A job that is a quarter wider wastes no columns of some widths, such as 2,880.
     fits_better = width % (t.cols * 5 // 4) == 0 and width % t.cols != 0
-    more = t.cols // 4 if fits_better and persistent and x_tiles and _has_long_runs(routes) else 0
+    has_long_runs = out.shape[0] >= LONG_RUN * (routes.starts.numel() - 1)
+    more = t.cols // 4 if fits_better and has_long_runs and persistent and x_tiles else 0
     flatten = persistent and not more  # with two sums in a flattened loop, ptxas waits after each product
     jobs = routes.tiles.shape[0] * (TILE // t.rows) * ceil_div(width, t.cols + more)
     rank_step = 16 if rank <= LOW_RANK else min(t.depth, 32)
