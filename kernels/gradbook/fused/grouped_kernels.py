@@ -8,6 +8,7 @@ import triton.language as tl
 
 from gradbook.fused.elementary import upcast
 from gradbook.fused.matrix import block
+from gradbook.fused.tiled_product import dot_by_warps
 
 GROUP = tl.constexpr(8)  # tiles of a run that advance together
 
@@ -38,17 +39,6 @@ def weight_step(W, expert, k, ks, deep, first_col, width, DESCRIBED: tl.constexp
         cols = first_col + tl.arange(0, COLS)
         w = weight_tile(W, expert, ks, cols, deep[:, None] & (cols < width)[None, :])
     return w
-
-
-@triton.jit
-def dot_in_bands(x, w, y):
-    """y + x · w, as a batch of 16-row products, which use the older tensor-core instructions.
-
-    A second product with Hopper's own, inside a flattened loop, makes the compiler wait after every step.
-    """
-    bands: tl.constexpr = y.shape[0] // 16
-    w = tl.broadcast_to(w[None], (bands, w.shape[0], w.shape[1]))
-    return tl.dot(x.reshape(bands, 16, x.shape[1]), w, y.reshape(bands, 16, y.shape[1])).reshape(y.shape)
 
 
 @triton.jit
@@ -148,7 +138,7 @@ def finish(
         else:
             thin, b = early
         if FLATTEN:
-            y = dot_in_bands(thin, b.to(DTYPE), y)  # (eq: adapter)
+            y = dot_by_warps(thin, b.to(DTYPE), y)  # (eq: adapter)
         else:
             y = tl.dot(thin, b.to(DTYPE), y, "ieee", out_dtype=y.dtype)  # (eq: adapter)
     if BIAS is not None:

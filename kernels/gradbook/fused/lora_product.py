@@ -42,7 +42,6 @@ def product_kernel(
         for i in tl.static_range(2):
             cols = n + i * TILE + tl.arange(0, TILE)[None, :]
             b = read(B, cols, ranks[:, None], width, rank, rank).to(Y.dtype)
-            # With a second wgmma in the loop, ptxas would make every product wait for the last.
             # Without the `where`, each warp would fetch and round all of a float32 b.
             tile = dot_by_warps(s, tl.where(cols < width, b, 0.0), tiles[i])
             if BIAS is not None:

@@ -95,7 +95,10 @@ def pair_of_logits(
 
 @triton.jit
 def dot_by_warps(left, right, y):
-    """y + left · right, as a batch with 16 rows for each warp. Triton gives a batch to mma, not to wgmma."""
+    """y + left · right, as a batch with 16 rows for each warp. Triton gives a batch to mma, not to wgmma.
+
+    A second wgmma inside a flattened loop would make the compiler wait after every step.
+    """
     warps: tl.constexpr = y.shape[0] // 16
     lefts = tl.reshape(left, (warps, 16, left.shape[1]))
     rights = tl.broadcast_to(right[None], (warps, right.shape[0], right.shape[1]))
