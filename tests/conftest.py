@@ -11,6 +11,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 HAS_GPU = torch.cuda.is_available()
+torch.backends.cudnn.allow_tf32 = False  # or a float32 convolution rounds its operands to 11 bits
 
 
 def pytest_runtest_setup(item):

@@ -8,6 +8,7 @@ import torch
 import gradbook as gb
 import gradbook.hf
 from gradbook.hf.memory import free_memory
+from gradbook_reference.step_memory import FRAGMENT_BYTES, USABLE
 from tiny_adapters import adapt
 from tiny_models import assert_same, batch, step, tiny
 
@@ -48,7 +49,7 @@ def test_auto_fills_a_capped_card_and_fits():
     assert free_memory.unallocated_bytes(weights) == 3 * sum(p.nbytes for p in weights)
     gc.collect()
     torch.cuda.empty_cache()
-    cap = torch.cuda.memory_reserved() + patch.memory.kept
+    cap = torch.cuda.memory_reserved() + patch.memory.kept + int(FRAGMENT_BYTES / USABLE)
     torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
     try:
         for _ in range(3):

@@ -343,7 +343,7 @@ def test_rows_of_equal_length_match_float64(dtype, width):
         torch.manual_seed(0)
         q, k, v = (torch.randn(3, heads, 128, width).bfloat16().to(device, dtype) for heads in (4, 2, 2))
         qkv = [x.requires_grad_() for x in (q, k, v)]
-        y, _ = packed_attention(None, *qkv, None, scaling=0.2, gradbook_rows=Rows(None, 128))
+        y, _ = packed_attention(torch.nn.Module(), *qkv, None, scaling=0.2, gradbook_rows=Rows(None, 128))
         dy = torch.randn(y.shape).bfloat16().to(device, dtype)
         return {i: x.cpu() for i, x in enumerate((y, *torch.autograd.grad(y, qkv, dy)))}
 
