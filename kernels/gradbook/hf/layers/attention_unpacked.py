@@ -98,9 +98,8 @@ def _fused(
     q, k, v = qkv
     window = None if mask is None else _window(q, kwargs)
     layout = _layout(mask, q, window, getattr(module, "layer_idx", None) or 0)
-    is_plain_causal = layout.cu_seqlens is None and window is None
     if is_sdpa and q.shape[3] <= attention_op.WIDEST_FOR_PYTORCH:
-        if is_plain_causal:
+        if window is None and (layout.cu_seqlens is None or layout.others):
             return None
         if layout.others:
             raise Decline("the batch is padded, or its mask is not causal; see pack", warns=False)
