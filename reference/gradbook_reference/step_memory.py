@@ -153,8 +153,8 @@ def step(
     if can_tile and budget.is_long(run.tokens, TILE) and KEEP not in levels:
         levels, kept, backward = plan(MLP, TILE * mlp.kept)
 
-    # At worst the pool has fragments, the head does not fit in it, and accumulated gradients lie outside it.
-    pool = ends + kept + 2 * backward + trained_layers
+    # At worst the head does not fit in the pool, and accumulated gradients lie outside it.
+    pool = ends + kept + backward + trained_layers
     has_room = 3 * pool <= card_bytes - weights - state
     replays = run.replay and has_room and run.tokens <= REPLAYED_TOKENS and not run.offload
     replay = pool + head - (ends + kept + max(head, backward)) if replays else 0

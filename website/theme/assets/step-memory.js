@@ -78,7 +78,7 @@ export function step(model, run, cardBytes, family, scratchBytes) {
   const whole = plan(KEEP, 0);
   const inTiles = !family.experts && (offload || !checkpointing) && tokens > 2 * TILE && !whole.levels.includes(KEEP);
   const { levels, activations, backward } = inTiles ? plan(MLP, TILE * mlp.kept) : whole;
-  const eager = activations + Math.max(head, backward), pool = activations + 2 * backward + trainedLayers;
+  const eager = activations + Math.max(head, backward), pool = activations + backward + trainedLayers;
   const replays = run.replay && 3 * pool <= cardBytes - weights - optimizer && tokens <= REPLAYED_TOKENS && !offload;
   const replay = replays ? pool + head - eager : 0;
   const total = weights + gradients + optimizer + eager + replay;
