@@ -14,8 +14,6 @@ _SHAPE = "8192x4096x128256"  # Llama 3 8B
 # The table has those of these that are recorded.
 _RECIPES = (
     "hybrid",
-    "hybrid-chat",
-    "hybrid-moe-chat",
     "gemma-chat",
     "oss",
     "moe-chat",
