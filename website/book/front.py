@@ -60,7 +60,8 @@ def headlines(results: Results) -> str:
         f"{recipes.against_the_best(results, _RECIPES)}\n\n"
         "Whole steps on random weights. Padding and compiling are not counted. Our LoRA and small steps have "
         "`pack=True, replay=True`, and the last row is our worst recipe. Unsloth lacked its packed path, "
-        "which needs FlashAttention or xformers.\n\nThe whole benchmark has single ops too. "
+        "which needs FlashAttention or xformers. On Qwen3.5 it waits for the host, so a faster CPU narrows "
+        "our lead.\n\nThe whole benchmark has single ops too. "
         + shortfalls.score(results)
     )
 
