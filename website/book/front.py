@@ -61,8 +61,7 @@ def headlines(results: Results) -> str:
         "Whole steps on random weights. Padding and compiling are not counted. Our LoRA and small steps have "
         "`pack=True, replay=True`, and the last row is our worst recipe. Unsloth lacked its packed path, "
         "which needs FlashAttention or xformers. On Qwen3.5 it waits for the host, so a faster CPU narrows "
-        "our lead.\n\nThe whole benchmark has single ops too. "
-        + shortfalls.score(results)
+        "our lead.\n\nThe whole benchmark has single ops too. " + shortfalls.score(results)
     )
 
 
