@@ -139,7 +139,7 @@ def lit_lines(lesson, number):
         ("loss_family", 14, "d.peak", "d.max_logit"),
         ("logprobs", 1, "self.gap - self.log_sum", "chain("),
         ("logprobs", 10, "other_sum * drop", "_replace(moment"),
-        ("experts", 7, "Rows(m), down.weight", "Extras("),
+        ("experts", 7, "product(m, down.weight", "Extras("),
         ("attention_backward", 2, "dp = products(", "dz = p * (dp"),
         ("attention_backward", 3, "dz = p * (dp", "dp = products("),
         ("chunks", 6, "to_end = ", "overlap = "),

@@ -343,12 +343,12 @@ def test_the_calculator_totals_a_step_as_the_library_does(page):
     assert any(got["replay"] for got in found)
 
     page.get_by_role("combobox", name="Training").select_option("QLoRA")
-    for label, value in ("Tokens in each", "65536"), ("Sequences", "1"), ("Card, GiB", "16"):
+    for label, value in ("Tokens in each", "65536"), ("Sequences", "1"), ("Card, GiB", "17"):
         page.get_by_label(label).fill(value)
     expect(total := page.locator(".gb-total")).to_contain_text("It does not fit")
     page.get_by_label("Offload").check()
     expect(total).to_contain_text("It fits")
-    wanted = step_memory.step(budget.Decoder(), Run("qlora", 65536, 65536, offload=True), 15 * 2**30)
+    wanted = step_memory.step(budget.Decoder(), Run("qlora", 65536, 65536, offload=True), 16 * 2**30)
     expect(total).to_have_attribute("data-bytes", str(wanted.total))
 
 
