@@ -79,20 +79,22 @@ PAGE = """\
 # Models
 
 What [`gradbook.hf.patch`](hugging-face.md) fuses in each causal LM of transformers {transformers}. The patch
-has no list of models: this page records what its probes found. It is made by
-`python tests/support/model_table.py > docs/models.md`, and `make test-full` runs the same check.
-
-Each model is built tiny, with random weights and otherwise its config's defaults. It takes one float32
-training step on the CPU (torch {torch}, reference backend), unpatched and then patched. Then it is patched
-with [`pack` and `replay`](packing.md), and takes steps on a batch that is padded on the right, padded on the
-left, and flattened. The last two columns are about the first of those. Tapes stand in for CUDA graphs, so a
-GPU's kernels may differ. A real checkpoint's config may choose other layers, so `print(patch)` has the last
-word.
+has no list of models: this page records what its probes found in a tiny model of each type. A real
+checkpoint's config may choose other layers, so `print(patch)` has the last word.
 
 Of {types} model types, {built} could be built. Of those, {heads} have a fused head, {packed} pack and
-{replayed} replay. The largest relative error of the loss or of any gradient is {worst:.0e}.
+{replayed} replay. Against the unpatched model, the largest relative error of the loss or of any gradient is
+{worst:.0e}.
 
-A dash means that no such layer was found. The numbers refer to the [reasons](#reasons).
+| a cell says | meaning |
+|---|---|
+| yes, some, no | All, some or none of those layers are fused. The rest run the model's own code. |
+| a number | The [reason](#reasons), in the report's words |
+| – | The patch found no such layer to probe. |
+
+"Linear attention" is [the gated delta rule and LFM2's short convolution](hybrids.md), and not Mamba's scan.
+[Attention](attention.md) has no column, since each call chooses its kernel. The last two columns are for
+[`pack` and `replay`](packing.md), on a batch that is padded on the right, with dropout set to 0.
 
 | model type | norm | RoPE | linear attention | MLP | experts | head | pack | replay |
 |---|---|---|---|---|---|---|---|---|
@@ -104,7 +106,17 @@ A dash means that no such layer was found. The numbers refer to the [reasons](#r
 
 ## Not tried
 
-Even unpatched, these do not build with the tiny sizes, or do not train on token ids alone: {unbuilt}."""
+Even unpatched, these do not build with the tiny sizes, or do not train on token ids alone: {unbuilt}.
+
+## Method
+
+Each model has tiny sizes, random weights and, where it can, its config's other defaults. It takes a float32
+training step on the CPU (torch {torch}, reference backend), unpatched and then patched. With `pack` and
+`replay`, it is then compared on each of these batches that it accepts: padded on the right, padded on the
+left, and flattened. A CPU has no CUDA graphs, so a recording of the step's operations is replayed instead.
+
+`python tests/support/model_table.py > docs/models.md` writes this page, and `make test-full` makes the same
+comparisons."""
 
 
 class Unbuildable(Exception):
