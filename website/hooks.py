@@ -8,6 +8,9 @@ from mkdocs.structure.pages import Page
 
 from book import copying, drawn, equations, held, lessons, links, repository, vendor
 
+# Pages for the search to prefer. It drops "out" and "of", and takes the "op" of `check_op` for "optimizer".
+_BOOSTS = {"settings.md": 2, "api/your-own-op.md": 5}
+
 
 def on_config(config: MkDocsConfig) -> None:
     held.clear()
@@ -28,6 +31,8 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 
 
 def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
+    if boost := _BOOSTS.get(page.file.src_uri):
+        page.meta["search"] = {"boost": boost}
     return links.for_the_site(drawn.fill(markdown), Path(page.file.src_uri))
 
 

@@ -214,7 +214,7 @@ def test_a_tap_shows_the_triton_lines_which_stay_lit_and_a_second_tap_closes_the
         assert page.locator(f".gb-source {triton}").count()
 
 
-def test_on_a_phone_a_wide_table_keeps_its_row_names_in_view(page):
+def test_on_a_phone_a_wide_table_keeps_its_row_names_and_titles_in_view(page):
     page.set_viewport_size(PHONE)
     page.goto("models/")
     name = page.locator('table[data-kind="figures"] td').first
@@ -226,6 +226,8 @@ def test_on_a_phone_a_wide_table_keeps_its_row_names_in_view(page):
     }"""
     assert name.evaluate(scroll) > 100, "choose a wider table"
     expect(name).to_be_in_viewport(ratio=0.99, timeout=5_000)
+    page.get_by_role("cell", name="llama", exact=True).evaluate("(cell) => cell.scrollIntoView(false)")
+    expect(page.get_by_role("columnheader", name="replay")).to_be_in_viewport(timeout=5_000)
 
 
 def test_the_fonts_load_and_pictures_follow_the_dark_scheme(page):
@@ -254,10 +256,12 @@ def test_search_finds_a_function_by_its_name_or_a_part(page, query):
     [
         ("OOM", "#out-of-memory-what-to-set"),
         ("VRAM", "#out-of-memory-what-to-set"),
+        ("out of memory", "#out-of-memory-what-to-set"),
         ("activation_bytes", "/memory/"),
+        ("check_op", "/your-own-op/"),
     ],
 )
-def test_the_first_result_of_a_search_for_memory_is_the_manual_s(page, query, address):
+def test_the_first_result_of_a_search_is_the_manual_s(page, query, address):
     page.goto("install/")
     page.get_by_role("textbox", name="Search").press_sequentially(query)
     first = page.locator(".md-search-result__item").first
@@ -371,9 +375,9 @@ def test_the_calculator_has_the_newer_models_and_counts_replays_pool(page, name,
     wanted = step_memory.step(model, run, 79 * 2**30, family)
     assert wanted.replay
     expect(total).to_have_attribute("data-bytes", str(wanted.total))
-    page.get_by_label("Card, GiB").fill(re.search(r"a card of (\d+) GiB", total.inner_text())[1])
+    page.get_by_label("Card, GiB").fill(re.search(r"a card of (\d+)\sGiB", total.inner_text())[1])
     expect(total).to_contain_text("It fits")
-    expect(total).to_contain_text("not replayed")
+    expect(page.locator(".gb-notes")).to_contain_text("not replayed")
     expect(total).to_have_attribute("data-bytes", str(wanted.total - wanted.replay))
 
 
@@ -392,7 +396,7 @@ def test_the_calculator_names_the_least_card_and_promises_no_close_fit(page):
     page.get_by_label("Sequences").fill("8")
     page.get_by_label("Tokens in each").fill("8192")
     total, card = page.locator(".gb-total"), page.get_by_label("Card, GiB")
-    least = int(re.search(r"a card of (\d+) GiB", total.inner_text())[1])
+    least = int(re.search(r"a card of (\d+)\sGiB", total.inner_text())[1])
     tensors = step_memory.step(budget.Decoder(), Run("qlora", 65536, 8192), 0).total / 2**30
     assert tensors + 1.5 < least < 1.2 * tensors
     for size, verdict in (
@@ -402,6 +406,14 @@ def test_the_calculator_names_the_least_card_and_promises_no_close_fit(page):
     ):
         card.fill(str(size))
         expect(total).to_contain_text(verdict)
+
+
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_the_calculators_verdict_is_in_view_beside_its_first_field(page, size):
+    page.set_viewport_size(size)
+    page.goto("explore/memory/")
+    page.get_by_label("Card, GiB").evaluate("(field) => field.scrollIntoView({ block: 'center' })")
+    expect(page.locator(".gb-total")).to_be_in_viewport(ratio=0.99, timeout=5_000)
 
 
 def test_the_calculator_responds(page):

@@ -79,7 +79,7 @@ function describe(chosen, tokens, vocab, frozen) {
 
 function verdict(s, smallest, card) {
   const least = Math.ceil(smallest.card / GiB);
-  const needs = `With every layer recomputed, it needs a card of ${count(least)} GiB.`;
+  const needs = `With every layer recomputed, it needs a card of ${count(least)}&nbsp;GiB.`;
   if (card >= least * GiB) {
     if (s.replay && card < s.card) return `<b>It may not fit</b> beside replay's pool. Without replay it fits. ${needs}`;
     const [kept, mlps, whole] = [0, 1, 2].map((level) => s.levels.filter((x) => x === level).length);
@@ -121,7 +121,8 @@ function wholeStep(fields, tokens, scratchBytes) {
     ${bar(`The larger of the head (${bytes(s.head)}) and one layer's backward`, Math.max(s.head, s.backward), most, "blue")}
     ${s.replay ? bar("What replay's pool adds", s.replay, most, "blue") : ""}
     ${bar("<b>Total</b>", s.total, most, "orange")}
-    <div class="gb-total" data-bytes="${s.total}">${verdict(s, within(0), card)}${notes(fields, run, s)}</div>`;
+    <div class="gb-total" data-bytes="${s.total}">${verdict(s, within(0), card)}</div>
+    <div class="gb-notes">${notes(fields, run, s)}</div>`;
 }
 
 function result(fields) {
