@@ -7,6 +7,7 @@ import re
 import sys
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -360,3 +361,10 @@ def test_our_module_loads_qwens_layer(device, is_hooked):
     packed = ours(x, torch.tensor([0, 5, 5, 12], dtype=torch.int32, device=device))
     apart = torch.cat([theirs(piece) for piece in x.split([5, 7], 1)], 1)
     assert_same(results(ours, packed), results(theirs, apart))
+
+
+def test_our_own_layer_refuses_an_adapter_on_its_convolution():
+    layer = gb.nn.GatedDeltaNet(16, key_heads=1, key_dim=4)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=12, target_modules=["conv1d"]), layer)
+    with pytest.raises(TypeError, match="an adapter on it would do nothing"):
+        layer(torch.ones(1, 5, 16))

@@ -39,7 +39,8 @@ def test_it_replaces_a_models_attention(device, family, theirs, ours):
     want = stock(x, position_embeddings=tables, attention_mask=torch.where(sees, 0, -torch.inf)[None, None])[
         0
     ]
-    got = layer(x, tables if family == "gpt_oss" else None)  # gpt-oss stretches its frequencies
+    stretched = [torch.cat([table, table], -1) for table in tables] if family == "gpt_oss" else None
+    got = layer(x, stretched)
     assert_close(results(layer, got, x), results(stock, want, x), rtol=1e-4, atol=1e-4)
 
 
@@ -76,3 +77,19 @@ def test_it_is_built_on_meta_copied_saved_and_compiled_under_autocast():
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         gb.nn.Attention(16, 4, **options)
+
+
+@pytest.mark.parametrize(
+    ("rotary", "message"),
+    [(gb.nn.RotaryEmbedding(8, interleaved=True), "not interleaved"), (gb.nn.RotaryEmbedding(4), "8 wide")],
+)
+def test_tables_of_another_layout_are_refused(rotary, message):
+    with pytest.raises(ValueError, match=message):
+        gb.nn.Attention(16, 2)(torch.randn(1, 5, 16), rotary(torch.arange(5)))
+
+
+def test_given_tables_count_only_distances_also_when_compiled():
+    layer, x = gb.nn.Attention(16, 2), torch.randn(1, 5, 16)
+    tables = gb.nn.RotaryEmbedding(8)(100 + torch.arange(5))
+    for module in layer, torch.compile(layer, fullgraph=True, backend="aot_eager"):
+        assert_close(module(x, tables), layer(x))

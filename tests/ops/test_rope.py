@@ -103,7 +103,7 @@ def test_features_past_the_tables_pass_through(device):
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_tables_of_pairs_are_not_taken_for_half_a_rotation(interleaved):
     q, angles = torch.randn(1, 2, 3, 8), torch.randn(3, 4)
-    with pytest.raises(RuntimeError, match="a column for each pair of features; pass rotary_dim"):
+    with pytest.raises(ValueError, match="a column for each pair of features; pass rotary_dim"):
         gb.rope(q, q, angles.cos(), angles.sin(), interleaved=interleaved)
     twice = angles[:, :2].repeat_interleave(2, 1) if interleaved else angles[:, :2].repeat(1, 2)
     assert_turns(q, q, twice.cos(), twice.sin(), interleaved=interleaved)

@@ -74,3 +74,24 @@ def test_a_stray_control_character_in_utf_8_is_kept(tmp_path, stray):
 def test_a_file_with_no_text_is_refused(tmp_path, content, message):
     with pytest.raises(CommandError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ("Über die Brücke. " * 9 + "é").encode()[:-1],
+        ("Über die Brücke. " * 9).encode("utf-8-sig") + b"caf\xe9 ",
+        ("Привет, мир. " * 9).encode("cp1251"),
+        ("你好,世界。" * 9).encode("gbk"),
+        ("日本語のテキスト、です。" * 9).encode("shift_jis"),
+    ],
+    ids=["cut", "stray", "cp1251", "gbk", "shift_jis"],
+)
+def test_a_file_that_windows_1252_would_garble_is_refused(tmp_path, content):
+    with pytest.raises(CommandError, match="damaged UTF-8, or is in another encoding"):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize("line", ["A ação das crianças é só.", "Hyvää päivää, mitä?", "« Un été à Paris »"])
+def test_western_text_with_accents_side_by_side_is_not_refused(tmp_path, line):
+    assert read(tmp_path, (line * 50).encode("cp1252")) == line * 50

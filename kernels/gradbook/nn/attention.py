@@ -7,6 +7,7 @@ import gradbook as gb
 from gradbook.nn.layers import RMSNorm, RotaryEmbedding, _check_size
 from gradbook.nn.printing import changed_options
 from gradbook.ops.core.checks import check_flag, check_float
+from gradbook.ops.layers.rope import check_pairs_agree
 from gradbook.ops.mixers.attention import WIDEST, check_variant
 from gradbook.ops.mixers.checks import check_cu_seqlens
 from gradbook.plain import project_each
@@ -106,8 +107,8 @@ class Attention(nn.Module):
 
         Args:
             x: The input.
-            tables: `(cos, sin)` for `gradbook.rope`, so that layers can share them, or use other positions
-                or frequencies. Whole heads turn. By default each sequence counts its positions from 0.
+            tables: `(cos, sin)` as `RotaryEmbedding(head_dim)` lays them out, so that layers can share them,
+                or use other positions or frequencies. By default each sequence counts its positions from 0.
             cu_seqlens: The boundaries of packed sequences, as in `gradbook.attention`.
         """
         check_float("Attention", "x", x)
@@ -120,15 +121,27 @@ class Attention(nn.Module):
         q, k, v = (y.unflatten(2, (y.shape[2] // self.head_dim, self.head_dim)) for y in projected)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        if tables is None and self.rotary is not None:
+        if tables is not None:
+            self._check_table(tables[1])
+        elif self.rotary is not None:
             tables = self.rotary(_positions(x, cu_seqlens))
         if tables is not None:
-            q, k = gb.rope(q, k, *tables, heads_dim=2, rotary_dim=self.head_dim)
+            q, k = gb.rope(q, k, *tables, heads_dim=2)
         out = gb.attention(
             q, k, v, cu_seqlens=cu_seqlens, causal=self.causal, window=self.window, scale=self.scale,
             softcap=self.softcap, sinks=self.sinks,
         )  # fmt: skip
         return self.o_proj(out.flatten(2))
+
+    def _check_table(self, sin: Tensor) -> None:
+        """`rope` would take the tables of another layout too, and turn the wrong features."""
+        check_float("Attention", "sin", sin)
+        if sin.shape[-1:] != (self.head_dim,):
+            raise ValueError(
+                f"Attention: sin has shape {tuple(sin.shape)}, but must be {self.head_dim} wide. "
+                "If it has a column for each pair, as gpt-oss's has, pass torch.cat([sin, sin], -1)"
+            )
+        check_pairs_agree(sin, False, "Attention: the tables' halves must be equal, and so not interleaved")
 
     def extra_repr(self) -> str:
         changed = changed_options(

@@ -165,6 +165,8 @@ class GatedDeltaNet(nn.Module):
                 f"GatedDeltaNet: x has shape {tuple(x.shape)}, but must be [batch, seq, {self.hidden}]"
             )
         cu_seqlens = check_cu_seqlens("GatedDeltaNet", cu_seqlens, "x", x)
+        if hasattr(self.conv1d, "base_layer"):
+            raise TypeError("GatedDeltaNet: conv1d is never called, so an adapter on it would do nothing")
         heads = Heads(self.key_heads, self.key_dim, self.value_heads, self.value_dim)
         qkv, z, b, a = project_each((self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a), x)
         g, beta = gates((b, a), self.A_log, self.dt_bias, heads)

@@ -107,15 +107,11 @@ def _steps(fused: bool) -> Steps:
 def _check_ids(ids: Tensor, valid: Tensor, count: int) -> None:
     """On a GPU the check is a device-side assert."""
     needs = f"an expert from 0 to {count - 1}, or {count} for a slot that adds nothing"
-    if not has_values(ids):
-        return
-    try:
+    if ids.is_cuda:
         torch._assert_async(valid, f"gradbook: each id of experts must be {needs}")
-    except RuntimeError:
-        if not ids.is_cpu:
-            raise
+    elif has_values(ids) and not valid.tolist():  # a recording of the ops would refuse `item`
         bad = ids[(ids < 0) | (ids > count)]
-        raise ValueError(f"experts: ids holds {int(bad[0])}, but each id must be {needs}") from None
+        raise ValueError(f"experts: ids holds {int(bad[0])}, but each id must be {needs}")
 
 
 class _Experts(Op[Settings, Inputs, Outputs, Saved]):

@@ -8,6 +8,7 @@ from torch import Size, Tensor
 from gradbook.backends import implementation, use_triton
 from gradbook.ops.core.binding import Flags, Op, Tensors
 from gradbook.ops.core.checks import check_choice, check_constant, check_flag, check_float, check_integer
+from gradbook_reference.pieces import has_values
 
 
 class Settings(NamedTuple):
@@ -153,18 +154,20 @@ def rope(
         raise ValueError(f"rope: {name} is {n}, but must be even, and from 2 to the head size, {dim}")
     if width != n and 2 * width != n:
         raise ValueError(f"rope: cos is {width} wide, but must be {n} or {n // 2} wide for rotary_dim={n}")
-    if rotary_dim is None and 2 * width == dim:
-        _check_columns_are_features(sin, interleaved)
+    if rotary_dim is None and 2 * width == dim:  # the shape that a column for each pair would have too
+        message = "rope: the tables seem to have a column for each pair of features; pass rotary_dim"
+        check_pairs_agree(sin, interleaved, message)
     swapped = True if strides[1] < strides[2] else False  # noqa: SIM210 (settles a symbolic comparison)
     settings = Settings(use_triton(q), check_flag("rope", "interleaved", interleaved), heads_dim, n, swapped)
     q_out, k_out = ROPE(settings, Inputs(q, k, cos, sin))
     return q_out, k_out
 
 
-def _check_columns_are_features(sin: Tensor, interleaved: bool) -> None:
-    """Tables with a column for each pair of a whole head have the shape of those that turn half of it."""
+def check_pairs_agree(sin: Tensor, interleaved: bool, message: str) -> None:
+    """The two features of each pair have one angle. On a GPU the check is a device-side assert."""
     first, second = sin.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else sin.chunk(2, -1)
-    torch._assert_async(
-        (first == second).all(),
-        "rope: the tables seem to have a column for each pair of features; pass rotary_dim",
-    )
+    agree = (first == second).all()
+    if sin.is_cuda or torch.compiler.is_compiling():
+        torch._assert_async(agree, f"gradbook: {message}")
+    elif has_values(sin) and not agree.tolist():  # a recording of the ops would refuse `item`
+        raise ValueError(message)
