@@ -100,13 +100,13 @@ class Corpus:
     def __init__(self, text: bytes) -> None:
         self.tokens = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         self.is_start = torch.zeros(len(text), dtype=torch.bool)
-        documents = re.finditer(rb"(?s).{%d,}?(?:\n\n|\Z)" % SHORTEST, text)
+        documents = re.finditer(rb"(?s).{%d,}?\n[ \t]*\n|.+" % SHORTEST, text)
         self.is_start[[document.start() for document in documents]] = True
 
     def batch(self, size: Size) -> Batch:
         """Random windows, end to end. A sequence starts at each window and at each document."""
         at = torch.randint(len(self.tokens) - size.length, (size.rows, 1)) + torch.arange(size.length)
-        targets = self.tokens[at + 1].long().masked_fill(self.is_start[at + 1], -100)
+        targets = self.tokens[at + 1].long()  # a document's end predicts the next one's start, as in sampling
         is_start = self.is_start[at]
         is_start[:, 0] = True
         starts = is_start.flatten().nonzero()[:, 0].int()
@@ -209,7 +209,8 @@ def main() -> None:
     size = Size(**saved["size"]) if saved else SIZES[args.size or ("small" if on_gpu else "tiny")]
     if len(text) <= size.length:
         raise SystemExit(f"{args.text} has {len(text)} bytes, but needs more than {size.length}")
-    torch.manual_seed(0)
+    steps_before = saved["steps"] if saved else 0
+    torch.manual_seed(steps_before)  # so that further training sees other windows
     model = Model(size)
     if saved:
         model.load_state_dict(saved["model"])
@@ -218,7 +219,8 @@ def main() -> None:
     print(f"{sum(p.numel() for p in model.parameters()):,} parameters, {len(text):,} bytes of text")
     train(model, Corpus(text), size, args.steps, args.lr or 0.5 / size.hidden)
     if args.out:
-        torch.save({"size": size._asdict(), "model": model.state_dict()}, args.out)
+        steps = steps_before + args.steps
+        torch.save({"size": size._asdict(), "steps": steps, "model": model.state_dict()}, args.out)
     print(sample(model, args.prompt, args.sample, size.length))
 
 

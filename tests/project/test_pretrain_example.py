@@ -56,16 +56,34 @@ def test_it_refuses_bad_arguments_before_it_trains(arguments, run):
 
 
 @pytest.mark.parametrize("text", [TEXT, "\n" * 1000, "x" * 257], ids=["paragraphs", "blank", "one window"])
-def test_batches_have_one_shape_and_no_target_crosses_a_boundary(text):
+def test_batches_have_one_shape_and_each_target_is_the_next_byte(text):
     corpus = EXAMPLE.Corpus(text.encode())
     for _ in range(20):
         ids, targets, cu_seqlens = corpus.batch(SIZE)
         assert cu_seqlens.shape == (7,) and cu_seqlens[0] == 0 and cu_seqlens[-1] == 512
         assert (cu_seqlens.diff() >= 0).all() and 256 in cu_seqlens
-        inner = [start - 1 for start in cu_seqlens.tolist() if start % 256]
-        assert (targets[0, inner] == -100).all()
-        others = [i for i in range(511) if i != 255 and i not in inner]
-        assert torch.equal(targets[0, others], ids[0, 1:][others])
+        assert torch.equal(targets.view(2, 256)[:, :-1], ids.view(2, 256)[:, 1:])
+
+
+@pytest.mark.parametrize("blank", ["\n\n", "\n \t\n"], ids=repr)
+def test_a_blank_line_ends_a_document_that_is_long_enough(blank):
+    text = blank.join(["a" * 50, "b" * 250, "c" * 20])
+    starts = EXAMPLE.Corpus(text.encode()).is_start.nonzero()[:, 0]
+    assert starts.tolist() == [0, text.index("c")]
+
+
+def test_further_training_sees_other_windows(run, monkeypatch):
+    windows, randint = [], torch.randint
+
+    def draw(*arguments):
+        starts = randint(*arguments)
+        windows.append(str(starts))
+        return starts
+
+    monkeypatch.setattr(torch, "randint", draw)
+    for start in ("--size", "tiny"), ("--load", "model.pt"), ("--load", "model.pt"):
+        run("book.txt", *start, "--steps", "1", "--out", "model.pt", "--sample", "0")
+    assert len(set(windows)) == len(windows) == 6
 
 
 def test_the_plain_model_has_the_same_loss_and_gradients():
