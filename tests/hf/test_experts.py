@@ -101,6 +101,8 @@ def test_every_family_with_experts_matches_stock_or_says_why_not(family):
     """The families come from transformers' source, so one that the patch overlooks fails here."""
     if family == "dots3_note":
         pytest.skip("its audio tower cannot be built tiny; dots3_note_text is its decoder")
+    if family == "doge" and transformers.__version__.startswith("5.17."):
+        pytest.skip("with experts, this version's own forward raises")
     model, _, expected = build(family, SETTINGS.get(family, {}))
     patch = gb.hf.patch(model)
     assert error(step(model), expected) < TOLERANCE

@@ -322,6 +322,7 @@ def test_an_unknown_trl_keeps_its_head(build, monkeypatch, change, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.network
 @pytest.mark.parametrize("older", ["1.17.1", "1.20.0"])
 def test_an_older_release(tmp_path, older):
     run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, f"trl=={older}")

@@ -40,6 +40,7 @@ ATTEMPTS = [
 
 # What a config needs beyond the common sizes in order to be valid, or to use all its layers.
 NEEDS = {
+    "codegen": {"n_head": 4},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32},

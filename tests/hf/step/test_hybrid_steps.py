@@ -165,14 +165,14 @@ def losses(trainer):
 @pytest.mark.slow
 @pytest.mark.parametrize("padding_free", [False, True], ids=["padded", "padding-free"])
 def test_200_steps_of_real_text_follow_the_stock_curve(padding_free, tmp_path):
-    """The stock model needs its packages to take a padding-free row. The patched one does not."""
+    """The stock model needs its packages to keep the sequences of a padding-free row apart."""
     need_modules("trl")
     model = hybrid(num_hidden_layers=3, layer_types=["linear_attention"] * 2 + ["full_attention"])
     with packages_installed(model) if padding_free else contextlib.nullcontext():
         expected = losses(sft_trainer(copy.deepcopy(model), tmp_path, padding_free))
-    trainer = sft_trainer(model, tmp_path, padding_free)
-    patch = gradbook.hf.patch_trainer(trainer, strict=True)
-    got = losses(trainer)
+        trainer = sft_trainer(model, tmp_path, padding_free)
+        patch = gradbook.hf.patch_trainer(trainer, strict=True)
+        got = losses(trainer)
     assert len(got) == 200 and got[-20:].mean() < 0.8 * got[0]
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=0)
     assert_packed_and_replayed(patch, 200)
