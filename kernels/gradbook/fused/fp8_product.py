@@ -36,13 +36,14 @@ def product_kernel(
     n_rows, width, depth, rank, ADD: tl.constexpr, RANK: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    if ADD and RUN is not None:  # without a path around the loop, the registers suffice
+    if RUN is not None and (ADD or LEFT is not None):  # without a path around the loop, the registers suffice
         tl.assume(depth > 0)
     pairs = pair_count(n_rows, width, ROWS, TILE)
     # A flattened loop fetches the next pair's operands during the epilogue. But with a second wgmma or a
     # carry in it, ptxas makes every product wait for the last. The registers allow mma a rank of only 16.
     FLAT: tl.constexpr = RUN is None and RANK == 16
-    for p in tl.range(tl.program_id(0), pairs, tl.num_programs(0), flatten=FLAT):
+    NO_HOIST: tl.constexpr = LEFT is not None  # hoisted out of the loop, the adapter's addresses would spill
+    for p in tl.range(tl.program_id(0), pairs, tl.num_programs(0), flatten=FLAT, disable_licm=NO_HOIST):
         m, n = pair_corner(p, n_rows, width, ROWS, TILE)
         y = tl.zeros((ROWS, 2 * TILE), tl.float32)
         carry = y.to(tl.bfloat16)
