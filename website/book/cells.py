@@ -33,8 +33,8 @@ def render(cell: dict[str, Any]) -> str:
 
 
 def equations_by_line(cell: dict[str, Any]) -> dict[int, list[str]]:
-    """The numbers of the equations that each line computes, by its comment. A tagged cell has none."""
-    if cell["cell_type"] != "code" or cell["metadata"].get("tags"):
+    """The numbers of the equations that each line computes, by its comment. An exercise's cells have none."""
+    if cell["cell_type"] != "code" or set(cell["metadata"].get("tags", ())) - {"folded", "break-it"}:
         return {}
     comments = map(_NUMBERS.search, "".join(cell["source"]).split("\n"))
     return {i: re.findall(r"\d+", comment[1]) for i, comment in enumerate(comments) if comment}
