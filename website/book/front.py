@@ -12,15 +12,7 @@ from gradbook.measure.results import Results, Row, recorded
 README, PICTURE = ROOT / "README.md", ROOT / "docs/assets/head.svg"
 _SHAPE = "8192x4096x128256"  # Llama 3 8B
 # The table has those of these that are recorded.
-_RECIPES = (
-    "hybrid",
-    "gemma-chat",
-    "oss",
-    "moe-chat",
-    "lora-8b",
-    "full-adamw",
-    "full-fp8",
-)
+_RECIPES = ("hybrid", "gemma-chat", "oss", "moe-chat", "lora-8b")
 # These do other work than ours, so they are on the benchmarks page alone: Cut Cross-Entropy skips tiles on a
 # trained model, but none on random data, and the other two sum dW in float32.
 _UNLIKE = ("cce", "fla", "gradbook_fp32")
@@ -58,7 +50,7 @@ def headlines(results: Results) -> str:
     """One table and its notes, in Markdown."""
     return (
         f"{recipes.against_the_best(results, _RECIPES)}\n\n"
-        "Whole steps on random weights. Padding and compiling are not counted. Our LoRA and small steps have "
+        "Whole steps on random weights. Padding and compiling are not counted. Ours have "
         "`pack=True, replay=True`, and the last row is our worst recipe. Unsloth lacked its packed path, "
         "which needs FlashAttention or xformers. On Qwen3.5 it waits for the host, so a faster CPU narrows "
         "our lead.\n\nThe whole benchmark has single ops too. " + shortfalls.score(results)
