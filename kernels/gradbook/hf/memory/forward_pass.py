@@ -10,6 +10,7 @@ from gradbook.hf.memory import collectives, free_memory
 from gradbook.hf.memory.budget import Budget, MemoryPlan
 from gradbook.hf.memory.held import Held, Offloaded
 from gradbook.hf.memory.recompute import Recording
+from gradbook.ops.core import rebuilt
 from gradbook.ops.core.autocast import product_dtype
 from gradbook_reference.budget import KEEP, LAYER, LEVELS, MLP, Cost, backward_bytes, ends_bytes, plan
 
@@ -117,8 +118,13 @@ class ForwardPass:
         return held
 
     def share(self, tensors: list[Tensor]) -> None:
-        """Count a layer's other arguments, such as the mask and the rotary tables, once for all layers."""
-        for storage in {x.untyped_storage() for x in tensors if x.layout == torch.strided}:
+        """Count a layer's other arguments, such as the mask and the rotary tables, once for all layers.
+
+        A norm's output keeps the norm's input alive, so that counts too.
+        """
+        bases = [x if x._base is None else x._base for x in tensors]
+        sources = [source for x in bases for source in rebuilt.source_of(x).tensors]
+        for storage in {x.untyped_storage() for x in tensors + sources if x.layout == torch.strided}:
             if storage not in self._shared:
                 self._shared.add(storage)
                 self._fixed_bytes += storage.nbytes()

@@ -1,6 +1,8 @@
 """A decoder layer under `activation_bytes` or `offload`, which replace the model's own checkpointing."""
 
+import copy
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -138,13 +140,18 @@ class BudgetedLayer(Override):
         mlp_bytes = tokens * itemsize * self._gated_width(module) if is_long(tokens, default_tile(x)) else 0
         in_tiles = mlp_bytes > 0 and (checkpointed or forward.drops_next_mlp(x, mlp_bytes))
 
-        run = functools.partial(self._run, module, stock, other_args, other_kwargs, bool(args), in_tiles)
+        run = functools.partial(self._run, module, stock, bool(args), in_tiles)
+        as_given = _with_own_containers(other_args, other_kwargs)
+
+        def rerun(x: Tensor) -> Any:
+            return run(*_with_own_containers(*as_given), x)
+
         held = forward.hold(x)
-        recording = Recording(run, x, held, hooks_below(module))
+        recording = Recording(rerun, x, held, hooks_below(module))
         watch = None if self.budget.limit is None else collectives.Watch()
         experts: list[ExpertsCost] = []
         with recording.hooks(), context.having("expert_costs", experts):
-            output = run(x, recording)
+            output = run(other_args, other_kwargs, x, recording)
         if isinstance(held, Offloaded):
             held.leave_device()
 
@@ -188,10 +195,10 @@ class BudgetedLayer(Override):
         self,
         module: nn.Module,
         stock: Stock,
-        other_args: Arguments,
-        other_kwargs: Keywords,
         by_position: bool,
         in_tiles: bool,
+        other_args: Arguments,
+        other_kwargs: Keywords,
         x: Tensor,
         recording: Recording | None = None,
     ) -> Any:
@@ -234,8 +241,18 @@ class BudgetedLayer(Override):
         return "; ".join(notes)
 
 
+def _with_own_containers(args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+    """The arguments, with a copy of each list and mapping. Layers write to those to share their keys."""
+
+    def own(x: object) -> object:
+        return copy.copy(x) if isinstance(x, list | Mapping) else x
+
+    return tuple(map(own, args)), {name: own(x) for name, x in kwargs.items()}
+
+
 def _tensors(args: Arguments, kwargs: Keywords) -> list[Tensor]:
-    return [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    values = [dict(x) if isinstance(x, Mapping) else x for x in (*args, *kwargs.values())]
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
 def _count_weights(module: Any) -> int:
