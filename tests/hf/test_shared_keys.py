@@ -1,5 +1,8 @@
 """Layers that read an earlier layer's keys and values, under checkpoints and budgets."""
 
+import gc
+from types import MappingProxyType
+
 import pytest
 import torch
 import transformers
@@ -41,13 +44,34 @@ def least_budget(model, **options):
     return patch.memory.least
 
 
-def test_a_checkpoint_gives_the_gradients_of_no_checkpoint(model):
+@pytest.mark.parametrize(
+    ("name", "reentrant"), [*((name, False) for name in SHARING), ("gemma4", True), ("gemma3n", True)]
+)
+def test_a_checkpoint_changes_no_gradient(name, reentrant):
+    """Mistral Large 4 learns its rotary tables, so a reentrant checkpoint raises whatever its keys do."""
+    model = SHARING[name]().to(DEVICE)
     patch = gradbook.hf.patch(model)
     expected = step(model, INPUTS)
     in_one_pass = patch.calls["norm"]
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(step(model, INPUTS), expected)
     assert patch.calls["norm"] - in_one_pass > in_one_pass
+
+
+@pytest.mark.parametrize("options", [{}, {"rope": False}], ids=str)
+@pytest.mark.parametrize("readers_too", [False, True])
+def test_two_backward_passes_through_a_reentrant_checkpoint(options, readers_too):
+    model = SHARING["gemma4"]().to(DEVICE)
+    expected = step(model, INPUTS)
+    gradbook.hf.patch(model, norm=False, **options)  # the stock norms round float64 to float32
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    for layer in model.model.layers[2:]:
+        layer.gradient_checkpointing = readers_too
+    model.zero_grad()
+    loss = model(**INPUTS).loss
+    (loss / 4).backward(retain_graph=True)
+    (3 * loss / 4).backward()
+    assert_same({"loss": loss} | {name: p.grad for name, p in model.named_parameters()}, expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"rope": False, "attention": False}], ids=["fused", "stock"])
@@ -71,20 +95,19 @@ def test_the_budget_counts_the_keys(readers):
     assert meter.live - output.last_hidden_state.nbytes <= least
 
 
-def test_a_reentrant_checkpoint_is_refused(model):
-    gradbook.hf.patch(model)
-    model.gradient_checkpointing_enable({"use_reentrant": True})
-    with pytest.raises(RuntimeError, match="a reentrant checkpoint loses their gradient"):
-        step(model, INPUTS)
+def test_a_forward_pass_under_a_budget_leaks_nothing(model):
+    gradbook.hf.patch(model, activation_bytes=2**40)
+    with MemoryMeter() as meter:
+        model(**INPUTS)
+        gc.collect()
+    assert meter.live == 0
 
 
-@pytest.mark.parametrize("options", [{"rope": False}, {"pack": True, "replay": True}], ids=str)
-def test_it_is_refused_under_other_switches_too(options):
-    model = SHARING["gemma4"]().to(DEVICE)
-    model.gradient_checkpointing_enable({"use_reentrant": True})
-    gradbook.hf.patch(model, **options)
-    with pytest.raises(RuntimeError, match="a reentrant checkpoint loses their gradient"):
-        step(model, INPUTS)
+def test_a_read_only_mapping_passes_through_a_budget():
+    model = tiny("llama").to(DEVICE)
+    expected = step(model, INPUTS)
+    gradbook.hf.patch(model, activation_bytes=least_budget(model))
+    assert_same(step(model, INPUTS, notes=MappingProxyType({"source": 1})), expected)
 
 
 def test_a_reentrant_checkpoint_may_hold_the_whole_decoder():
@@ -99,11 +122,3 @@ def test_a_reentrant_checkpoint_may_hold_the_whole_decoder():
     (expected,) = torch.autograd.grad(run(x).sin().sum(), x)
     checkpoint(run, x, use_reentrant=True).sin().sum().backward()
     torch.testing.assert_close(x.grad, expected)
-
-
-def test_a_reentrant_checkpoint_runs_where_no_layer_reads_the_keys():
-    model = tiny("gemma4_text", **SHARED_KEYS | {"num_kv_shared_layers": 0}).double().to(DEVICE)
-    gradbook.hf.patch(model)
-    expected = step(model, INPUTS)
-    model.gradient_checkpointing_enable({"use_reentrant": True})
-    assert_same(step(model, INPUTS), expected)

@@ -47,10 +47,15 @@ def test_flattened_rows(name):
 
 
 @pytest.mark.usefixtures("graphs")
-def test_shared_keys_under_lora_and_checkpointing():
-    model = MODELS["gemma4_text"]()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    assert_packed_and_replayed(with_lora(model), [text(seed=i) for i in range(3)])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_shared_keys_under_lora_and_checkpointing(reentrant):
+    model = with_lora(MODELS["gemma4_text"]())
+    model, stock, patch = pair(model, norm=False, pack=True, replay=True, strict=True)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for inputs in [text(seed=i) for i in range(3)]:
+        assert_same(step(model, inputs), step(stock, inputs))
+    assert finding(patch, "pack").fused and finding(patch, "replay").fused
+    assert patch.calls["attention"] >= 6
 
 
 @pytest.mark.usefixtures("graphs")

@@ -19,7 +19,7 @@ from gradbook.hf.layers.attention_op import WIDEST_FOR_PYTORCH, AttentionOverrid
 from gradbook.hf.layers.attention_probe import probe_attention
 from gradbook.hf.layers.attention_unpacked import REGISTRY
 from gradbook.hf.layers.deferred_norm import fused_norm
-from gradbook.hf.layers.shared_keys import guard_recomputation
+from gradbook.hf.layers.shared_keys import with_shared_keys
 from gradbook.hf.layers.steering import steered
 from gradbook.hf.linear import adapter
 
@@ -66,8 +66,8 @@ class FusedAttention(AttentionOverride):
             None, projection_views(module, self.before.projections), norm_views(module, self.before.norms)
         )
 
+    @with_shared_keys
     def call(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
-        guard_recomputation(module, kwargs)
         plan = self.plan(module)
         layer = steered(module, kwargs)
         if plan.obstacle is not None:
@@ -120,8 +120,8 @@ class SteeredAttention(AttentionOverride):
         is_wide = getattr(module, "head_dim", 0) > WIDEST_FOR_PYTORCH
         return (has_terms or is_wide) and not hub.has_foreign_forward(module)
 
+    @with_shared_keys
     def enter(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
-        guard_recomputation(module, kwargs)
         layer = steered(module, kwargs)
         kind = stock_class(module)
         if layer is module and not torch.compiler.is_compiling() and stock is kind.forward:

@@ -1,37 +1,80 @@
 """Checkpoints around attention layers that read an earlier layer's keys and values, as Gemma 4's do.
 
-transformers passes those in a mapping, which a checkpoint neither saves nor differentiates. So the stock
-model's gradients can be wrong in two ways.
+transformers passes those in a mapping, which a checkpoint neither saves nor differentiates. So in the stock
+model, a recomputed layer may read a later layer's keys, and a reentrant checkpoint loses their gradient.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from gradbook.hf.core.override import Keywords, is_training
+from gradbook.hf.core.override import Arguments, Keywords, Stock
+from gradbook.ops.core.binding import is_checkpointing
 
-_READ = "_gradbook_read"  # on the mapping: what it held in each reader's forward pass, by the reader's id
+Entries = dict[Any, tuple[Tensor, ...]]
+_AFTER = "_gradbook_after"  # on the mapping: its entries after each checkpointed layer, by the layer's id
 
 
-def guard_recomputation(module: nn.Module, kwargs: Keywords) -> None:
-    """Give a recomputed layer the keys of its forward pass, which a later layer may have replaced.
+class _WithGradients(torch.autograd.Function):
+    """`output` as it is. Its backward also gives each of `keys` its gradient."""
 
-    Raises:
-        RuntimeError: under a reentrant checkpoint of the layer, where they were made without a graph.
-    """
-    shared = kwargs.get("shared_kv_states")
-    if shared is None or torch.compiler.is_compiling():
-        return
-    if not (vars(module).get("is_kv_shared_layer") and is_training(module)):
-        return
-    read = getattr(shared, "__dict__", {}).setdefault(_READ, {})
-    backward = torch._C._current_autograd_node()
-    if backward is None:
-        read[id(module)] = dict(shared)
-        return
-    shared.update(read.get(id(module), {}))
-    is_reentrant = backward.name() == "CheckpointFunctionBackward"
-    if is_reentrant and not any(x.requires_grad for pair in shared.values() for x in pair):
-        raise RuntimeError(
-            "gradbook.hf.patch: this model's layers share their keys and values, and a reentrant checkpoint "
-            'loses their gradient. Call model.gradient_checkpointing_enable({"use_reentrant": False}).'
-        )
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, gradients: list[Tensor | None], *keys: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None, *ctx.gradients
+
+
+def with_shared_keys(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For the method of an override that runs an attention layer."""
+
+    @functools.wraps(method)
+    def wrapper(self: Any, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        shared = kwargs.get("shared_kv_states")
+        if torch.compiler.is_compiling() or not module.training or not hasattr(shared, "__dict__"):
+            return method(self, module, stock, args, kwargs)
+        run = functools.partial(method, self, module, stock, args, kwargs)
+        entries = getattr(shared, _AFTER, {}).get(id(module))
+        in_backward = torch._C._current_autograd_node() is not None
+        if in_backward and entries is not None:
+            return _recompute(run, shared, entries)
+        return _forward(run, shared, module)
+
+    return wrapper
+
+
+def _forward(run: Callable[[], Any], shared: Any, module: nn.Module) -> Any:
+    """Keys that were made without a graph become leaves, where their readers' gradients add up."""
+    before = dict(shared)
+    output = run()
+    has_graph = torch.is_grad_enabled()
+    if not has_graph:
+        for name in _written(shared, before):
+            shared[name] = tuple(x.detach().requires_grad_() for x in shared[name])
+    if not has_graph or is_checkpointing():
+        vars(shared).setdefault(_AFTER, {})[id(module)] = dict(shared)
+    return output
+
+
+def _recompute(run: Callable[[], Any], shared: Any, entries: Entries) -> Any:
+    """Run the layer on the entries of its forward pass, and pass on what its own leaves have received."""
+    shared.update(entries)
+    before = dict(shared)
+    output, *rest = run()
+    for name in _written(shared, before):
+        leaves = before[name]
+        if all(x.is_leaf and x.requires_grad for x in leaves):
+            output = _WithGradients.apply(output, [x.grad for x in leaves], *shared[name])
+            for x in leaves:
+                x.grad = None
+    return output, *rest
+
+
+def _written(shared: Any, before: Entries) -> list[Any]:
+    return [name for name, entry in shared.items() if entry is not before.get(name)]

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -245,7 +245,7 @@ def _with_own_containers(args: Arguments, kwargs: Keywords) -> tuple[Arguments, 
     """The arguments, with a copy of each list and mapping. Layers write to those to share their keys."""
 
     def own(x: object) -> object:
-        return copy.copy(x) if isinstance(x, list | Mapping) else x
+        return copy.copy(x) if isinstance(x, list | MutableMapping) else x
 
     return tuple(map(own, args)), {name: own(x) for name, x in kwargs.items()}
 
