@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import gradbook as gb
-from every_op import assert_same_bits, every_op, leaves, run, upstream_for
+from every_op import assert_same_bits, every_op, leaves, run, sampled_ops, upstream_for
 from gradbook import backends
 
 BF16 = torch.bfloat16
@@ -63,14 +63,14 @@ def test_strides(device, op):
     torch.testing.assert_close(run(op, views, stride_0), run(op, inputs, ones), rtol=1e-12, atol=1e-12)
 
 
-@every_op
+@sampled_ops
 def test_a_gradient_that_is_zero_and_has_no_memory(kernel_device, op):
     inputs = op.make(kernel_device)
     gradients = torch.autograd.grad([y.sgn().sum() for y in op(*inputs)], leaves(inputs))
     assert not any(x.any() for x in gradients)
 
 
-@every_op
+@sampled_ops
 def test_results_of_collectives_as_inputs_and_gradients(kernel_device, op):
     pending = pytest.importorskip("torch.distributed._functional_collectives").AsyncCollectiveTensor
     inputs = op.make(kernel_device)
@@ -106,7 +106,7 @@ def gradients_asked_for_in_inference_mode():
         yield
 
 
-@every_op
+@sampled_ops
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, gradients_asked_for_in_inference_mode])
 def test_without_gradients(device, op, mode):
     inputs = op.make(device)
@@ -168,7 +168,7 @@ def test_autocast(device, op):
         assert got[0].dtype == BF16
 
 
-@every_op
+@sampled_ops
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(kernel_device, op, reentrant):
     inputs = op.make(kernel_device, BF16)
@@ -178,7 +178,7 @@ def test_activation_checkpointing(kernel_device, op, reentrant):
     assert_same_bits([x.grad for x in leaves(inputs)], want[len(outputs) :])
 
 
-@every_op
+@sampled_ops
 @pytest.mark.parametrize("mutation", [False, True])
 def test_selective_checkpointing_that_keeps_every_matmul(device, op, mutation):
     def policy(ctx, function, *args, **kwargs):
@@ -194,7 +194,7 @@ def test_selective_checkpointing_that_keeps_every_matmul(device, op, mutation):
     assert_same_bits(got, run(region, inputs))
 
 
-@every_op
+@sampled_ops
 @pytest.mark.parametrize("layout", ["stepped", "reversed"])
 def test_a_saved_tensor_hook_may_return_other_strides(device, op, layout):
     def unpack(x):

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import gradbook as gb
-from every_op import assert_same_bits, every_op, run
+from every_op import assert_same_bits, every_op, run, sampled_ops
 from gradbook.ops.core.binding import Op
 
 
@@ -44,7 +44,7 @@ def check_compiled(op, device, backend):
         assert_same_bits(got, run(op, inputs))
 
 
-@every_op
+@sampled_ops
 def test_one_graph_serves_every_length_with_the_same_bits(kernel_device, op):
     check_compiled(op, kernel_device, "inductor" if kernel_device.type == "cuda" else "aot_eager")
 

@@ -207,7 +207,7 @@ def test_a_change_after_patching_keeps_the_adapters(cause):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.parametrize("order", ["before", pytest.param("after", marks=pytest.mark.slow)])
 def test_lora_makes_no_merged_copy(family, order, device):
     stock = with_expert_lora(family).to(device)
     model = tiny(family)

@@ -221,7 +221,7 @@ def test_each_checker_rejects_the_stub_and_a_wrong_answer_and_accepts_the_soluti
 
 @pytest.mark.parametrize(  # every lesson also runs with Triton, so a sample will do outside the full suite
     "path",
-    [pytest.param(path, marks=[pytest.mark.slow] * (i % 8 != 2)) for i, path in enumerate(LESSONS)],
+    [pytest.param(path, marks=[pytest.mark.slow] * (i % 24 != 2)) for i, path in enumerate(LESSONS)],
     ids=lambda path: path.stem,
 )
 @pytest.mark.skipif(

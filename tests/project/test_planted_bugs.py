@@ -12,7 +12,7 @@ from planted_bugs import BUGS, FUSED, Bug
 
 # A sample is planted on every run, and the others with `-m slow`. Some contract tests reserve gigabytes.
 QUICK = sorted(bug for bug in BUGS if not bug.test.startswith("contract/"))
-SAMPLE = random.Random(0).sample(QUICK, 4)
+SAMPLE = random.Random(0).sample(QUICK, 2)
 
 
 def name_of(bug):

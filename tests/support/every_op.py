@@ -140,6 +140,10 @@ OTHER_PATHS = [
 ]
 
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+# For what the ops' shared binding provides: one op in four, and the others in the full suite.
+sampled_ops = pytest.mark.parametrize(
+    "op", [pytest.param(op, id=op.name, marks=[pytest.mark.slow] * (i % 4 != 1)) for i, op in enumerate(OPS)]
+)
 
 
 def leaves(inputs):

@@ -91,7 +91,16 @@ def figures(text):
     return [float(number.replace("−", "-")) for number in re.findall(r"−?\d+(?:\.\d+)?", text)]
 
 
-@pytest.mark.parametrize("path", page_paths(), ids=lambda path: path or "home")
+def in_full_suite_only(path):
+    """The lessons share a template, so three of them will do outside the full suite."""
+    return path.startswith("lessons/") and not path.startswith(("lessons/04", "lessons/17", "lessons/24"))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, marks=[pytest.mark.slow] * in_full_suite_only(path)) for path in page_paths()],
+    ids=lambda path: path or "home",
+)
 def test_a_page_loads_cleanly_and_fits_a_phone_and_what_it_copies_runs(page, path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
