@@ -23,9 +23,11 @@ def text(lengths=(12, 7, 9), **options):
     return {name: x.masked_fill(x == IMAGE, 3) for name, x in inputs.items()}
 
 
-def assert_packed_and_replayed(model, batches, **kwargs):
+def assert_packed_and_replayed(model, batches, checkpointing=None, **kwargs):
     norm = model.dtype == torch.float32  # the stock norms round float64 to float32
     model, stock, patch = pair(model, norm=norm, pack=True, replay=True, strict=True)
+    if checkpointing is not None:  # the stock model has none, since a checkpoint can make it wrong
+        model.gradient_checkpointing_enable(checkpointing)
     for inputs in batches:
         assert_same(step(model, inputs, **kwargs), step(stock, inputs, **kwargs))
     assert finding(patch, "pack").detail.startswith(f"{len(batches)} of {len(batches)} steps")
@@ -50,12 +52,7 @@ def test_flattened_rows(name):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_shared_keys_under_lora_and_checkpointing(reentrant):
     model = with_lora(MODELS["gemma4_text"]())
-    model, stock, patch = pair(model, norm=False, pack=True, replay=True, strict=True)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    for inputs in [text(seed=i) for i in range(3)]:
-        assert_same(step(model, inputs), step(stock, inputs))
-    assert finding(patch, "pack").fused and finding(patch, "replay").fused
-    assert patch.calls["attention"] >= 6
+    assert_packed_and_replayed(model, [text(seed=i) for i in range(3)], {"use_reentrant": reentrant})
 
 
 @pytest.mark.usefixtures("graphs")
