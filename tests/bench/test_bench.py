@@ -397,6 +397,17 @@ def test_each_suite_of_whole_models_has_the_card_to_itself():
     assert sorted(index for phase in phases for index in phase) == list(jobs)
 
 
+@pytest.mark.parametrize(
+    ("suite", "name"),
+    [("memory", ("full", "eager")), ("fp8", ("full", "eager")), ("models", ("moe-fits", "gradbook"))],
+)
+def test_a_step_that_fills_the_card_waits_for_the_other_workers_to_end(suite, name):
+    jobs = dict(enumerate(suites.plan(replace(TINY, suites=(suite,)))))
+    order = runner._order(jobs)
+    assert jobs[order[-1]].names == [name]
+    assert sorted(order) == list(jobs)
+
+
 def test_a_worker_process_is_replaced_after_it_dies():
     worker = RemoteWorker(replace(TINY, suites=("rows",), cases=("logsumexp",), candidates=("gradbook",)))
     try:

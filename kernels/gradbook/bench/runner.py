@@ -87,14 +87,18 @@ def _prepare(workers: dict[int, AnyWorker], at_once: int) -> None:
 
 def _order(jobs: dict[int, Job]) -> list[int]:
     """Jobs with several turns run in the order ABC, CBA and so on, so that a drift in GPU speed cancels."""
-    # Eager's logits at the longest shape need nearly the whole GPU, so that job runs last.
-    indices = sorted(jobs, key=lambda index: jobs[index].shape == str(head.LONG))
+    indices = sorted(jobs, key=lambda index: _fills_the_card(jobs[index]))
     order = []
     for _, group in itertools.groupby(indices, lambda index: (jobs[index].shape, jobs[index].names[0][0])):
         together = list(group)
         for turn in range(jobs[together[0]].turns):
             order += together[::-1] if turn % 2 else together
     return order
+
+
+def _fills_the_card(job: Job) -> bool:
+    """Such a job runs last, when the other workers have ended and given back their memory."""
+    return job.shape == str(head.LONG) or job.names[0] in (("full", "eager"), ("moe-fits", "gradbook"))
 
 
 def _title(job: Job) -> str:
