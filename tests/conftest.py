@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -12,6 +14,7 @@ settings.load_profile("seeded")
 
 HAS_GPU = torch.cuda.is_available()
 torch.backends.cudnn.allow_tf32 = False  # or a float32 convolution rounds its operands to 11 bits
+sys.modules["fla"] = None  # a stock hybrid would run its kernels, which are too coarse to compare with
 
 
 def pytest_runtest_setup(item):
