@@ -1,5 +1,6 @@
 """Every load and store stays inside a tensor that the kernel was given. The interpreter shows each one."""
 
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -8,10 +9,13 @@ import torch
 
 import gradbook as gb
 from every_op import OTHER_PATHS, Size, assert_same_bits, every_op, run
+from gradbook_reference.dropout import Dropout
+from gradbook_reference.four_bit import FourBit, Nested
+from gradbook_reference.fp8 import E5M2, empty, padded
 
 pytest.importorskip("triton")
 
-from gradbook.fused import scaling
+from gradbook.fused import dropout, four_bit, fp8, fp8_norm, routing, scaling
 from gradbook.runtime import interpreter
 from gradbook.runtime.launch import launch
 
@@ -31,14 +35,17 @@ def extent(x):
 
 @pytest.fixture
 def guarded(monkeypatch):
-    """The interpret backend, in which a stray access fails the test before it is made."""
-    interpret, accesses = interpreter.interpret, []
+    """The interpret backend, in which a stray access fails the test before it is made.
+
+    It gives the names of the `kernels` that ran, and a list for the tensors that they reach `by_address`.
+    """
+    interpret, seen = interpreter.interpret, SimpleNamespace(kernels=set(), by_address=[])
 
     def checked(kernel, grid, *args, **kwargs):
-        extents, strays = [extent(x) for x in tensors_in(args)], []
+        extents, strays = [extent(x) for x in (*tensors_in(args), *seen.by_address)], []
 
         def check(access):
-            accesses.append(access.kind)
+            seen.kernels.add(access.kernel)
             inside = [(start <= access.addresses) & (access.addresses < end) for start, end in extents]
             if not np.any(inside, 0).all():
                 strays.append(
@@ -54,8 +61,8 @@ def guarded(monkeypatch):
 
     monkeypatch.setattr(interpreter, "interpret", checked)
     with gb.backend("interpret"):
-        yield
-    assert accesses
+        yield seen
+    assert seen.kernels
 
 
 @every_op
@@ -67,6 +74,52 @@ def test_ragged_shapes(guarded, op):
 @pytest.mark.parametrize(("op", "size"), OTHER_PATHS, ids=lambda x: getattr(x, "name", None))
 def test_ragged_wide_and_long_rows(guarded, op, size):
     assert all(x.isfinite().all() for x in run(op, op.make("cpu", torch.bfloat16, 3, size)))
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_optimizer_on_ragged_weights(guarded, dtype, bits):
+    weights = [torch.randn(size, dtype=dtype).requires_grad_() for size in (1, 131, 4096, 70_001)]
+    optimizer = gb.optim.AdamW(weights, moment_bits=bits, max_grad_norm=1.0)
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    with gb.backend("reference"):
+        optimizer.step()  # makes the state
+    for weight in weights:
+        guarded.by_address += tensors_in((weight, weight.grad, *optimizer.state[weight].values()))
+    optimizer.step()
+    assert guarded.kernels == {"squares_kernel", "count_step_kernel", "adamw_kernel"}
+
+
+def test_a_ragged_4_bit_weight(guarded):
+    packed, scales = (torch.randint(256, (n,), dtype=torch.uint8) for n in (5 * 96, 15))
+    nested = Nested(torch.rand(256), torch.rand(4), torch.tensor(0.01), 4)
+    weight = FourBit(packed, torch.rand(16), scales, 64, (5, 192), nested)
+    four_bit.dequantise(weight._replace(packed=packed[:459], shape=(7, 131)), torch.bfloat16)
+    cast = empty(scales, 5, 192)
+    fp8.cast_four_bit(weight, cast)
+    fp8.transpose_four_bit(weight, cast.scales, cast.values.new_empty(192, padded(5)))
+    assert guarded.kernels == {"dequantise_kernel", "cast_four_bit_kernel", "transpose_four_bit_kernel"}
+
+
+def test_the_casts_that_only_a_patched_model_makes(guarded):
+    x = torch.randn(5, 131, dtype=torch.bfloat16)
+    fp8.cast([x, x[:, :7].clone()], empty(x, 5, padded(131) + padded(7)))
+    fp8_norm.forward(x, x[0].clone(), 1e-6, 0.0, False, None, empty(x, 5, padded(131)))
+    both = [torch.empty(shape, dtype=E5M2) for shape in ((5, padded(131)), (131, padded(5)))]
+    fp8.cast_both_ways(x, torch.ones(5), *both)
+    assert guarded.kernels == {"cast_parts_kernel", "norm_and_cast_kernel", "both_ways_kernel"}
+
+
+def test_dropout_on_a_ragged_matrix(guarded):
+    dropout.forward(torch.randn(5, 131), Dropout(0.5, torch.tensor([1, 2])))
+    assert guarded.kernels == {"dropout_kernel"}
+
+
+def test_spreading_ragged_rows_to_their_experts(guarded):
+    routes, _ = routing.route(torch.randint(3, (5, 2)), torch.rand(5, 2), 3)
+    routing.spread(torch.randn(5, 131), routes)
+    assert "spread_kernel" in guarded.kernels
 
 
 def far_apart(x):
