@@ -6,6 +6,7 @@ from types import MappingProxyType
 import pytest
 import torch
 import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch.utils.checkpoint import checkpoint
 
 import gradbook.hf
@@ -56,6 +57,36 @@ def test_a_checkpoint_changes_no_gradient(name, reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(step(model, INPUTS), expected)
     assert patch.calls["norm"] - in_one_pass > in_one_pass
+
+
+def attentions(model):
+    return [layer.self_attn for layer in model.get_decoder().layers]
+
+
+@pytest.mark.parametrize(("name", "reentrant"), [("gemma4", True), ("mistral_large4", False)])
+@pytest.mark.parametrize("how", ["switched off", "dispatched", "in evaluation mode", "compiled"])
+def test_nor_does_it_where_attention_is_not_fused_or_not_training(name, reentrant, how):
+    model = SHARING[name]().to(DEVICE)
+    if how == "dispatched":  # as `device_map` does over several devices
+        for module in (*model.get_decoder().layers, *attentions(model)):
+            add_hook_to_module(module, AlignDevicesHook(DEVICE, skip_keys=model._skip_keys_device_placement))
+    options = {"rope": False, "attention": False} if how == "switched off" else {}
+    gradbook.hf.patch(model, **options)
+    for attention in attentions(model):
+        attention.train(how != "in evaluation mode")
+        if how == "compiled":
+            attention.compile(backend="eager")
+    expected = step(model, INPUTS)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same(step(model, INPUTS), expected)
+
+
+def test_a_forward_pass_without_gradients_gives_keys_that_need_none():
+    model = SHARING["gemma4"]().to(DEVICE)
+    gradbook.hf.patch(model)
+    with torch.no_grad():
+        shared = model(**INPUTS, return_shared_kv_states=True).shared_kv_states
+    assert shared and not any(x.requires_grad for entry in shared.values() for x in entry)
 
 
 @pytest.mark.parametrize("options", [{}, {"rope": False}], ids=str)

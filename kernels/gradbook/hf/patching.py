@@ -18,6 +18,7 @@ from gradbook.hf.head.probe import find_head
 from gradbook.hf.layers import table
 from gradbook.hf.layers.attention import SteeredAttention
 from gradbook.hf.layers.norm_readers import mark_norms
+from gradbook.hf.layers.shared_keys import shares_keys
 from gradbook.hf.linear import adapter as adapters
 from gradbook.hf.linear.fp8 import Fp8Layer, fp8_layers
 from gradbook.hf.memory.install import DecoderLayers
@@ -182,10 +183,11 @@ def fuse(
         if isinstance(outcome, Override) or kind.is_expected(module):
             patch._layers.append(Entry(kind.kind, prefix + name, outcome))
     adapters.adopt(model.modules(), record, late=False)
-    if settings.attention:
-        for module in model.modules():
-            if override_of(module) is None and SteeredAttention.may_gain(module):
-                SteeredAttention(module).install(module, record)
+    for module in model.modules():
+        if override_of(module) is not None:
+            continue
+        if shares_keys(module) or (settings.attention and SteeredAttention.may_gain(module)):
+            SteeredAttention(module).install(module, record)
     if settings.step_options:
         for name, outcome in override_decoders(model, record, settings.step_options, settings.trust_code):
             patch._steps += [Entry(option, prefix + name, outcome) for option in settings.step_options]

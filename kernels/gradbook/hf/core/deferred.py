@@ -26,7 +26,7 @@ class Deferred:
 
     def tensor(self) -> Tensor:
         """The real tensor. It is computed on first use."""
-        if self.had_grad and not torch.is_grad_enabled() and _is_inside_a_function():
+        if self.had_grad and not torch.is_grad_enabled() and is_inside_a_function():
             raise RuntimeError(
                 f"gradbook.hf.patch: the model handed a {type(self).__name__} to a torch.autograd.Function, "
                 f"which would lose its gradient; patch it with {self.switch}=False"
@@ -48,7 +48,7 @@ class Deferred:
         return function(*tree_map(real, args), **tree_map(real, kwargs or {}))
 
 
-def _is_inside_a_function() -> bool:
+def is_inside_a_function() -> bool:
     """Whether an `autograd.Function`'s forward is running. Unlike `no_grad`, it turns off forward-mode AD."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 

@@ -166,6 +166,10 @@ class Override:
 
     # One call
 
+    def around(self, module: nn.Module, call: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        """The module's whole `__call__`, which runs even if its method is replaced or compiled."""
+        return call(module, *args, **kwargs)
+
     def enter(self, module: Any, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         if not torch.compiler.is_compiling():
             self.visits += 1

@@ -76,7 +76,7 @@ def _subclass(base: Any, name: str) -> Any:
         if "forward" in self.__dict__:
             override.displace_hub_kernel(self)
         visits = override.visits
-        output = base.__call__(self, *args, **kwargs)
+        output = override.around(self, base.__call__, args, kwargs)
         if override.visits == visits:
             override.bypassed(self)
         return output

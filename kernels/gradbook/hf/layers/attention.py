@@ -19,7 +19,6 @@ from gradbook.hf.layers.attention_op import WIDEST_FOR_PYTORCH, AttentionOverrid
 from gradbook.hf.layers.attention_probe import probe_attention
 from gradbook.hf.layers.attention_unpacked import REGISTRY
 from gradbook.hf.layers.deferred_norm import fused_norm
-from gradbook.hf.layers.shared_keys import with_shared_keys
 from gradbook.hf.layers.steering import steered
 from gradbook.hf.linear import adapter
 
@@ -66,7 +65,6 @@ class FusedAttention(AttentionOverride):
             None, projection_views(module, self.before.projections), norm_views(module, self.before.norms)
         )
 
-    @with_shared_keys
     def call(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         plan = self.plan(module)
         layer = steered(module, kwargs)
@@ -106,7 +104,7 @@ class FusedAttention(AttentionOverride):
 
 
 class SteeredAttention(AttentionOverride):
-    """For an attention layer whose rotation is not fused. It changes only the attention function."""
+    """For an attention layer whose rotation is not fused, to steer its attention or guard its shared keys."""
 
     kind = "steering"
 
@@ -120,7 +118,6 @@ class SteeredAttention(AttentionOverride):
         is_wide = getattr(module, "head_dim", 0) > WIDEST_FOR_PYTORCH
         return (has_terms or is_wide) and not hub.has_foreign_forward(module)
 
-    @with_shared_keys
     def enter(self, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
         layer = steered(module, kwargs)
         kind = stock_class(module)

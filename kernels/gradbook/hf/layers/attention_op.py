@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 import gradbook as gb
 from gradbook.hf.core.decline import Decline
-from gradbook.hf.core.override import Override
+from gradbook.hf.core.override import Arguments, Keywords, Override, Stock
 from gradbook.hf.core.record import History
 from gradbook.hf.core.subclass import override_of
+from gradbook.hf.layers.shared_keys import with_shared_keys
 
 KIND = "attention"
 WIDEST_FOR_PYTORCH = 256  # the widest head of its fast kernels
@@ -28,6 +29,9 @@ class AttentionOverride(Override):
         super()._reset()
         self.attention = History()
         self.attention_options: list[str] = []
+
+    def around(self, module: nn.Module, call: Stock, args: Arguments, kwargs: Keywords) -> Any:
+        return with_shared_keys(module, call, args, kwargs)
 
     def lose_attention(self, reason: Decline) -> None:
         self.attention.note(reason)

@@ -5,16 +5,19 @@ model, a recomputed layer may read a later layer's keys, and a reentrant checkpo
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradbook.hf.core.override import Arguments, Keywords, Stock
+from gradbook.hf.core.deferred import is_inside_a_function
+from gradbook.hf.core.override import Arguments, Keywords, Stock, is_named
 from gradbook.ops.core.binding import is_checkpointing
 
 Entries = dict[Any, tuple[Tensor, ...]]
+_KEYWORD = "shared_kv_states"
 _AFTER = "_gradbook_after"  # on the mapping: its entries after each checkpointed layer, by the layer's id
 
 
@@ -31,22 +34,22 @@ class _WithGradients(torch.autograd.Function):
         return gradient, None, *ctx.gradients
 
 
-def with_shared_keys(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For the method of an override that runs an attention layer."""
+def shares_keys(module: nn.Module) -> bool:
+    """Whether `module` is an attention layer that is given that mapping."""
+    return is_named(module, "attention") and _KEYWORD in inspect.signature(type(module).forward).parameters
 
-    @functools.wraps(method)
-    def wrapper(self: Any, module: nn.Module, stock: Stock, args: Arguments, kwargs: Keywords) -> Any:
-        shared = kwargs.get("shared_kv_states")
-        if torch.compiler.is_compiling() or not module.training or not hasattr(shared, "__dict__"):
-            return method(self, module, stock, args, kwargs)
-        run = functools.partial(method, self, module, stock, args, kwargs)
-        entries = getattr(shared, _AFTER, {}).get(id(module))
-        in_backward = torch._C._current_autograd_node() is not None
-        if in_backward and entries is not None:
-            return _recompute(run, shared, entries)
-        return _forward(run, shared, module)
 
-    return wrapper
+def with_shared_keys(module: nn.Module, call: Stock, args: Arguments, kwargs: Keywords) -> Any:
+    """Call an attention layer. Its mode does not count: a checkpoint recomputes it in either."""
+    shared = kwargs.get(_KEYWORD)
+    if not hasattr(shared, "__dict__") or not (torch.is_grad_enabled() or is_inside_a_function()):
+        return call(module, *args, **kwargs)
+    run = functools.partial(call, module, *args, **kwargs)
+    entries = getattr(shared, _AFTER, {}).get(id(module))
+    in_backward = torch._C._current_autograd_node() is not None
+    if in_backward and entries is not None:
+        return _recompute(run, shared, entries)
+    return _forward(run, shared, module)
 
 
 def _forward(run: Callable[[], Any], shared: Any, module: nn.Module) -> Any:
@@ -77,4 +80,6 @@ def _recompute(run: Callable[[], Any], shared: Any, entries: Entries) -> Any:
 
 
 def _written(shared: Any, before: Entries) -> list[Any]:
-    return [name for name, entry in shared.items() if entry is not before.get(name)]
+    """By their tensors, since accelerate's hooks put the same ones in a new tuple."""
+    earlier = {id(x) for entry in before.values() for x in entry}
+    return [name for name, entry in shared.items() if any(id(x) not in earlier for x in entry)]
