@@ -64,7 +64,10 @@ def attentions(model):
 
 
 @pytest.mark.parametrize(("name", "reentrant"), [("gemma4", True), ("mistral_large4", False)])
-@pytest.mark.parametrize("how", ["switched off", "dispatched", "in evaluation mode", "compiled"])
+@pytest.mark.parametrize(
+    "how",
+    ["switched off", "dispatched", "in evaluation mode", pytest.param("compiled", marks=pytest.mark.slow)],
+)
 def test_nor_does_it_where_attention_is_not_fused_or_not_training(name, reentrant, how):
     model = SHARING[name]().to(DEVICE)
     if how == "dispatched":  # as `device_map` does over several devices
