@@ -92,8 +92,9 @@ def figures(text):
 
 
 def in_full_suite_only(path):
-    """The lessons share a template, so three of them will do outside the full suite."""
-    return path.startswith("lessons/") and not path.startswith(("lessons/04", "lessons/17", "lessons/24"))
+    """The lessons share a template, and so do the API's pages. A few will do outside the full suite."""
+    samples = ("lessons/04", "lessons/17", "lessons/24", "api/losses", "api/your-own-op")
+    return path.startswith(("lessons/", "api/")) and not path.startswith(samples)
 
 
 @pytest.mark.parametrize(
