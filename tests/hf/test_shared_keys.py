@@ -156,3 +156,11 @@ def test_a_reentrant_checkpoint_may_hold_the_whole_decoder():
     (expected,) = torch.autograd.grad(run(x).sin().sum(), x)
     checkpoint(run, x, use_reentrant=True).sin().sum().backward()
     torch.testing.assert_close(x.grad, expected)
+
+
+def test_a_reentrant_checkpoint_runs_where_no_layer_reads_the_keys():
+    model = tiny("gemma4_text", **SHARED_KEYS | {"num_kv_shared_layers": 0}).double().to(DEVICE)
+    gradbook.hf.patch(model)
+    expected = step(model, INPUTS)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_same(step(model, INPUTS), expected)
