@@ -223,11 +223,12 @@ def test_graphs_that_were_dropped_after_a_forward_lend_nothing():
     """Nothing would recall the gradients, and they would keep the whole pool."""
     model, stock, patch = replayed()
     losses = [each(**padded()).loss for each in (model, stock)]
-    places = {x.data_ptr() for captured in replay_of(model)._graphs.values() for x in captured.weight_grads}
+    # Held to the end, or a copy could be given the address of one that has been freed.
+    pooled = [x for captured in replay_of(model)._graphs.values() for x in captured.weight_grads]
     patch.undo()
     for loss in losses:
         loss.backward()
-    assert weight_of(model).grad.data_ptr() not in places
+    assert weight_of(model).grad.data_ptr() not in {x.data_ptr() for x in pooled}
     assert_same(grads(model), grads(stock))
 
 
